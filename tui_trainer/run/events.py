@@ -1,0 +1,273 @@
+"""Everything a run has to say. Each event is one line of the journal and holds plain data only.
+
+Fields may be added with a default. Anything else that changes these classes needs a new `FORMAT`.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+
+State = Literal["starting", "running", "paused", "finished", "interrupted", "diverged", "failed", "lost"]
+Mode = Literal["min", "max"]
+Level = Literal["info", "warning", "error"]
+SkipCause = Literal["loss", "gradient", "norm", "overflow"]
+SegmentCause = Literal["start", "resume", "rewind", "rollback", "fork"]
+
+LIVE_STATES: frozenset[State] = frozenset({"starting", "running", "paused"})
+
+
+class Event(Struct, kw_only=True, tag_field="type", tag=str.lower):
+    """The recorder fills in these four fields."""
+
+    seq: int = 0  # rises by event, across all launches
+    time: float = 0.0  # by the training host's clock
+    segment: int = 0
+    step: int = 0  # steps completed
+
+
+class Launched(Event):
+    """A process took over the run."""
+
+    format: int
+    launch: str
+    config: dict[str, Any]  # by dotted key, without values from the environment
+    config_text: str
+    command: list[str]
+    host: str
+    pid: int
+    versions: dict[str, str]
+    git: str | None = None
+
+
+class Segment(Event):
+    """Training goes on from `step`. Of the parent segment, events up to `inherited` still count."""
+
+    cause: SegmentCause
+    parent: int | None
+    inherited: int
+    epoch: int  # epochs completed
+
+
+class Plan(Event):
+    """What the run is working towards. Sent again when a limit changes."""
+
+    total_steps: int | None
+    total_epochs: int | None
+    steps_per_epoch: int | None
+    monitor: str
+    modes: dict[str, Mode]  # which way is better, by the last part of a name: `loss`, `accuracy`
+    device: str
+    precision: str
+
+
+class StateChanged(Event):
+    state: State
+    reason: str = ""
+    exit_code: int | None = None  # set when the launch is over
+
+
+class Scalars(Event):
+    """A column per name for the steps `first_step` to `step`, which lie in one epoch."""
+
+    first_step: int
+    epoch: int  # the epoch that these steps belong to, from 1
+    samples: int
+    started: float  # seconds of training along this line before the first step
+    ended: float
+    columns: dict[str, list[float | None]]  # None where a step did not log the name
+
+
+class Evaluated(Event):
+    epoch: int  # the epoch that `step` belongs to
+    seconds: float  # of training along this line
+    cause: Literal["schedule", "start", "request", "quick", "end", "test"]
+    values: dict[str, float]
+
+
+class NewBest(Event):
+    epoch: int
+    name: str
+    value: float
+
+
+class EpochEnded(Event):
+    """A row of the epoch table: the rate, the epoch's training means and its last evaluation."""
+
+    epoch: int
+    values: dict[str, float]
+    seconds: float  # of training along this line
+    complete: bool = True  # False for the last row of a run that ended mid-epoch
+
+
+class Skipped(Event):
+    """The update of this step was left out. `overflow` is fp16 finding its loss scale."""
+
+    cause: SkipCause
+    in_a_row: int
+
+
+class Spike(Event):
+    loss: float
+    typical: float
+
+
+class Diagnosed(Event):
+    """Where a non-finite value first appeared."""
+
+    place: Literal["input", "weights", "module", "loss", "gradient", "unknown"]
+    name: str  # of the module or parameter, or the path inside the batch
+    samples: list[int]  # indexes into the training set
+    text: str
+    file: str | None = None  # the saved batch, relative to the run folder
+
+
+class Steered(Event):
+    """All that has been changed by hand or by a rollback. The newest one holds, on whichever line."""
+
+    factors: list[float]  # the manual factor on the rate is the last; the others are there to undo to
+    settings: dict[str, Any]  # by dotted key, on top of the launch's config
+    rollbacks: int
+    rolled_back_to: int | None
+    settled: bool  # False while the evaluation of this step was still to come
+
+
+class Answered(Event):
+    """The outcome of a command."""
+
+    id: str
+    command: str  # as `ctl` spells it
+    source: str
+    ok: bool
+    text: str
+
+
+class CheckpointInfo(Struct, frozen=True):
+    step: int
+    epoch: int  # epochs completed
+    time: float
+    size: int  # bytes
+    healthy: bool
+    pinned: bool
+    best_step: int | None  # the best checkpoint at the time, which lives as long as this one
+    value: float | None = None  # of the monitor, if it was evaluated at this step
+
+
+class Checkpoints(Event):
+    """A change to the checkpoints on disk. `saved` replaces entries of the same step."""
+
+    saved: list[CheckpointInfo]
+    removed: list[int]
+    best_step: int | None
+
+
+class Message(Event):
+    text: str
+    level: Level = "info"
+
+
+class Alert(Event):
+    """A standing warning. It holds until the same key comes with no text, or the launch ends."""
+
+    key: str
+    text: str | None
+
+
+class ModuleInfo(Struct, frozen=True):
+    name: str  # dotted; empty for the model itself
+    kind: str
+    trainable: int  # parameters, its children's included
+    frozen: int
+
+
+class ModelSummary(Event):
+    modules: list[ModuleInfo]
+
+
+class LayerReading(Struct, frozen=True, omit_defaults=True):
+    name: str
+    weight_norm: float | None = None
+    grad_norm: float | None = None
+    update_ratio: float | None = None  # the norm of the update over the norm of the weights
+    activation_mean: float | None = None
+    activation_std: float | None = None
+    zero_share: float | None = None  # of the activations
+    flag: Literal["dead", "exploding"] | None = None
+
+
+class LayerStats(Event):
+    layers: list[LayerReading]
+
+
+class Confusion(Event):
+    name: str
+    counts: list[list[int]]  # a row per true class, a column per predicted class
+
+
+class Image(Event):
+    name: str
+    file: str  # the PNG at full size, relative to the run folder
+    width: int  # of the preview
+    height: int
+    preview: bytes  # RGB rows, compressed with zlib
+
+
+class GpuReading(Struct, frozen=True):
+    index: int
+    name: str
+    in_use: bool  # by this run
+    percent: float | None
+    memory_used: int | None
+    memory_total: int | None
+    celsius: float | None
+    watts: float | None
+    watts_limit: float | None
+
+
+class System(Event):
+    """Readings from the training host, sizes in bytes. None is a reading that could not be taken."""
+
+    cpu_percent: float | None
+    cpu_count: int | None
+    memory_used: int | None
+    memory_total: int | None
+    process_memory: int | None
+    disk_free: int | None
+    disk_total: int | None
+    gpus: list[GpuReading]
+
+
+class Timing(Event):
+    """Where the seconds since the last such event went."""
+
+    data: float
+    compute: float
+    evaluation: float
+    saving: float
+
+
+AnyEvent = (
+    Launched
+    | Segment
+    | Plan
+    | StateChanged
+    | Scalars
+    | Evaluated
+    | NewBest
+    | EpochEnded
+    | Skipped
+    | Spike
+    | Diagnosed
+    | Steered
+    | Answered
+    | Checkpoints
+    | Message
+    | Alert
+    | ModelSummary
+    | LayerStats
+    | Confusion
+    | Image
+    | System
+    | Timing
+)

@@ -1,0 +1,176 @@
+"""The layout of a run folder, and the small file that says which run it holds."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from tui_trainer.errors import Refusal
+from tui_trainer.run import strict_json
+from tui_trainer.run.events import FORMAT
+from tui_trainer.run.files import write_whole
+
+T = TypeVar("T")
+
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)\.pt")
+
+
+class Identity(msgspec.Struct, kw_only=True):
+    """`run.json`: enough to match a command to the run, and to list it, without reading the journal."""
+
+    format: int = FORMAT
+    id: str
+    name: str
+    created: float
+    seed: int
+    fingerprint: str
+    config: dict[str, Any]  # the latest launch's, by dotted key
+    sources: dict[str, str] = {}  # digests of the user's Python files, by path
+    slurm_task: str | None = None
+    forked_from: str | None = None
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        """The run in `path`. For a folder of numbered runs, such as `runs/NAME`, the newest."""
+        folder = cls(path.expanduser().absolute())
+        if folder.holds_run():
+            return folder
+        if numbered := [run for run in numbered_runs(folder.path) if run.holds_run()]:
+            return numbered[-1]
+        raise Refusal(f"{path} is not a run folder" if folder.path.exists() else f"{path} does not exist")
+
+    @classmethod
+    def around(cls, checkpoint: Path) -> "RunFolder | None":
+        """The run that a checkpoint file lies in."""
+        for parent in checkpoint.absolute().parents:
+            if parent.name == "checkpoints" and (folder := cls(parent.parent)).holds_run():
+                return folder
+        return None
+
+    def __str__(self) -> str:
+        """The shortest path that leads here from the working directory."""
+        here = Path.cwd()
+        return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
+
+    @property
+    def identity_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def status_file(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def source(self) -> Path:
+        return self.path / "source"
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def epochs(self) -> Path:
+        return self.path / "epochs.csv"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.pt"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def last(self) -> Path:
+        return self.checkpoints / "last.pt"
+
+    @property
+    def best(self) -> Path:
+        return self.checkpoints / "best.pt"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.pt"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (_CHECKPOINT_NAME.fullmatch(path.name) for path in self.checkpoints.glob("step-*.pt"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def holds_run(self) -> bool:
+        return self.identity_file.is_file()
+
+    def read_identity(self) -> Identity:
+        try:
+            return decode_versioned(self.identity_file.read_bytes(), Identity, self.identity_file)
+        except OSError as error:
+            raise Refusal(f"cannot read {self.identity_file}: {error.strerror}") from None
+        except msgspec.DecodeError as error:
+            raise Refusal(f"{self.identity_file} is damaged: {error}") from None
+
+    def write_identity(self, identity: Identity) -> None:
+        write_whole(self.identity_file, msgspec.json.format(strict_json.encode(identity)) + b"\n")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def decode_versioned(data: bytes, kind: type[T], file: Path) -> T:
+    """Look at the format number first: a newer file may not fit `kind` at all."""
+    require_known_format(strict_json.decode(data, _Versioned).format, file)
+    return strict_json.decode(data, kind)
+
+
+def require_known_format(number: int, file: Path) -> None:
+    if number > FORMAT:
+        raise Refusal(
+            f"{file} has format {number}, and this tui-trainer reads formats up to {FORMAT}: "
+            "it was written by a newer version, so upgrade to open it"
+        )
+
+
+def numbered_runs(directory: Path) -> list[RunFolder]:
+    """The folders `001`, `002`, ... in a directory, oldest first."""
+    numbered = [path for path in directory.glob("[0-9]*") if path.name.isdecimal()]
+    return [RunFolder(path) for path in sorted(numbered, key=lambda path: int(path.name))]
+
+
+def find_runs(directory: Path, depth: int = 4) -> Iterator[RunFolder]:
+    """The runs in or below a directory. Folders that we may not read are passed over."""
+    try:
+        if (folder := RunFolder(directory.absolute())).holds_run():
+            yield folder
+            return
+        children = sorted(path for path in directory.iterdir() if path.is_dir()) if depth else []
+    except OSError:
+        return
+    for child in children:
+        if not child.name.startswith("."):
+            yield from find_runs(child, depth - 1)
+
+
+def source_digest(file: Path) -> str | None:
+    try:
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    except OSError:
+        return None

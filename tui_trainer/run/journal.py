@@ -1,0 +1,131 @@
+"""Writing and reading `events.jsonl`."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from tui_trainer.errors import Refusal
+from tui_trainer.run import strict_json
+from tui_trainer.run.events import AnyEvent, Event, Launched
+from tui_trainer.run.folder import decode_versioned
+
+E = TypeVar("E", bound=Event)
+
+_DECODER = msgspec.json.Decoder(AnyEvent, strict=False)
+_CHUNK_BYTES = 1 << 20
+
+
+class AppendOnlyFile:
+    """Appends lines. What the disk does not take waits in memory for the next try, up to `limit` bytes."""
+
+    def __init__(self, path: Path, limit: int | None = None) -> None:
+        self._file = path.open("a+b", buffering=0)
+        self._limit = limit
+        self._lock = threading.Lock()
+        size = self._file.seek(0, os.SEEK_END)
+        torn = size > 0 and os.pread(self._file.fileno(), 1, size - 1) != b"\n"
+        self._backlog = bytearray(b"\n" if torn else b"")
+
+    def append(self, data: bytes) -> None:
+        """Raises OSError if anything is still unwritten afterwards."""
+        with self._lock:
+            if self._limit is None or len(self._backlog) < self._limit:
+                self._backlog += data
+            while self._backlog:
+                del self._backlog[: self._file.write(self._backlog)]
+
+    def sync(self) -> None:
+        self.append(b"")
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def open_journal(path: Path) -> AppendOnlyFile:
+    """Open for appending, without the half-written last line that a crash may have left."""
+    with path.open("a+b") as file:
+        end = size = file.seek(0, os.SEEK_END)
+        while end > 0:
+            start = max(0, end - _CHUNK_BYTES)
+            newline = os.pread(file.fileno(), end - start, start).rfind(b"\n")
+            end = start + newline + 1
+            if newline >= 0:
+                break
+        if end < size:
+            file.truncate(end)
+    return AppendOnlyFile(path)
+
+
+def encode_events(events: Iterable[Event]) -> bytes:
+    return b"".join(strict_json.encode(event) + b"\n" for event in events)
+
+
+class JournalReader:
+    """Follows a journal that may still be growing, on this host or another."""
+
+    def __init__(self, path: Path, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> None:
+        """With `kinds`, other lines are passed over unparsed, which is many times faster."""
+        self.path = path
+        self.offset = offset
+        self.damaged_lines = 0
+        self._prefixes = None if kinds is None else tuple(_prefix(kind) for kind in kinds)
+
+    def read(self, max_bytes: int = _CHUNK_BYTES) -> list[Event]:
+        """The next whole lines, about `max_bytes` of them. Empty once it has caught up."""
+        events: list[Event] = []
+        while not events and (lines := self._next_lines(max_bytes)):
+            for line in lines:
+                if (event := self._decode(line)) is not None:
+                    events.append(event)
+                self.offset += len(line)
+        return events
+
+    def __iter__(self) -> Iterator[Event]:
+        while events := self.read():
+            yield from events
+
+    def _next_lines(self, max_bytes: int) -> list[bytes]:
+        # Opening anew each time is what makes NFS show another host's writes.
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                lines = file.readlines(max_bytes)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise Refusal(f"cannot read {self.path}: {error.strerror}") from None
+        if lines and not lines[-1].endswith(b"\n"):
+            unfinished = lines.pop()
+            if self.offset == 0 and not lines and not _LAUNCHED.startswith(unfinished[: len(_LAUNCHED)]):
+                raise Refusal(f"{self.path} is not a tui-trainer journal")
+        return lines
+
+    def _decode(self, line: bytes) -> Event | None:
+        try:
+            if self.offset == 0 or line.startswith(_LAUNCHED):
+                decode_versioned(line, Launched, self.path)
+            if self._prefixes is None or line.startswith(self._prefixes):
+                event: Event = _DECODER.decode(line)
+                return event
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            if self.offset == 0:
+                raise Refusal(f"{self.path} is not a tui-trainer journal") from None
+            self.damaged_lines += 1
+        return None
+
+
+def read_events(path: Path, kind: type[E]) -> list[E]:
+    """All events of one kind, on every line of the run's history."""
+    return [event for event in JournalReader(path, [kind]) if isinstance(event, kind)]
+
+
+def _prefix(kind: type[Event]) -> bytes:
+    return f'{{"type":"{kind.__struct_config__.tag}"'.encode()
+
+
+_LAUNCHED = _prefix(Launched)

@@ -1,0 +1,155 @@
+"""The small snapshot of a run: what `status.json` holds, and how events change it."""
+
+import time
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from tui_trainer.errors import Refusal
+from tui_trainer.run import events, strict_json
+from tui_trainer.run.events import FORMAT, LIVE_STATES, Answered, Diagnosed, Event, NewBest, State
+from tui_trainer.run.files import write_whole
+from tui_trainer.run.folder import RunFolder, decode_versioned
+
+_ANSWERS_KEPT = 64
+
+# These describe the line of training, and are undone with it. All others describe the run.
+LINE_EVENTS = (events.Scalars, events.Evaluated, events.NewBest, events.EpochEnded, events.Skipped)
+
+
+class Skips(Struct):
+    loss: int = 0
+    gradient: int = 0
+    norm: int = 0
+    overflow: int = 0
+    in_a_row: int = 0
+    last_step: int | None = None
+
+
+class Status(Struct, kw_only=True):
+    format: int = FORMAT
+    name: str = ""
+    state: State = "starting"
+    reason: str = ""
+    activity: str = ""  # what a live run is busy with, when that is not training
+    exit_code: int | None = None
+
+    step: int = 0
+    epoch: int = 0
+    lr: float | None = None  # of the next step
+    metrics: dict[str, float] = {}
+    best: NewBest | None = None
+    skipped_steps: int = 0
+    skips: Skips = field(default_factory=Skips)
+    diagnosis: Diagnosed | None = None
+
+    total_steps: int | None = None
+    total_epochs: int | None = None
+    steps_per_epoch: int | None = None
+    monitor: str | None = None
+    device: str | None = None
+    precision: str | None = None
+
+    seconds: float = 0.0  # of training along the surviving line
+    seconds_left: float | None = None
+    steps_per_second: float | None = None
+    samples_per_second: float | None = None
+
+    lr_factor: float = 1.0
+    settings: dict[str, Any] = {}
+    rollbacks: int = 0
+    checkpoint_step: int | None = None
+    checkpoint_time: float | None = None
+    alerts: dict[str, str] = {}
+    answers: list[Answered] = []
+
+    launch: str = ""
+    host: str = ""
+    pid: int | None = None
+    locked: bool = True  # False where the file system has no locks
+    heartbeat: int = 0
+    updated: float = 0.0  # by the training host's clock
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE_STATES
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case events.Scalars():
+                self.step, self.seconds = event.step, event.ended
+                for name, column in event.columns.items():
+                    self.metrics[name] = next(value for value in reversed(column) if value is not None)
+                if event.step != self.skips.last_step:
+                    self.skips.in_a_row = 0
+            case events.Evaluated():
+                self.metrics.update(event.values)
+                self.seconds = event.seconds
+            case events.NewBest():
+                self.best = event
+            case events.EpochEnded() if event.complete:
+                self.epoch = event.epoch
+            case events.Skipped():
+                self.skipped_steps += 1
+                setattr(self.skips, event.cause, getattr(self.skips, event.cause) + 1)
+                self.skips.in_a_row, self.skips.last_step = event.in_a_row, event.step
+            case events.Diagnosed():
+                self.diagnosis = event
+            case events.Launched():
+                self.launch, self.host, self.pid = event.launch, event.host, event.pid
+                self.alerts, self.answers = {}, []
+            case events.Segment():
+                self.step, self.epoch = event.step, event.epoch
+            case events.Plan():
+                self.total_steps, self.total_epochs = event.total_steps, event.total_epochs
+                self.steps_per_epoch, self.monitor = event.steps_per_epoch, event.monitor
+                self.device, self.precision = event.device, event.precision
+            case events.StateChanged():
+                self.state, self.reason, self.exit_code = event.state, event.reason, event.exit_code
+            case events.Steered():
+                self.lr_factor, self.settings = event.factors[-1], event.settings
+                self.rollbacks = event.rollbacks
+            case events.Answered():
+                self.answers = [*self.answers[1 - _ANSWERS_KEPT :], event]
+            case events.Checkpoints() if event.saved:
+                newest = max(event.saved, key=lambda info: info.step)
+                if self.checkpoint_step is None or newest.step >= min(self.checkpoint_step, event.step):
+                    self.checkpoint_step, self.checkpoint_time = newest.step, newest.time
+            case events.Alert(text=None):
+                self.alerts.pop(event.key, None)
+            case events.Alert(text=str(text)):
+                self.alerts[event.key] = text
+
+    def forget_line(self) -> None:
+        """Undo the `LINE_EVENTS`, before those that survive are applied again."""
+        self.step = self.epoch = self.skipped_steps = 0
+        self.metrics, self.skips, self.best, self.seconds = {}, Skips(), None, 0.0
+        self.checkpoint_step = self.checkpoint_time = None
+
+
+def write_status(folder: RunFolder, data: bytes) -> None:
+    try:
+        write_whole(folder.status_file, data, durable=False)
+    except OSError:
+        # A full disk has no room for a second copy, but the blocks of the first are still ours.
+        with folder.status_file.open("r+b") as file:
+            file.write(data.ljust(folder.status_file.stat().st_size))
+
+
+def read_snapshot(folder: RunFolder) -> Status | None:
+    """The snapshot as it was written, whether or not its writer still lives. None if it is unusable."""
+    for _ in range(3):
+        try:
+            return decode_versioned(folder.status_file.read_bytes(), Status, folder.status_file)
+        except FileNotFoundError:
+            return None
+        except PermissionError as error:
+            raise Refusal(f"cannot read {folder.status_file}: {error.strerror}") from None
+        except (OSError, UnicodeDecodeError, msgspec.DecodeError):
+            time.sleep(0.02)  # replaced under our hands on NFS, or overwritten in place on a full disk
+    return None
+
+
+def encode_status(status: Status) -> bytes:
+    return strict_json.encode(status) + b"\n"
