@@ -1,0 +1,36 @@
+"""Checks of the arguments that configs hand to built-in parts. Each returns the value that it passed."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+
+def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
+    """`1e9` counts as one: YAML reads it as a float."""
+    is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not is_whole:
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    if minimum is not None and int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def finite_number(name: str, value: Any, minimum: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum:g}, not {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Refuses text: YAML 1.2 reads `no` as a string, which would count as true."""
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
+def one_of(name: str, value: Any, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return str(value)

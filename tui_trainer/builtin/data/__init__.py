@@ -1,0 +1,1 @@
+"""Small image data sets, held in memory as tensors."""

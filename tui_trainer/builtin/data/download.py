@@ -1,0 +1,112 @@
+"""Downloads a file once, however many processes ask, and lets it appear only whole and verified."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from http.client import HTTPException
+from pathlib import Path
+from urllib.request import urlopen
+
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
+
+from tui_trainer.errors import Refusal
+
+CHUNK_BYTES = 1 << 16
+STALL_SECONDS = 30
+
+
+class _MirrorFailed(Exception):
+    """A fault at the far end, which another mirror may not have."""
+
+
+def download(path: Path, mirrors: Sequence[str], md5: str) -> None:
+    """Fetches `path.name` from the first mirror that serves it intact, unless `path` is there by then."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(path):
+            if not path.exists():
+                _try_mirrors(path, mirrors, md5)
+    except OSError as error:
+        raise Refusal(f"Cannot write {path}: {error.strerror or error}. Choose another `root`.") from None
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        _say(f"Waiting for another process to download {path.name}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _try_mirrors(path: Path, mirrors: Sequence[str], md5: str) -> None:
+    # The lock makes one name safe, and the next try overwrites what a killed process left.
+    partial = path.with_name(f".{path.name}.part")
+    faults = []
+    for mirror in mirrors:
+        url = f"{mirror.rstrip('/')}/{path.name}"
+        _say(f"Downloading {url}")
+        try:
+            _fetch(url, partial, md5)
+            partial.replace(path)
+        except _MirrorFailed as fault:
+            faults.append(f"\n  {url}: {fault}")
+        else:
+            _say(f"Saved {path}")
+            return
+        finally:
+            partial.unlink(missing_ok=True)
+    raise Refusal(f"Cannot download {path.name}:{''.join(faults)}\nYou can put the file in {path.parent}.")
+
+
+def _fetch(url: str, destination: Path, md5: str) -> None:
+    digest = hashlib.md5(usedforsecurity=False)
+    with destination.open("wb") as file, _progress(url.rpartition("/")[2]) as show:
+        for chunk in _chunks(url, show):
+            digest.update(chunk)
+            file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+    if digest.hexdigest() != md5:
+        raise _MirrorFailed(f"its MD5 checksum is {digest.hexdigest()}, not {md5}")
+
+
+def _chunks(url: str, show: Callable[[int, int | None], None]) -> Iterator[bytes]:
+    received = 0
+    try:
+        with urlopen(url, timeout=STALL_SECONDS) as response:
+            size = int(response.headers.get("Content-Length", 0)) or None
+            while chunk := response.read(CHUNK_BYTES):
+                received += len(chunk)
+                show(received, size)
+                yield chunk
+    except (OSError, HTTPException, ValueError) as error:
+        raise _MirrorFailed(error) from None
+    if size is not None and received < size:
+        raise _MirrorFailed(f"the connection closed after {received:,} of {size:,} bytes")
+
+
+@contextmanager
+def _progress(name: str) -> Iterator[Callable[[int, int | None], None]]:
+    if not sys.stderr.isatty():
+        yield lambda received, size: None
+        return
+    columns = TextColumn(name, markup=False), BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False
+    ) as bar:
+        task = bar.add_task(name, total=None)
+        yield lambda received, size: bar.update(task, completed=received, total=size)
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,111 @@
+"""MNIST and Fashion-MNIST, from IDX files that are found on this machine or downloaded."""
+
+import os
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+from platformdirs import user_cache_path
+from torch.utils.data import TensorDataset
+
+from tui_trainer.builtin.arguments import one_of
+from tui_trainer.builtin.data.download import download
+from tui_trainer.builtin.data.idx import read_idx
+from tui_trainer.errors import Refusal
+
+FILE_NAMES = {
+    "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
+    "test": ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
+}
+
+
+class IdxImages(TensorDataset):
+    """Labelled grey images from `root`, else a system package, else a download from `mirror`."""
+
+    num_classes = 10
+    folder_name: ClassVar[str]
+    mirrors: ClassVar[tuple[str, ...]]
+    checksums: ClassVar[dict[str, str]]
+    system_folders: ClassVar[tuple[Path, ...]] = ()
+
+    def __init__(
+        self, split: str = "train", root: str | os.PathLike[str] | None = None, mirror: str | None = None
+    ) -> None:
+        self.split = one_of("split", split, *FILE_NAMES)
+        if not isinstance(root, str | os.PathLike | None):
+            raise ValueError(f"root must be a folder's path, not {root!r}")
+        if mirror is not None and not str(mirror).startswith(("http://", "https://")):
+            raise ValueError(f"mirror must be an http:// or https:// address, not {mirror!r}")
+        super().__init__(*self._read(*self._locate(root, mirror)))
+
+    def _locate(self, root: str | os.PathLike[str] | None, mirror: str | None) -> list[Path]:
+        base = user_cache_path("tui-trainer") if root is None else Path(root).expanduser()
+        # The two sets have the same file names, so each downloads into a folder of its own.
+        downloads = base / self.folder_name / "raw"
+        if root is None:
+            folders = [*self.system_folders, downloads]
+        else:
+            folders = [downloads, base, *self.system_folders]
+        names = FILE_NAMES[self.split]
+        for folder in folders:
+            found = [path for name in names if (path := _existing(folder / name))]
+            if len(found) == len(names):
+                return found
+        for name in names:
+            download(downloads / name, [mirror] if mirror else self.mirrors, self.checksums[name])
+        return [downloads / name for name in names]
+
+    def _read(self, images_path: Path, labels_path: Path) -> tuple[torch.Tensor, torch.Tensor]:
+        images, labels = read_idx(images_path, 3), read_idx(labels_path, 1)
+        if len(images) != len(labels):
+            raise Refusal(
+                f"{images_path} holds {len(images):,} images, but {labels_path} {len(labels):,} labels."
+            )
+        if labels.max(initial=0) >= self.num_classes:
+            raise Refusal(
+                f"{labels_path} holds the label {labels.max()}, but {self.folder_name} has "
+                f"{self.num_classes} classes."
+            )
+        pixels = torch.from_numpy(images.astype(np.float32)).div_(255)
+        return pixels.unsqueeze(1), torch.from_numpy(labels.astype(np.int64))
+
+
+def _existing(gzipped: Path) -> Path | None:
+    try:
+        return next((path for path in (gzipped.with_suffix(""), gzipped) if path.is_file()), None)
+    except OSError as error:
+        raise Refusal(f"Cannot read {gzipped.parent}: {error.strerror}.") from None
+
+
+class MNIST(IdxImages):
+    """70,000 handwritten digits of 1x28x28, by LeCun, Cortes and Burges."""
+
+    folder_name = "MNIST"
+    mirrors = (
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+    )
+    checksums: ClassVar[dict[str, str]] = {
+        "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+        "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+        "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+    }
+
+
+class FashionMNIST(IdxImages):
+    """70,000 pictures of clothes of 1x28x28, by Zalando Research."""
+
+    folder_name = "FashionMNIST"
+    mirrors = (
+        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+    )
+    checksums: ClassVar[dict[str, str]] = {
+        "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+        "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+        "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+    }
+    system_folders = (Path("/usr/share/datasets/fashion-mnist"),)  # Debian's dataset-fashion-mnist

@@ -1,0 +1,1 @@
+"""Losses that combine other losses."""

@@ -1,0 +1,156 @@
+"""The one rule for calling a configured loss, for the engine and for losses that wrap others."""
+
+import copy
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Loss = Callable[..., Any]
+AdaptedLoss = Callable[[Any, Any, Any, Any], dict[str, Any]]
+
+# The keys of a loss's dict that are not named scalars.
+RESERVED_KEYS = frozenset({"loss", "output", "target", "count"})
+_EXTRA_ARGUMENTS = ("batch", "context")
+_DEFAULT_IGNORE_INDEX = -100
+
+
+def adapt_loss(loss: Loss, *, padded: bool = False) -> AdaptedLoss:
+    """`loss` as a function of (output, target, batch, context) that returns a dict with a scalar `loss`.
+
+    A dict without `loss` gets the sum of its terms. `padded` is as for `LossCall`.
+    """
+    return partial(_with_total, LossCall(loss, padded=padded))
+
+
+def is_torch_loss(loss: Loss) -> bool:
+    """Whether it runs torch's own code, so that we know what its options mean and what it returns."""
+    function = loss.func if isinstance(loss, partial) else loss
+    module = getattr(getattr(function, "forward", function), "__module__", None)
+    return module in ("torch.nn.modules.loss", "torch.nn.functional")
+
+
+class LossCall:
+    """Calls a loss, made to average, with the arguments that it names. Its result comes back as a dict.
+
+    A cross-entropy also reports as `count` what it divided by, where that may not be the number of samples.
+    Counting takes time, so flat targets are searched for the default ignore_index only when `padded`.
+    """
+
+    def __init__(self, loss: Loss, *, padded: bool = False) -> None:
+        if isinstance(loss, type) or not callable(loss):
+            raise ValueError(f"a loss must be a function or an instance that can be called, not {loss!r}")
+        self._loss = _averaging(loss)
+        self._padded = padded
+        self._cross_entropy_options = _cross_entropy_options(self._loss)
+        names = _parameter_names(self._loss)
+        self._extras = [name for name in _EXTRA_ARGUMENTS if name in names]
+        self._takes_target = len(names) < 2 or names[1] not in _EXTRA_ARGUMENTS
+
+    def __call__(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
+        if self._extras:
+            offered = {"batch": batch, "context": context}
+            leading = (output, target) if self._takes_target else (output,)
+            result = self._loss(*leading, **{name: offered[name] for name in self._extras})
+        else:
+            result = self._loss(output, target)
+        if self._cross_entropy_options is not None:
+            return self._counted(result, output, target, self._cross_entropy_options)
+        if isinstance(result, Tensor) or not isinstance(result, Mapping):
+            return {"loss": _scalar("loss", result)}
+        return _checked_terms(result)
+
+    def _counted(self, loss: Tensor, output: Tensor, target: Tensor, options: Any) -> dict[str, Any]:
+        weight, ignore_index = options["weight"], options["ignore_index"]
+        if weight is None and ignore_index == _DEFAULT_IGNORE_INDEX and target.ndim <= 1 and not self._padded:
+            return {"loss": loss}
+        if target.is_floating_point():  # probabilities: torch divides by their number, whatever the weights
+            return {"loss": loss} if output.ndim <= 2 else {"loss": loss, "count": output[:, 0].numel()}
+        labels = target.long()
+        counted = labels != ignore_index
+        if weight is None:
+            count = counted.count_nonzero()
+        else:
+            weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+            count = (weight.take(labels * counted) * counted).sum()
+        # With nothing to count torch gives 0/0, which would pass for a diverging run.
+        return {"loss": loss.masked_fill(count == 0, 0), "count": count}
+
+
+def _with_total(call: LossCall, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
+    result = call(output, target, batch, context)
+    if "loss" not in result:
+        terms = (value for key, value in result.items() if key not in RESERVED_KEYS)
+        result["loss"] = _scalar("loss", reduce(operator.add, terms))
+    return result
+
+
+def _checked_terms(result: Mapping[str, Any]) -> dict[str, Any]:
+    checked = dict(result)
+    for key, value in result.items():
+        if key == "loss" or (key not in RESERVED_KEYS and not isinstance(value, int | float)):
+            checked[key] = _scalar(key, value)
+    if "loss" not in checked and checked.keys() <= RESERVED_KEYS:
+        raise ValueError("the loss returned a dict with neither `loss` nor any named term")
+    return checked
+
+
+def _scalar(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"`{name}` must be a scalar tensor, but the loss returned {type(value).__name__}")
+    if value.ndim == 0:
+        return value
+    if value.numel() != 1:
+        raise ValueError(f"`{name}` must be the batch's mean, but has the shape {list(value.shape)}")
+    return value.reshape(())
+
+
+def _averaging(loss: Loss) -> Loss:
+    """The loss itself if it averages, else a copy that does."""
+    if isinstance(loss, partial):
+        if loss.keywords.get("reduction") in ("sum", "none"):
+            return partial(loss, reduction="batchmean" if loss.func is functional.kl_div else "mean")
+        return loss
+    reduction = getattr(loss, "reduction", None)
+    if reduction in ("sum", "none") and is_torch_loss(loss):
+        # A shallow copy shares the original's table of buffers, so it follows it to the device.
+        averaging: Any = copy.copy(loss)
+        averaging.reduction = "batchmean" if isinstance(loss, nn.KLDivLoss) else "mean"
+        converted: Loss = averaging
+        return converted
+    if reduction == "sum":
+        raise ValueError(
+            f"{type(loss).__name__} has reduction 'sum', but a loss must return the batch's mean"
+        )
+    return loss
+
+
+class _Attributes:
+    """A module's options, looked up at each use: moving it to a device replaces its `weight`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _cross_entropy_options(loss: Loss) -> _Attributes | dict[str, Any] | None:
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and is_torch_loss(loss):
+        return _Attributes(loss)
+    function, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) else (loss, {})
+    if function in (functional.cross_entropy, functional.nll_loss):
+        return {"weight": None, "ignore_index": _DEFAULT_IGNORE_INDEX} | keywords
+    return None
+
+
+def _parameter_names(loss: Loss) -> list[str]:
+    try:
+        return list(inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters)
+    except ValueError:  # functions written in C may have no signature
+        return []
