@@ -1,0 +1,1 @@
+"""Reads, merges and checks configs, and builds the components that they name."""

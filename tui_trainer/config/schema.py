@@ -1,0 +1,318 @@
+"""Every key of a config, with its type, default and meaning."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+
+from tui_trainer.config import fields
+from tui_trainer.config.fields import (
+    AnyCase,
+    BadEntry,
+    Component,
+    Components,
+    Count,
+    Flag,
+    NonNegative,
+    Number,
+    Optimizer,
+    Positive,
+    Scheduler,
+    Section,
+    Text,
+    Texts,
+    Whole,
+    Wholes,
+)
+from tui_trainer.config.scalars import describe, read_number
+
+
+def _about(description: str, default: Any = None) -> Any:
+    return Field(default, description=description)
+
+
+def _dataset_or_share(value: Any) -> Any:
+    share = read_number(value)
+    if share is None:
+        return fields.component(value)
+    if not 0 < share < 1:
+        raise ValueError(f"a share of data.train must be above 0 and below 1, not {share}")
+    return share
+
+
+class EvalSet(Section):
+    dataset: Annotated[Any, BeforeValidator(_dataset_or_share), fields.COMPONENT_SCHEMA] = Field(
+        description="The data set, or under `data.val` a share of `data.train`."
+    )
+    batch_size: Count | None = _about("In place of `evaluation.batch_size`.")
+    collate: Component | None = _about("In place of `data.collate`.")
+    sampler: Component | None = _about("Picks the samples to evaluate.")
+    max_batches: Count | None = _about("In place of `evaluation.max_batches`.")
+
+
+def _names_sets(value: Any) -> bool:
+    return type(value) is dict and not fields.is_spec(value) and "dataset" not in value
+
+
+def _eval_set(value: Any) -> EvalSet:
+    is_full = isinstance(value, EvalSet) or (type(value) is dict and not fields.is_spec(value))
+    return EvalSet.model_validate(value if is_full else {"dataset": value})
+
+
+def _eval_sets(value: Any) -> EvalSet | dict[str, EvalSet] | None:
+    if not _names_sets(value):
+        return None if value is None else _eval_set(value)
+    if value.keys() & EvalSet.model_fields.keys():
+        raise ValueError("needs a `dataset` beside its options, or a _target_")
+    by_name = TypeAdapter(dict[str, Annotated[EvalSet, PlainValidator(_eval_set)]])
+    return by_name.validate_python(fields.named(value)) or None
+
+
+_OneSet = Component | Annotated[float, Field(gt=0, lt=1)] | EvalSet
+EvalSets = Annotated[
+    EvalSet | dict[str, EvalSet] | None,
+    PlainValidator(_eval_sets, json_schema_input_type=_OneSet | dict[str, _OneSet | None] | None),
+]
+
+
+class DataSettings(Section):
+    train: Component = Field(description="The training set.")
+    val: EvalSets = _about("A data set, a share of `train` such as 0.1, or a mapping of names to those.")
+    test: EvalSets = _about("A data set, or a mapping of names to data sets. Scores `model.pt`, once.")
+    batch_size: Count | None = _about("Samples a batch, per process; null when the set yields batches.", 64)
+    shuffle: Flag = _about("Shuffle the training set. Evaluation never shuffles.", True)
+    drop_last: Flag = _about("Leave out a short last batch in training.", False)
+    workers: Whole = _about("Loader processes; 0 loads in the training process.", 0)
+    collate: Component | None = _about("Makes a batch from a list of samples.")
+    sampler: Component | None = _about("Gives the order of the training samples.")
+    batch_sampler: Component | None = _about("Gives the indices of each training batch.")
+    on_device: Flag = _about("Keep a data set of tensors on the training device.", False)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.sampler is not None and self.batch_sampler is not None:
+            raise BadEntry("batch_sampler", "cannot be used together with data.sampler")
+        tests = self.test.values() if isinstance(self.test, dict) else [self.test]
+        if any(test is not None and isinstance(test.dataset, float) for test in tests):
+            raise BadEntry("test", "must be a data set: only data.val can be a share of data.train")
+        return self
+
+
+class TrainSettings(Section):
+    epochs: Count | None = _about("The run's length in epochs; 10 when neither limit is given.")
+    steps: Count | None = _about("The run's length in steps.")
+    steps_per_epoch: Count | None = _about("Epochs of this many steps, cycling through the data.")
+    accumulate: Count = _about("Batches whose gradients make one step.", 1)
+    clip_norm: Positive | None = _about("Scale the gradients down to at most this norm.")
+    clip_value: Positive | None = _about("Clamp each element of the gradients to plus or minus this.")
+    warmup_steps: Whole = _about("Steps over which the rate rises linearly to its full value.", 0)
+    scheduler_interval: Annotated[Literal["auto", "epoch", "step"], AnyCase] = _about(
+        "When the scheduler steps. `auto`: each step for OneCycleLR, CyclicLR and runs limited by steps alone.",
+        "auto",
+    )
+
+
+class StopSettings(Section):
+    patience: Count | None = _about("Stop after this many scheduled evaluations without a new best.")
+    min_epochs: Whole = _about("Never stop early before this many epochs.", 0)
+    min_lr: NonNegative | None = _about("Stop when the scheduler's own rate has fallen to this.")
+    target: Number | None = _about("Stop when the monitored value reaches this.")
+    wait_for: Text | None = _about("The name of a callback that must be done before `target` counts.")
+
+
+class CheckpointSettings(Section):
+    every_steps: Count | None = _about("Save every this many steps.")
+    every_epochs: Count | None = _about("Save every this many epochs.", 1)
+    every_minutes: Positive | None = _about("Save every this many minutes.", 10.0)
+    keep: Count | None = _about("How many of the newest to keep; null keeps all.", 3)
+    keep_every_epochs: Count | None = _about("Also keep one for every this many epochs.")
+    keep_every_hours: Positive | None = _about("Also keep one for every this many hours.")
+
+
+class NanSettings(Section):
+    max_in_a_row: Count = _about("This many skipped steps in a row end the run as diverged.", 5)
+    rollbacks: Whole = _about("How often a diverging run may go back to a healthy checkpoint.", 0)
+    rollback_lr_factor: Annotated[float, Field(gt=0, le=1), BeforeValidator(fields.number)] = _about(
+        "Each rollback multiplies the rate by this.", 0.3
+    )
+    max_grad_norm: Positive | None = _about("Skip a step whose gradient norm is above this.")
+    spike_factor: Annotated[float, Field(gt=1), BeforeValidator(fields.number)] | None = _about(
+        "Mark a loss this many times its recent level as a spike; null marks none.", 10.0
+    )
+    rollback_on_spike: Flag = _about("Roll back on a spike too.", False)
+    diagnose: Flag = _about("Run a non-finite step's batch again to find where the value appears.", True)
+    keep_batches: Whole = _about("How many such batches to keep.", 3)
+    detect_anomaly: Flag = _about("Turn on autograd's anomaly detection and fail at the first NaN.", False)
+
+
+class EvaluationSettings(Section):
+    every_epochs: Count | None = _about(
+        "Evaluate every this many epochs. Null if only `every_steps` is set.", 1
+    )
+    every_steps: Count | None = _about("Evaluate every this many steps.")
+    at_start: Flag = _about("Evaluate before the first step.", False)
+    batch_size: Count | None = _about("In place of `data.batch_size`.")
+    max_batches: Count | None = _about("Evaluate at most this many batches of each set.")
+    quick_every_steps: Count | None = _about("Score one fixed batch every this many steps. It picks nothing.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _steps_replace_epochs(cls, value: Any) -> Any:
+        by_steps = isinstance(value, dict) and value.get("every_steps") is not None
+        return {"every_epochs": None} | value if by_steps else value
+
+
+class GroupSettings(Section):
+    match: Texts = _about("Glob patterns on parameter names.", [])
+    types: Texts = _about("Names of layer classes.", [])
+    ndim: Wholes = _about("Numbers of dimensions.", [])
+    lr: NonNegative | None = _about("The group's own rate.")
+    lr_scale: NonNegative | None = _about("The group's rate as a multiple of the optimizer's.")
+    weight_decay: NonNegative | None = _about("The group's own weight decay.")
+    optimizer: Optimizer | None = _about("The group's own optimizer.")
+    frozen_until_epoch: Count | None = _about("The group stays frozen until this epoch.")
+
+
+class Monitor(Section):
+    name: Text = Field(description="A logged name, such as `val/accuracy`.")
+    mode: Annotated[Literal["min", "max"], AnyCase] | None = _about(
+        "Which way is better. Losses and built-in metrics know their own."
+    )
+
+
+class Folds(Section):
+    k: Annotated[int, Field(ge=2), BeforeValidator(fields.whole_number)] = Field(
+        description="How many folds."
+    )
+    only: Wholes | None = _about("Train just these folds, counted from 1.")
+    current: Count | None = _about("Set by the trainer, in each fold's own config.")
+
+    @model_validator(mode="after")
+    def _within_k(self) -> Self:
+        if self.only is not None and (not self.only or len(set(self.only)) < len(self.only)):
+            raise BadEntry("only", "must name at least one fold, and none twice")
+        for key, folds in (("only", self.only or []), ("current", [self.current or 1])):
+            if not all(1 <= fold <= self.k for fold in folds):
+                raise BadEntry(key, f"the folds are numbered 1 to {self.k}")
+        return self
+
+
+class DistributedSettings(Section):
+    sync_batchnorm: Flag = _about("Compute BatchNorm's statistics over all ranks.", False)
+    find_unused_parameters: Flag = _about("Allow parameters that get no gradient in some steps.", False)
+    timeout_minutes: Positive = _about("How long a rank waits for the others.", 30.0)
+
+
+class SpeedSettings(Section):
+    channels_last: Flag = _about("Keep the model and its images in channels-last memory format.", False)
+    tf32: Flag = _about("Allow TF32 matrix products on GPUs that have them.", False)
+    cuda_wait: Annotated[Literal["auto", "spin", "yield", "block"], AnyCase] = _about(
+        "How the CPU waits for the GPU.", "auto"
+    )
+    fused: Flag = _about("Use an optimizer's fused kernel where it has one.", True)
+    threads: Count | None = _about("Torch's CPU threads; null leaves its own choice.")
+
+
+class TensorBoardSettings(Section):
+    histograms_every_steps: Count | None = _about("Log weight and gradient histograms every this many steps.")
+
+
+class MlflowSettings(Section):
+    uri: Text | None = _about("The tracking server; null leaves it to MLflow's environment.")
+    experiment: Text | None = _about("The experiment's name.")
+
+
+def _switch(value: Any) -> Any:
+    if value is None or isinstance(value, dict | Section):
+        return value
+    return {} if fields.flag(value) else None
+
+
+class LogSettings(Section):
+    tensorboard: Annotated[
+        TensorBoardSettings | None,
+        BeforeValidator(_switch, json_schema_input_type=TensorBoardSettings | bool | None),
+    ] = _about("`true`, or a mapping of options, writes TensorBoard's files.")
+    mlflow: Annotated[
+        MlflowSettings | None, BeforeValidator(_switch, json_schema_input_type=MlflowSettings | bool | None)
+    ] = _about("Also log to an MLflow server.")
+    sinks: Components = _about("Your own readers of the run's events, by name.", {})
+    layers: Flag = _about("Sample statistics of each layer.", True)
+    system: Flag = _about("Sample the load on CPU, memory and GPU.", True)
+
+
+def _device(value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|(cuda|mps)(:[0-9]+)?", value):
+        raise ValueError(f"must be auto, cpu, mps, cuda or a GPU such as cuda:1, not {describe(value)}")
+    return value
+
+
+def _devices(value: Any) -> int | list[int]:
+    if not isinstance(value, list):
+        return int(TypeAdapter(Count).validate_python(value))
+    gpus: list[int] = TypeAdapter(list[Whole]).validate_python(value)
+    if not gpus or len(set(gpus)) < len(gpus):
+        raise ValueError("must list at least one GPU, and none twice")
+    return gpus
+
+
+class Settings(Section):
+    name: Annotated[str, BeforeValidator(fields.folder_name)] = _about(
+        "Runs go to `runs/NAME/`. By default the first file's stem.", "run"
+    )
+    tags: Texts = _about("Labels recorded with the run.", [])
+    vars: Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)] = _about(
+        "Free values, and components that are built once.", {}
+    )
+    seed: Whole | None = _about("Every random draw derives from it. Null draws one and records it.", 0)
+    device: Annotated[Text, AnyCase, AfterValidator(_device)] = _about(
+        "`auto` is cuda, else mps, else cpu. Or name one: `cpu`, `cuda:1`.", "auto"
+    )
+    devices: Annotated[
+        int | list[int], PlainValidator(_devices, json_schema_input_type=Count | list[Whole])
+    ] = _about("Processes on this machine, one per GPU; or a list of GPUs.", 1)
+    precision: Annotated[Literal["fp32", "bf16", "fp16", "fp64"], AnyCase] = _about(
+        "The precision of the forward pass.", "fp32"
+    )
+    deterministic: Flag = _about("Repeatable GPU kernels, at a cost in speed.", False)
+    compile: Flag = _about("Run the model through `torch.compile`.", False)
+    data: DataSettings = Field(description="The data sets and how they are loaded.")
+    model: Component = Field(description="A `torch.nn.Module`.")
+    model_input: Annotated[Literal["auto", "first", "batch", "kwargs"], AnyCase] = _about(
+        "Without a `step`, the model gets the batch's first item, the whole batch, or `**batch`.", "auto"
+    )
+    loss: Component | None = _about("Called with the model's output and the target.")
+    step: Component | None = _about("Your `step(model, batch, context)`, in place of `loss(model(x), y)`.")
+    metrics: Annotated[
+        list[Component], BeforeValidator(fields.as_list, json_schema_input_type=list[Component] | Component)
+    ] = _about("Such as `[accuracy]`.", [])
+    optimizer: Optimizer = _about("Any torch optimizer.", {fields.TARGET: "AdamW"})
+    groups: Annotated[dict[str, GroupSettings], BeforeValidator(fields.named)] = _about(
+        "Parameter groups, by name.", {}
+    )
+    scheduler: Scheduler | None = _about("Any torch scheduler. ReduceLROnPlateau is fed by `monitor`.")
+    monitor: Annotated[
+        Monitor | None, BeforeValidator(fields.shorthand("name"), json_schema_input_type=Monitor | str | None)
+    ] = _about("The value that picks `best.pt`. By default `val/loss`, or `train/loss` without `data.val`.")
+    final_weights: Annotated[Literal["auto", "best", "last"], AnyCase] = _about(
+        "What `model.pt` holds. `auto` is `best` when `stop.patience` is set.", "auto"
+    )
+    train: TrainSettings = Field(default_factory=TrainSettings, description="The run's length and its steps.")
+    evaluation: EvaluationSettings = Field(
+        default_factory=EvaluationSettings, description="When to evaluate."
+    )
+    stop: StopSettings = Field(default_factory=StopSettings, description="When to end early.")
+    quit_after_minutes: Positive | None = _about("Save and leave this long after the launch's start.")
+    checkpoint: CheckpointSettings = Field(
+        default_factory=CheckpointSettings, description="Saving and keeping."
+    )
+    nan: NanSettings = Field(default_factory=NanSettings, description="The guard against non-finite steps.")
+    folds: Annotated[
+        Folds | None, BeforeValidator(fields.shorthand("k"), json_schema_input_type=Folds | int | None)
+    ] = _about("Cross-validation: the number of folds, or a mapping.")
+    distributed: DistributedSettings = Field(
+        default_factory=DistributedSettings, description="Several ranks."
+    )
+    speed: SpeedSettings = Field(default_factory=SpeedSettings, description="Tuning for the hardware.")
+    log: LogSettings = Field(default_factory=LogSettings, description="What is recorded, and where.")
+    callbacks: Components = _about("Callbacks, by name. Null drops one.", {})
