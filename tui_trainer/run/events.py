@@ -82,7 +82,7 @@ class Scalars(Event):
 class Evaluated(Event):
     epoch: int  # the epoch that `step` belongs to
     seconds: float  # of training along this line
-    cause: Literal["schedule", "start", "request", "quick", "end", "test"]
+    cause: Literal["schedule", "start", "request", "quick", "end", "test", "callback"]
     values: dict[str, float]
 
 
@@ -130,6 +130,7 @@ class Steered(Event):
     settings: dict[str, Any]  # by dotted key, on top of the launch's config
     rollbacks: int
     rolled_back_to: int | None
+    epoch: int  # epochs completed
     settled: bool  # False while the evaluation of this step was still to come
 
 
@@ -152,6 +153,9 @@ class CheckpointInfo(Struct, frozen=True):
     pinned: bool
     best_step: int | None  # the best checkpoint at the time, which lives as long as this one
     value: float | None = None  # of the monitor, if it was evaluated at this step
+    segment: int = 0
+    seq: int = 0  # the last event that it includes
+    seconds: float = 0.0  # of training along this line
 
 
 class Checkpoints(Event):
@@ -238,6 +242,25 @@ class System(Event):
     gpus: list[GpuReading]
 
 
+class RankReading(Struct, frozen=True):
+    rank: int
+    host: str
+    samples_per_second: float | None
+    memory: int | None
+    gpu_memory: int | None
+
+
+class Ranks(Event):
+    ranks: list[RankReading]
+
+
+class Histograms(Event):
+    """Of weights and gradients by name: the edges of the buckets, and the counts between them."""
+
+    edges: dict[str, list[float]]
+    counts: dict[str, list[int]]
+
+
 class Timing(Event):
     """Where the seconds since the last such event went."""
 
@@ -269,5 +292,7 @@ AnyEvent = (
     | Confusion
     | Image
     | System
+    | Ranks
+    | Histograms
     | Timing
 )

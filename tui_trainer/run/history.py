@@ -28,9 +28,9 @@ def rows_of(event: Event) -> Iterator[Row]:
             yield Row(event.step, event.epoch, name, value)
 
 
-def history(journal: Path, until: int | None = None) -> Iterator[Row]:
+def history(journal: Path) -> Iterator[Row]:
     """Each step and name of the surviving line once, by step and then by name."""
-    events = surviving_events(journal, [Scalars, Evaluated], until)
+    events = surviving_events(journal, [Scalars, Evaluated])
     rows = (row for event in events for row in rows_of(event))
     for _, same_step in groupby(rows, key=lambda row: row.step):
         yield from sorted({row.name: row for row in same_step}.values())

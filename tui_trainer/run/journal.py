@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
@@ -49,16 +49,31 @@ class AppendOnlyFile:
 def open_journal(path: Path) -> AppendOnlyFile:
     """Open for appending, without the half-written last line that a crash may have left."""
     with path.open("a+b") as file:
-        end = size = file.seek(0, os.SEEK_END)
-        while end > 0:
-            start = max(0, end - _CHUNK_BYTES)
-            newline = os.pread(file.fileno(), end - start, start).rfind(b"\n")
-            end = start + newline + 1
-            if newline >= 0:
-                break
-        if end < size:
+        size = file.seek(0, os.SEEK_END)
+        if (end := _line_start(file, size)) < size:
             file.truncate(end)
     return AppendOnlyFile(path)
+
+
+def last_event(path: Path) -> Event | None:
+    """The newest event that can be read. Refuses a file that is no journal, or one of a newer format."""
+    if not read_events(path, Launched):
+        return None
+    with path.open("rb") as file:
+        start = file.seek(0, os.SEEK_END)
+        while not (found := list(JournalReader(path, offset=start))):
+            start = _line_start(file, start - 1)
+    return found[-1]
+
+
+def _line_start(file: BinaryIO, position: int) -> int:
+    """The offset just after the last newline before `position`."""
+    while position > 0:
+        start = max(0, position - _CHUNK_BYTES)
+        if (newline := os.pread(file.fileno(), position - start, start).rfind(b"\n")) >= 0:
+            return start + newline + 1
+        position = start
+    return 0
 
 
 def encode_events(events: Iterable[Event]) -> bytes:

@@ -8,24 +8,26 @@ from tui_trainer.run.events import Event, Segment
 from tui_trainer.run.journal import JournalReader, read_events
 
 
-class Lineage:
-    """The tree of segments, and the surviving line from the newest one back to the start."""
+Point = tuple[int | None, float]  # a segment, and the last of its events that counts
 
-    def __init__(self, segments: Iterable[Segment] = ()) -> None:
+
+class Lineage:
+    """The tree of segments, and the line back to the start from the newest one, or from `below`."""
+
+    def __init__(self, segments: Iterable[Segment] = (), below: Point | None = None) -> None:
         self.segments = {segment.segment: segment for segment in segments}
-        self._cuts = self._trace()
+        self._cuts = self._trace(below)
 
     def add(self, segment: Segment) -> None:
         self.segments[segment.segment] = segment
-        self._cuts = self._trace()
+        self._cuts = self._trace(None)
 
     def survives(self, segment: int, seq: int) -> bool:
         return seq <= self._cuts.get(segment, -1)
 
-    def _trace(self) -> dict[int, float]:
+    def _trace(self, below: Point | None) -> dict[int, float]:
         cuts: dict[int, float] = {0: math.inf}  # what is said before the first segment belongs to all
-        number: int | None = max(self.segments, default=None)
-        cut = math.inf
+        number, cut = below or (max(self.segments, default=None), math.inf)
         while number is not None and number not in cuts:
             cuts[number] = cut
             segment = self.segments.get(number)
@@ -34,13 +36,8 @@ class Lineage:
 
 
 def surviving_events(
-    journal: Path, kinds: Iterable[type[Event]] | None = None, until: int | None = None
+    journal: Path, kinds: Iterable[type[Event]] | None = None, below: Point | None = None
 ) -> Iterator[Event]:
-    """The events of the surviving line in order, as it stood at the event numbered `until`."""
-    last = math.inf if until is None else until
-    lineage = Lineage(segment for segment in read_events(journal, Segment) if segment.seq <= last)
-    for event in JournalReader(journal, kinds):
-        if event.seq > last:
-            return
-        if lineage.survives(event.segment, event.seq):
-            yield event
+    """The events of the surviving line in order, or of the line that ends at `below`."""
+    lineage = Lineage(read_events(journal, Segment), below)
+    return (event for event in JournalReader(journal, kinds) if lineage.survives(event.segment, event.seq))

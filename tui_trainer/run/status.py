@@ -121,10 +121,10 @@ class Status(Struct, kw_only=True):
             case events.Alert(text=str(text)):
                 self.alerts[event.key] = text
 
-    def forget_line(self) -> None:
-        """Undo the `LINE_EVENTS`, before those that survive are applied again."""
-        self.step = self.epoch = self.skipped_steps = 0
-        self.metrics, self.skips, self.best, self.seconds = {}, Skips(), None, 0.0
+    def take_line(self, line: "Status") -> None:
+        """Replace all that follows from the `LINE_EVENTS`."""
+        self.metrics, self.best, self.seconds = line.metrics, line.best, line.seconds
+        self.skips, self.skipped_steps = line.skips, line.skipped_steps
         self.checkpoint_step = self.checkpoint_time = None
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -25,6 +26,10 @@ def number(value: float | None) -> str:
 def rate(value: float | None) -> str:
     """A learning rate, without trailing zeros."""
     return "-" if value is None else re.sub(r"e([+-])0", r"e\1", f"{value:.3g}")
+
+
+def figures(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {(rate if name == 'lr' else number)(value)}" for name, value in values.items())
 
 
 def duration(seconds: float | None) -> str:

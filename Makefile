@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test test-slow check screenshots
+
+demo: $(INSTALLED)  ## Train on the bundled digits. Leaving early (exit code 75) is no error.
+	$(BIN)/tui-trainer demo || [ $$? -eq 75 ]
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow -n 2 --dist worksteal
+
+check: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+screenshots: $(INSTALLED)
+	$(BIN)/python scripts/screenshots.py
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
