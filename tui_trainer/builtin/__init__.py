@@ -22,7 +22,10 @@ _NAMES_BY_MODULE = {
     "losses.ramp": {"Ramp": "Ramp"},
     "losses.auxiliary": {"AuxiliaryLoss": "AuxiliaryLoss"},
     "losses.sequence": {"SequenceLoss": "SequenceLoss"},
-    "samplers": {name: name for name in ("Balanced", "Weighted", "SubsetSampler", "WithReplacement")},
+    "samplers.balanced": {"Balanced": "Balanced"},
+    "samplers.weighted": {"Weighted": "Weighted"},
+    "samplers.subset": {"SubsetSampler": "SubsetSampler"},
+    "samplers.with_replacement": {"WithReplacement": "WithReplacement"},
     "rate_table": {"RateTable": "RateTable"},
 }
 

@@ -45,5 +45,7 @@ class LossStats(Metric):
 
     def value(self, totals: list[float]) -> dict[str, float]:
         count, _, squares, lowest, highest = totals
+        if not count:
+            lowest = highest = math.nan
         deviation = math.sqrt(ratio(squares, count))
         return {f"{self.name}/min": lowest, f"{self.name}/max": highest, f"{self.name}/std": deviation}
