@@ -50,7 +50,7 @@ class EvalSet(Section):
     max_batches: Count | None = _about("In place of `evaluation.max_batches`.")
 
 
-def _names_sets(value: Any) -> bool:
+def names_sets(value: Any) -> bool:
     return type(value) is dict and not fields.is_spec(value) and "dataset" not in value
 
 
@@ -60,7 +60,7 @@ def _eval_set(value: Any) -> EvalSet:
 
 
 def _eval_sets(value: Any) -> EvalSet | dict[str, EvalSet] | None:
-    if not _names_sets(value):
+    if not names_sets(value):
         return None if value is None else _eval_set(value)
     if value.keys() & EvalSet.model_fields.keys():
         raise ValueError("needs a `dataset` beside its options, or a _target_")

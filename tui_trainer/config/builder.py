@@ -1,0 +1,225 @@
+"""Builds the objects that a config describes."""
+
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from inspect import isfunction
+from pathlib import Path
+from typing import Any
+
+from tui_trainer.config import fields
+from tui_trainer.config.arguments import Arguments
+from tui_trainer.config.config import Config
+from tui_trainer.config.errors import did_you_mean
+from tui_trainer.config.fields import ARGS, PARTIAL, RECURSIVE, REF, TARGET, BadEntry, Section, is_spec
+from tui_trainer.config.scalars import describe, read_flag, read_number
+from tui_trainer.config.schema import EvalSet
+from tui_trainer.config.sources import LIBRARIES, user_file
+from tui_trainer.config.targets import NotFound, Targets
+
+Injector = Callable[[Any, dict[str, Any]], Mapping[str, Any]]
+
+_GETS_FIRST_ARGUMENT = re.compile(r"optimizer|scheduler|groups\..+\.optimizer")
+_BUILD_ORDER = "vars, data, model, optimizer, scheduler"
+_BAD_ARGUMENT_ERRORS = (ValueError, TypeError, AssertionError, FileNotFoundError)
+
+
+class Builder:
+    """`key` is always the spec's dotted key, by which errors find their file and line."""
+
+    def __init__(
+        self,
+        config: Config,
+        short_names: Mapping[str, str],
+        namespaces: Sequence[str],
+        source_copies: Path | None = None,
+    ) -> None:
+        self._config = config
+        self._targets = Targets(short_names, namespaces, source_copies)
+        self._provided: dict[str, Any] = {}
+        self._vars_under_way: list[str] = []
+        self._injectors: list[Injector] = []
+
+    def check_targets(self) -> None:
+        """Imports every target and checks the names of its arguments. Nothing is built."""
+        for name, value in self._config.settings:
+            self._check(value, name)
+
+    def resolve(self, spec: Any, key: str) -> Any:
+        """The class or function that the spec names, not called. A live object is returned as it is."""
+        if not self._is_spec(spec):
+            return spec
+        if REF in spec:
+            return self._referenced(spec[REF], key)
+        target = spec[TARGET]
+        try:
+            found = self._targets.find(target.strip()) if isinstance(target, str) else target
+        except NotFound as error:
+            raise self._config.error(key, str(error)) from None
+        if not callable(found):
+            raise self._config.error(key, f"its target is {describe(found)}, not a class or a function")
+        return found
+
+    def build(self, spec: Any, key: str, /, *args: Any, **defaults: Any) -> Any:
+        """Calls the target with `args` first. `defaults` fill the keywords that it takes and the spec lacks."""
+        if not self._is_spec(spec) or REF in spec:
+            found = self.resolve(spec, key)
+            is_deferred = args and (isinstance(found, partial) or isfunction(found))
+            return self._call(found, key, list(args), {}) if is_deferred else found
+        target = self.resolve(spec, key)
+        positional, keywords = self._arguments(spec, key, target, args)
+        arguments = Arguments(target)
+        keywords = {k: v for k, v in defaults.items() if arguments.takes(k, len(positional))} | keywords
+        for injector in self._injectors:
+            keywords = dict(injector(target, dict(keywords))) | keywords
+        if read_flag(spec.get(PARTIAL)):
+            return partial(target, *positional, **keywords)
+        return self._call(target, key, positional, keywords)
+
+    def build_callable(self, spec: Any, key: str) -> Any:
+        """A class is instantiated. A function is not called, but bound with the spec's other keys."""
+        target = self.resolve(spec, key)
+        if not self._is_spec(spec) or REF in spec:
+            return target
+        if isinstance(target, type):
+            return self.build({name: value for name, value in spec.items() if name != PARTIAL}, key)
+        positional, keywords = self._arguments(spec, key, target, ())
+        return partial(target, *positional, **keywords) if positional or keywords else target
+
+    def provide(self, name: str, built: Any) -> None:
+        """Makes an object known to `_ref_`."""
+        self._provided[name] = built
+
+    def build_vars(self) -> dict[str, Any]:
+        """Each is built once, however often this is called."""
+        return {name: self._var(name) for name in self._config.settings.vars}
+
+    @contextmanager
+    def injecting(self, injector: Injector) -> Iterator[None]:
+        """Meanwhile `injector(target, keywords)` gives further keywords for every component that is built."""
+        self._injectors.append(injector)
+        try:
+            yield
+        finally:
+            self._injectors.pop()
+
+    def user_files(self) -> list[Path]:
+        """The user's own Python files that the targets have imported so far, or their copies if those ran."""
+        return self._targets.user_files()
+
+    def _is_spec(self, value: Any) -> bool:
+        return is_spec(value) and not self._config.is_live(value)
+
+    def _check(self, value: Any, key: str) -> None:
+        if self._config.is_live(value) or (is_spec(value) and REF in value):
+            return
+        if is_spec(value):
+            arguments = Arguments(self.resolve(value, key))
+            supplied = 1 if _GETS_FIRST_ARGUMENT.fullmatch(key) else 0
+            with self._locating(key):
+                arguments.check(supplied + len(value.get(ARGS, ())), _keywords(value))
+                for name, item in _keywords(value).items():
+                    arguments.read(name, item)
+            if not read_flag(value.get(RECURSIVE, True)):
+                return
+        if isinstance(value, Section | dict | list):
+            for name, item in enumerate(value) if isinstance(value, list) else dict(value).items():
+                self._check(
+                    item, key if isinstance(value, EvalSet) and name == "dataset" else f"{key}.{name}"
+                )
+
+    def _arguments(
+        self, spec: dict[str, Any], key: str, target: Any, first: Sequence[Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        arguments = Arguments(target)
+        own, keywords = spec.get(ARGS, []), _keywords(spec)
+        with self._locating(key):
+            arguments.check(len(first) + len(own), keywords)
+            for name, value in keywords.items():
+                keywords[name] = value if self._config.is_live(value) else arguments.read(name, value)
+        if read_flag(spec.get(RECURSIVE, True)):
+            own = self._nested(own, f"{key}.{ARGS}")
+            for name, value in keywords.items():
+                is_function = arguments.wants_function(name)
+                is_name = is_function and not arguments.wants_text(name)
+                keywords[name] = self._nested(value, f"{key}.{name}", is_function, is_name)
+        return [*first, *own], keywords
+
+    def _nested(self, value: Any, key: str, is_function: bool = False, is_name: bool = False) -> Any:
+        """`is_function`: a function is wanted here. `is_name`: so text is a target's name."""
+        if self._config.is_live(value):
+            return value
+        if is_name and isinstance(value, str):
+            number = read_number(value)
+            return self.build_callable({TARGET: value}, key) if number is None else number
+        if is_spec(value):
+            return self.build_callable(value, key) if is_function else self.build(value, key)
+        if not isinstance(value, dict | list):
+            return value
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        built = {name: self._nested(item, f"{key}.{name}", is_function, is_name) for name, item in items}
+        return built if isinstance(value, dict) else list(built.values())
+
+    def _call(self, target: Any, key: str, positional: list[Any], keywords: dict[str, Any]) -> Any:
+        arguments = Arguments(target)
+        if missing := arguments.missing(len(positional), keywords):
+            raise self._config.error(
+                key, f"{arguments.name} needs " + ", ".join(f"`{name}`" for name in missing)
+            )
+        try:
+            return target(*positional, **keywords)
+        except _BAD_ARGUMENT_ERRORS as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            if arguments.package not in LIBRARIES or any(user_file(frame.f_globals) for frame, _ in frames):
+                raise
+            raise self._config.error(key, f"{arguments.name}: {error}") from None
+
+    @contextmanager
+    def _locating(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except BadEntry as error:
+            raise self._config.error(f"{key}.{error.key}", str(error)) from None
+
+    def _var(self, name: str) -> Any:
+        key = f"vars.{name}"
+        if key in self._vars_under_way:
+            raise self._config.error(key, "refers to itself: " + " -> ".join([*self._vars_under_way, key]))
+        if key not in self._provided:
+            self._vars_under_way.append(key)
+            try:
+                self._provided[key] = self._nested(self._config.settings.vars[name], key)
+            finally:
+                self._vars_under_way.pop()
+        return self._provided[key]
+
+    def _referenced(self, reference: str, key: str) -> Any:
+        parts = reference.strip().split(".")
+        if parts[0] == "vars" and len(parts) > 1 and parts[1] in self._config.settings.vars:
+            self._var(parts[1])
+        for length in range(len(parts), 0, -1):
+            if (name := ".".join(parts[:length])) in self._provided:
+                return self._part_of(self._provided[name], name, parts[length:], key)
+        known = {*self._provided, *(f"vars.{name}" for name in self._config.settings.vars)}
+        hint = did_you_mean(".".join(parts[:2]), known) or f"; the order is {_BUILD_ORDER}"
+        raise self._config.error(key, f"`{reference}` is nothing that has been built by now{hint}")
+
+    def _part_of(self, found: Any, name: str, parts: list[str], key: str) -> Any:
+        for part in parts:
+            if isinstance(found, Mapping) and part in found:
+                found = found[part]
+            elif part.isdecimal() and isinstance(found, Sequence) and int(part) < len(found):
+                found = found[int(part)]
+            elif hasattr(found, part):
+                found = getattr(found, part)
+            else:
+                known = found if isinstance(found, Mapping) else dir(found)
+                raise self._config.error(key, f"{name} has no `{part}`{did_you_mean(part, known)}")
+            name += f".{part}"
+        return found
+
+
+def _keywords(spec: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in spec.items() if name not in fields.SPECIAL_KEYS}

@@ -1,0 +1,139 @@
+"""What differs between two configs, and whether a run can take each difference."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+from tui_trainer.config.config import is_under
+from tui_trainer.config.errors import ConfigError, did_you_mean
+from tui_trainer.config.fields import TARGET
+from tui_trainer.config.keys import SETTINGS_BY_KEY
+from tui_trainer.config.paths import FOLDER_TARGET, PATH_ARGUMENT
+from tui_trainer.config.scalars import Scalar, read_flag, read_number, read_scalar
+
+
+@dataclass(frozen=True)
+class Change:
+    """A key that one side lacks is None there."""
+
+    key: str
+    old: Any
+    new: Any
+
+
+class Reach(Enum):
+    LIVE = "live"  # the running job takes it
+    RELAUNCH = "relaunch"  # the run takes it at its next launch
+    FIXED = "fixed"  # it would be another run
+
+
+_LIVE_KEYS = (
+    *("optimizer.lr", "optimizer.weight_decay", "quit_after_minutes"),
+    *(f"train.{name}" for name in ("clip_norm", "clip_value", "epochs", "steps", "warmup_steps")),
+    *(f"evaluation.{name}" for name in ("every_epochs", "every_steps", "quick_every_steps")),
+    *(key for key in SETTINGS_BY_KEY if key.startswith(("stop.", "checkpoint.", "nan."))),
+)
+_LIVE_NUMBER = re.compile(r"(loss\.weights\.|scheduler\.)(?!_\w+_$)[^.]+")
+_RELAUNCH_SECTIONS = (
+    *("device", "devices", "deterministic", "compile", "tags", "log", "name", "final_weights"),
+    *("data.workers", "data.on_device", "data.batch_size", "data.test", "evaluation", "distributed", "speed"),
+)
+_DIGEST = re.compile(r"(\$\{env:[^}]+\})#[0-9a-f]+")
+_PLACE_OR_CREDENTIAL = re.compile(
+    r"/|path|dir|root|file|folder|home|scratch|token\b|secret|password|key\b", re.I
+)
+
+
+def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    """The differences between two `Config.flat`."""
+
+    def differs(key: str) -> bool:
+        if old.get(key) != new.get(key):
+            return True
+        # To a component, an argument that is null is not the same as one left out.
+        target = f"{key.rpartition('.')[0]}.{TARGET}"
+        is_opened = any(other.startswith(f"{key}.") for other in keys)
+        return (key in old) != (key in new) and target in old and target in new and not is_opened
+
+    keys = [*{**old, **new}]
+    candidates = (key for key in keys if key not in old or key not in new or old[key] != new[key])
+    return [Change(key, old.get(key), new.get(key)) for key in candidates if differs(key)]
+
+
+def reach(change: Change) -> Reach:
+    key, values = change.key, (change.old, change.new)
+    are_numbers = all(value is None or _is_number(value) for value in values)
+    if key in _LIVE_KEYS or (_LIVE_NUMBER.fullmatch(key) and are_numbers):
+        return Reach.LIVE
+    return Reach.RELAUNCH if is_under(key, _RELAUNCH_SECTIONS) or _is_move(change) else Reach.FIXED
+
+
+def _is_number(value: object) -> bool:
+    return not isinstance(value, str) and read_number(value) is not None
+
+
+def _is_move(change: Change) -> bool:
+    """Whether both values name the same thing, in another place."""
+    old, new, name = change.old, change.new, change.key.rpartition(".")[2]
+    if name == "root" and change.key.startswith("data.") and None in (old, new):
+        return True
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return all(a == b or _is_move(Change(change.key, a, b)) for a, b in zip(old, new, strict=True))
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    if _DIGEST.search(old) and (template := _DIGEST.sub(r"\1", old)) == _DIGEST.sub(r"\1", new):
+        return name != TARGET and bool(_PLACE_OR_CREDENTIAL.search(f"{name} {template}"))
+    old_target, new_target = FOLDER_TARGET.fullmatch(old), FOLDER_TARGET.fullmatch(new)
+    if old_target and new_target:
+        is_same_file = not old_target[1].endswith(".py") or _is_moved_path(old_target[1], new_target[1])
+        return old_target[2] == new_target[2] and is_same_file
+    is_path = bool(PATH_ARGUMENT.fullmatch(name)) or (os.path.exists(new) and "/" in old + new)  # noqa: PTH110
+    is_absolute = old.startswith("/") and new.startswith("/")
+    return name == "root" or ((is_path or is_absolute) and _is_moved_path(old, new))
+
+
+def _is_moved_path(old: str, new: str) -> bool:
+    # os.path answers False for text that cannot be a path, where Path raises.
+    is_renamed = os.path.exists(new) and not os.path.exists(old)  # noqa: PTH110
+    return PurePath(old).name == PurePath(new).name or is_renamed
+
+
+def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
+    """`KEY=VALUE` pairs for a running job: only keys that can change live, and only plain values."""
+    settings: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not (key and equals and text):
+            raise ConfigError(f"{pair!r} must be KEY=VALUE")
+        if key not in _LIVE_KEYS and not _LIVE_NUMBER.fullmatch(key):
+            is_known = key in SETTINGS_BY_KEY or is_under(key, ("model", "loss", "scheduler", "data"))
+            fault = (
+                "cannot change while the run is training" if is_known else "is no key that can change live"
+            )
+            raise ConfigError(f"{key}: {fault}{'' if is_known else did_you_mean(key, _LIVE_KEYS)}")
+        settings[key] = _live_value(key, text)
+    return settings
+
+
+def _live_value(key: str, text: str) -> Scalar:
+    value = read_scalar(text)
+    field = SETTINGS_BY_KEY.get(key)
+    if field is not None and field.annotation is bool:
+        if (flag := read_flag(value)) is None:
+            raise ConfigError(f"{key}: must be true or false, not {text!r}")
+        return flag
+    if value is None and field is not None:
+        return None
+    if key == "stop.wait_for":
+        if not re.fullmatch(r"[\w -]+", text):
+            raise ConfigError(f"{key}: must be a callback's name, not {text!r}")
+        return text
+    number = read_number(text.strip("'\""))
+    if number is None or not math.isfinite(number):
+        raise ConfigError(f"{key}: must be a finite number, not {text!r}")
+    return number

@@ -1,0 +1,35 @@
+"""Where a value was written, and the error that says so."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tui_trainer.errors import Refusal
+
+
+class ConfigError(Refusal):
+    """A config that cannot be used. The text names the file, the line and the key."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    source: str  # a file's path, or words such as "override seed"
+    folder: Path  # what relative paths start from
+    line: int | None = None
+
+    def error(self, key: str, message: str) -> ConfigError:
+        place = self.source if self.line is None else f"{self.source}:{self.line}"
+        return ConfigError(": ".join(part for part in (place, key, message) if part))
+
+
+def nearest(name: object, known: Iterable[object]) -> str | None:
+    by_folded = {str(candidate).lower(): str(candidate) for candidate in known}
+    matches = difflib.get_close_matches(str(name).lower(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def did_you_mean(name: object, known: Iterable[object]) -> str:
+    """The end of a message, or nothing when no known name is close."""
+    match = nearest(name, known)
+    return f"; did you mean `{match}`?" if match else ""

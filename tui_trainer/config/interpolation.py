@@ -1,0 +1,155 @@
+"""Gives `${a.b}`, `${env:NAME}` and `${here}` their values."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tui_trainer.config.errors import did_you_mean
+from tui_trainer.config.scalars import describe, is_scalar, read_scalar
+from tui_trainer.config.tree import MAX_DEPTH, MAX_VALUES, KeyPath, Live, Node, dotted, escape, match_key
+
+_MARKER = re.compile(r"\\\$\{|\$\{([^{}]*)\}|\$\{")
+_ENVIRONMENT = re.compile(r"(?:oc\.)?env:\s*([^,\s]+)\s*(?:,(.*))?")
+_MAX_CHARACTERS = 10_000_000
+_HYDRA_MISSING = "???"
+
+
+def expand_here(text: str, folder: Path) -> str:
+    return _MARKER.sub(lambda found: escape(str(folder)) if found[1] == "here" else found[0], text)
+
+
+def has_markers(text: str) -> bool:
+    return "${" in text
+
+
+class Resolver:
+    """Turns nodes into plain values, in which live objects stay wrapped.
+
+    `defaults` answers for keys that nobody wrote. With `masked`, a variable gives its name and a digest.
+    """
+
+    def __init__(
+        self, root: Node, defaults: Mapping[str, Any] | None = None, *, masked: bool = False
+    ) -> None:
+        self.variables: dict[str, str] = {}  # those read from the environment so far
+        self.referenced: set[KeyPath] = set()
+        self._root = root
+        self._defaults = defaults or {}
+        self._masked = masked
+        self._under_way: list[KeyPath] = []
+        self._values = 0
+        self._characters = 0
+
+    def value(self, node: Node, path: KeyPath) -> Any:
+        self._values += 1
+        if self._values > 2 * MAX_VALUES or self._characters > _MAX_CHARACTERS:
+            raise node.origin.error(dotted(path), "its ${...} expand past the limit of a config's size")
+        if path in self._under_way:
+            cycle = " -> ".join(map(dotted, [*self._under_way[self._under_way.index(path) :], path]))
+            raise node.origin.error(dotted(path), f"refers to itself in a cycle: {cycle}")
+        if len(self._under_way) > 2 * MAX_DEPTH:
+            raise node.origin.error(dotted(path), f"its ${{...}} are nested more than {2 * MAX_DEPTH} deep")
+        self._under_way.append(path)
+        value = self._plain(node, path)
+        self._under_way.pop()
+        return value
+
+    def _plain(self, node: Node, path: KeyPath) -> Any:
+        value = node.value
+        if isinstance(value, dict | list):
+            items = {key: self.value(child, (*path, key)) for key, child in node.children()}
+            return items if isinstance(value, dict) else list(items.values())
+        if node.spelling == _HYDRA_MISSING:
+            raise node.origin.error(
+                dotted(path), f"is still ???; give it a value, as in {dotted(path)}=VALUE"
+            )
+        if isinstance(value, Live) and value.object is None:
+            raise node.origin.error(
+                dotted(path),
+                f"was a live object ({value.label}) passed from Python, which cannot be rebuilt from a file; "
+                "call fit() again, or give this key a _target_",
+            )
+        return self._text(node, path) if isinstance(value, str) and has_markers(value) else value
+
+    def _text(self, node: Node, path: KeyPath) -> Any:
+        if (whole := _MARKER.fullmatch(node.value)) and whole[1] is not None:
+            return self._evaluate(whole[1].strip(), node, path)
+
+        def substitute(found: re.Match[str]) -> str:
+            if found[0] == "\\${":
+                return "${"
+            if found[1] is None:
+                raise node.origin.error(
+                    dotted(path), "a `${` is not closed, or is nested; `\\${` is a literal"
+                )
+            value = self._evaluate(found[1].strip(), node, path, as_text=True)
+            if not is_scalar(value):
+                raise node.origin.error(
+                    dotted(path), f"{found[0]} is no text or number, so cannot be in text"
+                )
+            text = value if isinstance(value, str) else describe(value)
+            self._characters += len(text)
+            if self._characters > _MAX_CHARACTERS:
+                raise node.origin.error(dotted(path), "its ${...} expand past the limit of a config's size")
+            return text
+
+        return _MARKER.sub(substitute, node.value)
+
+    def _evaluate(self, expression: str, node: Node, path: KeyPath, as_text: bool = False) -> Any:
+        if variable := _ENVIRONMENT.fullmatch(expression):
+            text = self._variable(variable[1], variable[2], node, path)
+            return text if as_text else _typed(text)
+        if expression == "here":
+            return str(node.origin.folder)
+        if ":" in expression:
+            raise node.origin.error(
+                dotted(path),
+                f"${{{expression}}} is not known; there are ${{a.b}}, ${{env:NAME}} and ${{here}}",
+            )
+        name = expression.lstrip(".")
+        levels_up = len(expression) - len(name)  # as in Hydra, ${.a} is a sibling
+        start = map(str, path[:-levels_up]) if levels_up else ()
+        parts = [*start, *re.sub(r"\[(\d+)\]", r".\1", name).split(".")]
+        try:
+            return self._look_up(parts)
+        except KeyError:
+            hint = did_you_mean(".".join(parts), (dotted(known) for known, _ in self._root.walk()))
+            raise node.origin.error(dotted(path), f"${{{expression}}} names no value{hint}") from None
+
+    def _look_up(self, parts: Sequence[str]) -> Any:
+        node, rest = self._root, parts
+        path: KeyPath = ()
+        while found := match_key(node.value, rest):
+            key, rest = found
+            node, path = node.value[key], (*path, key)
+        if rest and not isinstance(node.value, str):
+            return _descend(self._defaults, parts)
+        self.referenced.add(path)
+        return _descend(self.value(node, path), rest)
+
+    def _variable(self, name: str, default: str | None, node: Node, path: KeyPath) -> str:
+        if name not in os.environ:
+            if default is None:
+                raise node.origin.error(dotted(path), f"the environment variable {name} is not set")
+            return default.strip().strip("'\"")
+        value = self.variables[name] = os.environ[name]
+        if not self._masked:
+            return value
+        return f"${{env:{name}}}#{hashlib.sha256(os.fsencode(f'{name}={value}')).hexdigest()[:12]}"
+
+
+def _typed(text: str) -> Any:
+    """A variable reads like an unquoted value, except that an empty one and an id such as 007 stay text."""
+    return text if re.fullmatch(r"|~|0\w+", text) else read_scalar(text)
+
+
+def _descend(value: Any, parts: Sequence[str]) -> Any:
+    while parts:
+        found = match_key(value, parts)
+        if found is None:
+            raise KeyError(parts[0])
+        value, parts = value[found[0]], found[1]
+    return value

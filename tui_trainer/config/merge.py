@@ -1,0 +1,113 @@
+"""Lays later files and overrides over earlier ones."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tui_trainer.config.errors import ConfigError, Origin, did_you_mean
+from tui_trainer.config.fields import REF, TARGET
+from tui_trainer.config.keys import SETTINGS_BY_KEY, is_section
+from tui_trainer.config.paths import anchored_target
+from tui_trainer.config.reader import Reader
+from tui_trainer.config.scalars import read_scalar
+from tui_trainer.config.tree import MAX_DEPTH, KeyPath, Live, Node, dotted, long_form, match_key
+
+
+def merge(old: Node | None, new: Node, path: KeyPath = (), in_spec: bool = False) -> Node:
+    if old is None:
+        return new
+    if new.spelling == "" and is_section(dotted(path)):  # a heading whose lines are commented out
+        return old
+    below, above = (old, new) if in_spec else (long_form(old, path), long_form(new, path))
+    if not (isinstance(below.value, dict) and isinstance(above.value, dict)) or _replaces(below, above, path):
+        return new
+    in_spec = in_spec or below.is_spec or above.is_spec
+    entries = dict(below.value)
+    for key, child in above.children():
+        entries[key] = merge(entries.get(key), child, (*path, key), in_spec)
+    return above.holding(entries)
+
+
+def _replaces(old: Node, new: Node, path: KeyPath) -> bool:
+    if not new.is_spec:
+        return False
+    if not old.is_spec:  # arguments that wait for a target are kept, but a mapping of sets is not that
+        return REF in new.value or path[:2] in (("data", "val"), ("data", "test"))
+    return REF in old.value or REF in new.value or _target(old) != _target(new)
+
+
+def _target(spec: Node) -> object:
+    target = spec.value[TARGET]
+    if isinstance(target.value, Live):
+        return id(target.value.object)
+    return anchored_target(str(target.value), target.origin.folder)
+
+
+def apply_override(root: Node, override: str, reader: Reader) -> Node:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    origin = Origin("override", Path.cwd())
+    if key.startswith("~") and not equals:
+        return _delete(root, key_parts(key[1:], origin), (), origin)
+    if not equals:
+        raise ConfigError(f"override {override!r} must be KEY=VALUE, or ~KEY to delete")
+    parts = key_parts(key.lstrip("+"), origin)  # Hydra's users mark new keys with a plus
+    try:
+        value = reader.parse(text, origin, tuple(parts))
+    except ConfigError as error:
+        raise ConfigError(
+            str(error).replace("override: not valid", f"override: {key}: not valid", 1)
+        ) from None
+    if value.spelling == "" and text.strip():  # such as `name=#1`, which YAML takes for a comment
+        value = Node(text, origin)
+    return assign(root, parts, value)
+
+
+def key_parts(key: str, origin: Origin) -> list[str]:
+    parts = key.split(".")
+    if not all(parts) or len(parts) > MAX_DEPTH or key.startswith("~"):
+        raise origin.error("", f"{key!r} is no key; one looks like train.epochs")
+    return parts
+
+
+def assign(
+    node: Node | None, parts: Sequence[str], value: Node, path: KeyPath = (), in_spec: bool = False
+) -> Node:
+    """`node` with `value` merged in at the dotted key."""
+    if not parts or parts == [TARGET]:
+        return merge(node, value.holding({TARGET: value}) if parts else value, path, in_spec)
+    if node is not None and not in_spec:
+        node = long_form(node, path)
+    if node is not None and isinstance(node.value, Live):
+        raise value.origin.error(
+            dotted((*path, *parts)), f"{dotted(path)} is a live object, which has no keys"
+        )
+    if node is None or not isinstance(node.value, dict | list):
+        node = value.holding({})
+    key, rest = match_key(node.value, parts) or (_new_key(node, parts, path, value.origin), parts[1:])
+    children = dict(node.children())
+    children[key] = assign(children.get(key), rest, value, (*path, key), in_spec or node.is_spec)
+    return node.with_children(children)
+
+
+def _new_key(node: Node, parts: Sequence[str], path: KeyPath, origin: Origin) -> object:
+    if isinstance(node.value, list):
+        raise origin.error(
+            dotted((*path, *parts)), f"{dotted(path)} is a list of {len(node.value)}, numbered from 0"
+        )
+    return read_scalar(parts[0]) if parts[0].isdecimal() else parts[0]
+
+
+def _delete(node: Node, parts: Sequence[str], path: KeyPath, origin: Origin) -> Node:
+    children = dict(node.children())
+    found = match_key(node.value, parts)
+    if found is None:
+        key = dotted((*path, *parts))
+        if key in SETTINGS_BY_KEY:
+            return node
+        raise origin.error(key, f"there is no such key to delete{did_you_mean(parts[0], children)}")
+    key, rest = found
+    if rest:
+        children[key] = _delete(children[key], rest, (*path, key), origin)
+    else:
+        del children[key]
+    return node.with_children(children)

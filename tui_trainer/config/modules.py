@@ -1,0 +1,188 @@
+"""Imports the user's files under their own names, while keeping different projects apart.
+
+Python has one table of modules, but two configs in one process may each have a `nets.py`. The one in use
+holds the plain name. The other moves to an alias that spells its file's path, so its objects still pickle
+and a spawned loader worker can still import them.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+
+from tui_trainer.config.paths import OWN_PACKAGE
+
+__path__: list[str] = []  # makes this a package, so that aliases can be its submodules
+ALIAS_PREFIX = f"{__name__}._"
+
+
+@dataclass
+class _Imported:
+    module: ModuleType
+    name: str
+    folder: Path  # the entry of sys.path that it came from
+    source: bytes | None
+
+
+_folders: set[Path] = set()
+_imported: dict[Path, _Imported] = {}
+_nameless: set[Path] = set()  # files whose own name is taken, as types.py's is, and that have an alias only
+
+
+def import_file(file: Path) -> ModuleType:
+    """The file as a module. It can import its neighbours, and the rest of a package that it is part of."""
+    parts = [] if file.name == "__init__.py" else [file.stem]
+    folder = file.parent
+    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
+        parts.insert(0, folder.name)
+        folder = folder.parent
+    if folder != file.parent:
+        add_fallback(file.parent)
+    if parts and "." not in parts[-1] and enter(folder, parts[0]):
+        module = importlib.import_module(".".join(parts))
+        if module.__file__ and file.samefile(module.__file__):
+            return module
+    enter(folder, "")
+    _nameless.add(file)
+    return importlib.import_module(_alias(file))
+
+
+def enter(folder: Path, name: str) -> bool:
+    """Gives the folder's files their plain names. Tells whether `name` is free to mean the one in there."""
+    if str(folder) in sys.path:
+        sys.path.remove(str(folder))
+    sys.path.insert(0, str(folder))
+    _folders.add(folder)
+    importlib.invalidate_caches()
+    for file, entry in _imported.items():
+        top = entry.name.partition(".")[0]
+        if entry.folder != folder and _holds(folder, top) and sys.modules.get(entry.name) is entry.module:
+            _rename(entry.module, entry.name, _alias(file))
+    for file, entry in _imported.items():
+        if entry.folder == folder and entry.name not in sys.modules:
+            _rename(entry.module, _alias(file), entry.name)
+    if name not in sys.modules:
+        return name not in sys.stdlib_module_names
+    module = sys.modules[name]
+    places = filter(None, [getattr(module, "__file__", None), *getattr(module, "__path__", ())])
+    own = {os.path.realpath(folder / name), os.path.realpath(folder / f"{name}.py")}
+    return any(os.path.realpath(place) in own for place in places)
+
+
+def add_fallback(folder: Path) -> None:
+    """Lets imports that nothing else answers be found in this folder."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        _folders.add(folder)
+
+
+def forget_if_edited() -> None:
+    """After an edit all files are imported anew, since any may hold on to the edited one's classes."""
+    if all(_read(file) == entry.source for file, entry in _imported.items()):
+        return
+    for file, entry in _imported.items():
+        for name in (entry.name, _alias(file)):
+            if sys.modules.get(name) is entry.module:
+                del sys.modules[name]
+    _imported.clear()
+
+
+def _read(file: Path) -> bytes | None:
+    try:
+        return file.read_bytes()
+    except OSError:
+        return None
+
+
+def _holds(folder: Path, name: str) -> bool:
+    return (folder / f"{name}.py").is_file() or any((folder / name).glob("*.py"))
+
+
+def _alias(file: Path) -> str:
+    return ALIAS_PREFIX + os.fsencode(file).hex()
+
+
+def _rename(module: ModuleType, old: str, new: str) -> None:
+    sys.modules.pop(old, None)
+    sys.modules[new] = module
+    for value in list(vars(module).values()):
+        if isinstance(value, type | FunctionType) and value.__module__ == old:
+            value.__module__ = new  # pickle finds a class by this
+
+
+class _SourceLoader(SourceFileLoader):
+    """Reads the source each time: cached bytecode misses an edit within the same second."""
+
+    def __init__(self, name: str, file: str, folder: Path) -> None:
+        super().__init__(name, file)
+        self._folder = folder
+
+    def get_code(self, fullname: str) -> CodeType:
+        self._source = self.get_data(self.path)
+        return self.source_to_code(self._source, self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _imported[Path(self.path)] = _Imported(module, self.name, self._folder, self._source)
+
+
+class _AliasLoader(Loader):
+    """In a new process, an alias means the same module as its file does."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def exec_module(self, module: ModuleType) -> None:
+        del sys.modules[module.__name__]
+        sys.modules[module.__name__] = import_file(self._file)
+
+
+class _NamespaceLoader(Loader):
+    """Records a folder without `__init__.py`, which must give up its name like any other package."""
+
+    def __init__(self, place: Path, folder: Path) -> None:
+        self._place, self._folder = place, folder
+
+    def exec_module(self, module: ModuleType) -> None:
+        _imported[self._place] = _Imported(module, module.__name__, self._folder, None)
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname.startswith(ALIAS_PREFIX):
+            return _alias_spec(fullname)
+        top = fullname.partition(".")[0]
+        if top == OWN_PACKAGE or not _folders:
+            return None
+        if top in sys.stdlib_module_names:  # a user's profile.py must not answer a library's import
+            return PathFinder.find_spec(fullname, path or [p for p in sys.path if Path(p) not in _folders])
+        spec = PathFinder.find_spec(fullname, path, target)
+        if spec is None:
+            return None
+        places = list(spec.submodule_search_locations or ())
+        place = Path(places[0] if places else spec.origin or "/")
+        folder = Path(*place.parts[: -len(fullname.split("."))])
+        if folder in _folders and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _SourceLoader(fullname, spec.loader.path, folder)
+        elif folder in _folders and spec.loader is None:
+            spec.loader = _NamespaceLoader(place, folder)
+        return spec
+
+
+def _alias_spec(alias: str) -> ModuleSpec:
+    file = Path(os.fsdecode(bytes.fromhex(alias.removeprefix(ALIAS_PREFIX))))
+    if file not in _nameless:
+        return ModuleSpec(alias, _AliasLoader(file))
+    spec = ModuleSpec(alias, _SourceLoader(alias, str(file), file.parent), origin=str(file))
+    spec.has_location = True
+    return spec
+
+
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())

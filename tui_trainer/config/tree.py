@@ -1,0 +1,160 @@
+"""A config as it was written: values that remember where they came from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from numbers import Integral, Real
+from pathlib import PurePath
+from typing import Any, Self
+
+from tui_trainer.config.errors import Origin
+from tui_trainer.config.fields import REF, TARGET
+from tui_trainer.config.scalars import is_scalar, read_number
+
+KeyPath = tuple[Any, ...]
+
+MAX_DEPTH = 64
+MAX_VALUES = 100_000
+_LONGEST_PLAIN_LIST = 1_000  # from Python, a longer one is data and is passed on untouched
+
+_EVAL_SETS = ("data/val", "data/test", "data/val/*", "data/test/*")
+_SET_PARTS = ("dataset", "collate", "sampler")
+_COMPONENT_KEYS = [
+    pattern.split("/")
+    for pattern in (
+        *("model", "loss", "step", "optimizer", "scheduler", "metrics/*", "callbacks/*", "log/sinks/*"),
+        *("data/train", "data/collate", "data/sampler", "data/batch_sampler", "groups/*/optimizer"),
+        *_EVAL_SETS,
+        *(f"data/{split}/*/{part}" for split in ("val", "test") for part in _SET_PARTS),
+    )
+]
+_SHORTHANDS: dict[KeyPath, str] = {("monitor",): "name", ("folds",): "k"}
+
+
+@dataclass(frozen=True, slots=True)
+class Live:
+    """An object handed over from Python. A saved config has its label alone."""
+
+    label: str
+    object: Any = None
+
+    @classmethod
+    def of(cls, value: Any) -> Self:
+        named = value if isinstance(getattr(value, "__qualname__", None), str) else type(value)
+        return cls(f"{getattr(named, '__module__', None)}.{named.__qualname__}", value)
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    value: Any  # a scalar, a Live, or a list or dict of nodes
+    origin: Origin
+    spelling: str | None = None  # of an unquoted scalar
+
+    def holding(self, value: Any) -> Self:
+        return replace(self, value=value, spelling=None)
+
+    @property
+    def is_spec(self) -> bool:
+        return isinstance(self.value, dict) and (TARGET in self.value or REF in self.value)
+
+    def children(self) -> Iterator[tuple[Any, "Node"]]:
+        if isinstance(self.value, dict):
+            yield from self.value.items()
+        elif isinstance(self.value, list):
+            yield from enumerate(self.value)
+
+    def with_children(self, children: dict[Any, "Node"]) -> Self:
+        if isinstance(self.value, list):
+            return self.holding(list(children.values()))
+        return self.holding(children) if isinstance(self.value, dict) else self
+
+    def walk(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, "Node"]]:
+        yield path, self
+        for key, child in self.children():
+            yield from child.walk((*path, key))
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def match_key(container: Any, parts: Sequence[str]) -> tuple[Any, Sequence[str]] | None:
+    """The key that a dotted path starts with, and the rest. Keys may be numbers or hold dots themselves."""
+    if not isinstance(container, dict | list):
+        return None
+    keys = {str(key): key for key in (container if isinstance(container, dict) else range(len(container)))}
+    for length in range(1, len(parts) + 1):
+        if (name := ".".join(parts[:length])) in keys:
+            return keys[name], parts[length:]
+    return None
+
+
+def origin_of(root: Node, key: str) -> Origin:
+    """Where `key` was written, or else the nearest thing around it."""
+    node = root
+    parts: Sequence[str] = key.split(".")
+    while parts:
+        if found := match_key(node.value, parts):
+            node, parts = node.value[found[0]], found[1]
+        elif parts[0] == "dataset":  # a set's short form leaves this level out
+            parts = parts[1:]
+        else:
+            break
+    target: Node = node.value.get(TARGET, node) if node.is_spec else node
+    return target.origin if target.origin.line is not None else node.origin
+
+
+def is_component_key(path: KeyPath) -> bool:
+    """Whether a component belongs there, given that no key above it holds one."""
+    return any(
+        len(pattern) == len(path) and all(map(fnmatchcase, map(str, path), pattern))
+        for pattern in _COMPONENT_KEYS
+    )
+
+
+def long_form(node: Node, path: KeyPath) -> Node:
+    """The mapping that a bare value stands for at this key, so that others can be merged into it."""
+    if path in _SHORTHANDS and node.value is not None and is_scalar(node.value):
+        return node.holding({_SHORTHANDS[path]: node})
+    is_name = isinstance(node.value, str) and node.value.strip() and read_number(node.value) is None
+    is_class = isinstance(node.value, Live) and isinstance(node.value.object, type)
+    return node.holding({TARGET: node}) if (is_name or is_class) and is_component_key(path) else node
+
+
+def escape(text: str) -> str:
+    return text.replace("${", "\\${")
+
+
+def from_python(value: Any, origin: Origin, path: KeyPath = (), *, literal: bool = False) -> Node:
+    """Plain data as nodes, and anything else as a live object. `literal` text has no `${...}`."""
+
+    def convert(value: Any, path: KeyPath, in_component: bool) -> Node:
+        if len(path) > MAX_DEPTH:
+            raise origin.error(dotted(path[:3]), f"is nested more than {MAX_DEPTH} deep, or contains itself")
+        holds_component = not in_component and is_component_key(path)
+        if _is_plain_mapping(value, may_be_data=in_component or holds_component):
+            inside = in_component or TARGET in value or path == ("vars",)
+            return Node({key: convert(item, (*path, key), inside) for key, item in value.items()}, origin)
+        if type(value) in (list, tuple) and not holds_component and len(value) <= _LONGEST_PLAIN_LIST:
+            return Node([convert(item, (*path, i), in_component) for i, item in enumerate(value)], origin)
+        return Node(_leaf(value, literal), origin)
+
+    return convert(value, path, False)
+
+
+def _is_plain_mapping(value: Any, may_be_data: bool) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    return (type(value) is dict or not may_be_data or TARGET in value) and all(map(is_scalar, value))
+
+
+def _leaf(value: Any, literal: bool) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, PurePath):
+        return escape(str(value))
+    if isinstance(value, str):
+        return escape(value) if literal else str.__str__(value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return Live.of(value)

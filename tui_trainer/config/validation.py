@@ -1,0 +1,110 @@
+"""Checks resolved values against the schema, and words what is wrong."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from tui_trainer.config.errors import ConfigError, nearest
+from tui_trainer.config.fields import ARGS, PARTIAL, RECURSIVE, REF, TARGET, BadEntry, UnknownKey, is_spec
+from tui_trainer.config.keys import SETTINGS_BY_KEY
+from tui_trainer.config.scalars import describe, read_flag
+from tui_trainer.config.schema import Settings
+from tui_trainer.config.tree import KeyPath, Live, Node, dotted, origin_of
+
+_MOST_ERRORS_SHOWN = 5
+_OPTIMIZER_KEYS = ("optimizer.lr", "optimizer.weight_decay", "optimizer.momentum")
+_OTHER_TOOLS_NAMES = {
+    "defaults": "extends",
+    "learning_rate": "optimizer.lr",
+    "num_workers": "data.workers",
+    "max_epochs": "train.epochs",
+    "max_steps": "train.steps",
+}
+_WORDING = {
+    "missing": "is required",
+    "greater_than": "must be above {gt:g}, not {found}",
+    "greater_than_equal": "must be at least {ge:g}, not {found}",
+    "less_than_equal": "must be at most {le:g}, not {found}",
+    "literal_error": "must be {expected}, not {found}",
+    "model_type": "must be a mapping of keys, not {found}",
+    "dict_type": "must be a mapping, not {found}",
+}
+
+
+def validate(values: dict[str, Any], root: Node) -> Settings:
+    faults = list(_spec_faults(values, ()))
+    try:
+        settings = Settings.model_validate(_unwrapped(values))
+    except ValidationError as error:
+        faults += map(_fault, error.errors())
+    if faults:
+        lines = [str(origin_of(root, key).error(key, message)) for key, message in faults]
+        raise ConfigError("\n".join(lines[:_MOST_ERRORS_SHOWN]))
+    return settings
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unwrapped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unwrapped(item) for item in value]
+    return value.object if isinstance(value, Live) else value
+
+
+def _spec_faults(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
+    if is_spec(value):
+        yield from ((dotted((*path, key)), message) for key, message in _special_key_faults(value))
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _spec_faults(item, (*path, key))
+
+
+def _special_key_faults(spec: dict[Any, Any]) -> Iterator[tuple[Any, str]]:
+    if REF in spec:
+        if not isinstance(spec[REF], str):
+            yield REF, f"must name something built, such as data.train, not {describe(spec[REF])}"
+        yield from ((key, f"cannot stand beside {REF}") for key in spec if key != REF)
+        return
+    if not isinstance(spec[TARGET], str | Live):
+        yield TARGET, f"must be a name such as nets.py:Net, not {describe(spec[TARGET])}"
+    if not isinstance(spec.get(ARGS, []), list | Live):
+        yield ARGS, f"must be a list, not {describe(spec[ARGS])}"
+    for key in (PARTIAL, RECURSIVE):
+        if read_flag(spec.get(key, True)) is None:
+            yield key, f"must be true or false, not {describe(spec[key])}"
+    yield from ((key, "an argument's name must be text") for key in spec if not isinstance(key, str))
+
+
+def _fault(error: Any) -> tuple[str, str]:
+    path, context = error["loc"], error.get("ctx", {})
+    cause = context.get("error")
+    if isinstance(cause, UnknownKey):
+        return dotted((*path, cause.key)), f"unknown key{_suggestion(str(cause.key), cause.known, path)}"
+    if isinstance(cause, BadEntry):
+        path = (*path, cause.key)
+    key = dotted(path)
+    if key.startswith(("data.val", "data.test")):
+        key = key.removesuffix(".dataset")
+    if cause is not None:
+        return key, str(cause)
+    if path == ("data",) and error["type"] == "missing":
+        key = "data.train"
+    return key, _WORDING.get(error["type"], "{msg}").format(
+        msg=error["msg"], found=describe(error["input"]), **context
+    )
+
+
+def _suggestion(name: str, siblings: list[str], path: KeyPath) -> str:
+    if ":" in name:
+        return "; a space must follow the colon"
+    if (name in SETTINGS_BY_KEY and "." in name) or name in _OPTIMIZER_KEYS:
+        section, _, rest = name.partition(".")
+        return f"; in a file, write `{section}: {{{rest}: ...}}`"
+    every_key = [*SETTINGS_BY_KEY, *_OPTIMIZER_KEYS]
+    sibling = nearest(name, siblings)
+    elsewhere = next((key for key in every_key if key.rpartition(".")[2] == name), None)
+    match = _OTHER_TOOLS_NAMES.get(name) or (elsewhere if not (path and sibling) else None)
+    if match is None and sibling:
+        match = dotted((*path, sibling))
+    return f"; did you mean `{match}`?" if match else f"; the keys here are {', '.join(siblings)}"
