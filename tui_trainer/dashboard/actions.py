@@ -1,0 +1,110 @@
+"""The one table of actions. Key bindings, the footer, help and the command palette are all made from it."""
+
+from typing import NamedTuple
+
+from textual.binding import Binding, BindingType
+
+VIEWS = ("overview", "charts", "compare", "model", "system", "checkpoints", "config", "log")
+
+_KEY_NAMES = {
+    "question_mark": "?",
+    "slash": "/",
+    "plus": "+",
+    "minus": "-",
+    "left_square_bracket": "[",
+    "right_square_bracket": "]",
+    "escape": "esc",
+    "left": "←",
+    "right": "→",
+    "up": "↑",
+    "down": "↓",
+    "pageup": "pgup",
+    "pagedown": "pgdn",
+}
+
+
+class Action(NamedTuple):
+    scope: str  # where it works: the app, a screen, a view, or a part that views share
+    keys: str  # as Textual spells them; the first is the one shown
+    call: str
+    label: str  # in the footer, unless empty
+    help: str
+    steers: bool = False  # needs a live run that we may write to
+
+    @property
+    def key(self) -> str:
+        return self.keys.split(",")[0]
+
+    @property
+    def key_name(self) -> str:
+        return _KEY_NAMES.get(self.key, self.key)
+
+
+ACTIONS = (
+    Action("run", "s", "send('save')", "save", "Save a checkpoint", steers=True),
+    Action("run", "p", "pause", "pause", "Pause or continue", steers=True),
+    Action("run", "l", "send('lr 0.5x')", "halve lr", "Halve the learning rate", steers=True),
+    Action("run", "x", "stop", "stop", "Stop early: evaluate, and write the final weights", steers=True),
+    Action("run", "o", "open", "open", "Open a config or a checkpoint"),
+    Action("run", "d", "detach", "detach", "Detach: give the shell back and leave it training"),
+    Action("run", "L", "set_rate", "set lr", "Set the learning rate, or undo the last change", steers=True),
+    Action("run", "e", "send('eval')", "eval", "Evaluate now", steers=True),
+    Action("run", "r", "rewind", "rewind", "Rewind to a checkpoint", steers=True),
+    Action("run", "c", "compare", "compare", "Overlay another run, or take one away"),
+    Action("run", "q", "quit", "quit", "Save and quit; an attached dashboard just closes"),
+    Action("run", "escape", "back", "", "Go back"),
+    *(
+        Action("views", str(number), f"view('{name}')", "", f"{name.capitalize()} view")
+        for number, name in enumerate(VIEWS, 1)
+    ),
+    Action("views", "tab", "next_view(1)", "", "Next view"),
+    Action("views", "shift+tab", "next_view(-1)", "", "Previous view"),
+    Action("screen", "question_mark", "app.help", "help", "Help"),
+    Action("screen", "t", "app.next_theme", "", "Switch the theme: dark, light, or the terminal's colours"),
+    Action("app", "ctrl+p", "command_palette", "", "Command palette"),
+    Action("app", "ctrl+c,ctrl+q", "leave", "", "Save and quit without asking (also ctrl+q)"),
+    Action("list", "up,k", "move(-1)", "", "Up"),
+    Action("list", "down,j", "move(1)", "", "Down"),
+    Action("list", "pageup", "page(-1)", "", "A page up"),
+    Action("list", "pagedown", "page(1)", "", "A page down"),
+    Action("list", "home", "jump(-1)", "", "To the first"),
+    Action("list", "end", "jump(1)", "", "To the last"),
+    Action("chart", "g", "log_scale", "log scale", "Log scale on or off"),
+    Action("chart", "m", "smooth", "smoothing", "More smoothing, then none"),
+    Action("chart", "a", "axis", "x axis", "Steps, epochs or time on the x axis"),
+    Action("charts", "enter", "enlarge", "enlarge", "Enlarge the chart, or go back to the grid"),
+    Action("charts", "slash", "screen.filter", "filter", "Filter the charts by name"),
+    Action("charts", "left", "across(-1)", "cursor", "The chart on the left; enlarged, move the cursor"),
+    Action("charts", "right", "across(1)", "cursor", "The chart on the right; enlarged, move the cursor"),
+    Action("charts", "plus,equals_sign", "zoom(0.5)", "zoom", "Zoom in, around the cursor"),
+    Action("charts", "minus", "zoom(2)", "zoom", "Zoom out"),
+    Action("charts", "left_square_bracket,shift+left", "pan(-0.25)", "pan", "Pan to the left"),
+    Action("charts", "right_square_bracket,shift+right", "pan(0.25)", "pan", "Pan to the right"),
+    Action("charts", "0", "whole", "all", "Show the whole run"),
+    Action("compare", "left", "metric(-1)", "metric", "Compare by the previous metric"),
+    Action("compare", "right", "metric(1)", "metric", "Compare by the next metric"),
+    Action("model", "v", "next_picture", "pictures", "Next confusion matrix or image, then the layers"),
+    Action("checkpoints", "space", "pin", "pin", "Pin against rotation, or unpin", steers=True),
+    Action("checkpoints", "enter", "restore", "go back to it", "Rewind to it, or continue from it"),
+    Action("config", "enter", "edit", "change", "Change this setting in the live run", steers=True),
+    Action("config", "slash", "screen.filter", "filter", "Filter the settings"),
+    Action("log", "slash", "screen.filter", "search", "Search the whole log"),
+    Action("log", "left", "shift(-1)", "scroll", "Scroll to the left"),
+    Action("log", "right", "shift(1)", "scroll", "Scroll to the right"),
+    Action("start", "enter", "choose", "open", "Train the config, or look at the run"),
+    Action("start", "c", "continue", "continue", "Continue training the run"),
+    Action("start", "space", "mark", "compare", "Mark the run; enter then overlays the marked ones"),
+    Action("start", "o", "open", "other file", "Open a config or a checkpoint by its path"),
+    Action("start", "q", "app.leave", "quit", "Quit"),
+)
+
+
+def actions_in(*scopes: str) -> list[Action]:
+    return [action for scope in scopes for action in ACTIONS if action.scope == scope]
+
+
+def bindings(*scopes: str) -> list[BindingType]:
+    return [
+        Binding(action.keys, action.call, action.help, show=False, priority=action.scope == "app")
+        for action in actions_in(*scopes)
+    ]

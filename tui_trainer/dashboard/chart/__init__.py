@@ -1,0 +1,1 @@
+"""From numbers to lines of text."""

@@ -1,0 +1,142 @@
+"""Turns histories into the curves of a chart, as the user has chosen to see them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tui_trainer.dashboard.chart.draw import Chart, Curve
+from tui_trainer.dashboard.chart.scale import round_up
+from tui_trainer.dashboard.data.history import History
+from tui_trainer.dashboard.data.names import metric_of, split_of
+from tui_trainer.dashboard.data.series import FIRST, HIGH, LAST, Floats
+from tui_trainer.dashboard.session import Overlay, Session
+from tui_trainer.dashboard.theme import CURVE_COLOURS
+from tui_trainer.run.events import Plan
+from tui_trainer.run.text import number, rate
+
+AXES = ("step", "epoch", "time")
+SMOOTHING = {"light": 2, "medium": 5, "heavy": 12, "off": 0}
+_FAR = 1e13
+
+
+@dataclass
+class Look:
+    """Shared by all charts."""
+
+    axis: str = "step"
+    smoothing: str = "light"
+    log: set[str] = field(default_factory=set)  # by metric, so that training and validation agree
+
+
+class Clock:
+    """Converts between a run's steps and the units of an x axis."""
+
+    def __init__(self, history: History, axis: str) -> None:
+        steps, units, slope = np.empty(0), np.empty(0), 1.0
+        if axis == "time":
+            steps, units = history.seconds.buckets[[LAST, HIGH]]
+        elif axis == "epoch":
+            rows = list(history.facts.epochs)
+            ended = [row for row in (*rows[: -1 : len(rows) // 256 + 1], *rows[-1:]) if row.complete]
+            steps, units = np.array([[row.step for row in ended], [row.epoch for row in ended]], float)
+            plan = history.facts.latest(Plan)
+            slope = 1 / ((plan and plan.steps_per_epoch) or history.last_step + 1)
+        steps, units = np.append(0.0, steps), np.maximum.accumulate(np.append(0.0, units))
+        slope = units[-1] / steps[-1] if units[-1] > 0 and steps[-1] > 0 else slope
+        self._steps, self._units = (
+            np.append(steps, steps[-1] + _FAR),
+            np.append(units, units[-1] + _FAR * slope),
+        )
+
+    def at(self, step: float) -> float:
+        return float(np.interp(step, self._steps, self._units))
+
+    def step_at(self, x: float) -> int:
+        return round(float(np.interp(x, self._units, self._steps)))
+
+    def placed(self, buckets: Floats) -> Floats:
+        moved = buckets.copy()
+        moved[: LAST + 1] = np.interp(buckets[: LAST + 1], self._steps, self._units)
+        return moved
+
+
+def overlay_role(index: int) -> str:
+    """The first two colours are our own run's."""
+    return f"curve{2 + index % (CURVE_COLOURS - 2)}"
+
+
+def spell(name: str, value: float | None) -> str:
+    return rate(value) if name == "lr" else number(value)
+
+
+def build_chart(
+    session: Session,
+    look: Look,
+    title: str,
+    names: Sequence[str],
+    detail: dict[History, Floats] | None = None,
+) -> Chart:
+    """The named curves of our run, and of each overlaid run the most telling of them."""
+    history, detail = session.history, detail or {}
+    clock = Clock(history, look.axis)
+    curves = [
+        Curve(clock.placed(line[name]), "abandoned", kind="abandoned")
+        for line in history.abandoned
+        for name in names
+        if name in line and line[name].size
+    ]
+    for index, name in enumerate(names):
+        label = split_of(name) if len(names) > 1 else session.label if session.overlays else ""
+        role = f"curve{index % CURVE_COLOURS}"
+        if len(names) == 1 and name in history.evaluated and not session.overlays:
+            role = "curve1"
+        value = spell(name, session.status.metrics[name]) if name in session.status.metrics else ""
+        buckets = clock.placed(detail.get(history, history.buckets(name)))
+        curves.append(Curve(buckets, role, label, value, "noisy" if _is_noisy(history, name) else "exact"))
+    curves += _overlaid(session.overlays, look, names, detail)
+    return Chart(
+        title,
+        curves,
+        whole_range(session, look.axis),
+        look.axis,
+        {kind: clock.placed(marks.buckets)[FIRST] for kind, marks in history.marks.items()},
+        log=bool(names) and metric_of(names[0]) in look.log,
+        smoothing=SMOOTHING[look.smoothing],
+    )
+
+
+def _overlaid(
+    overlays: list[Overlay], look: Look, names: Sequence[str], detail: dict[History, Floats]
+) -> list[Curve]:
+    curves = []
+    for index, overlay in enumerate(overlays):
+        history = overlay.history
+        if known := [name for name in names if name in history.series]:
+            name = next((name for name in known if name in history.evaluated), known[0])
+            buckets = Clock(history, look.axis).placed(detail.get(history, history.buckets(name)))
+            noisy = _is_noisy(history, name)
+            curves.append(
+                Curve(buckets, overlay_role(index), overlay.label, "", "noisy" if noisy else "exact")
+            )
+    return curves
+
+
+def _is_noisy(history: History, name: str) -> bool:
+    return name != "lr" and name not in history.evaluated
+
+
+def whole_range(session: Session, axis: str) -> tuple[float, float]:
+    """While a run grows the axis grows in jumps, so that between them only the end of a curve is sent."""
+    end = 0.0
+    for history in session.histories:
+        abandoned = (
+            buckets[LAST, -1] for line in history.abandoned for buckets in line.values() if buckets.size
+        )
+        end = max(end, Clock(history, axis).at(max(history.last_step, *abandoned, 1)))
+    if not session.status.live:
+        return 0.0, end or 1.0
+    roomy = round_up(end or 1.0, (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10))
+    total = session.status.total_steps
+    planned = Clock(session.history, axis).at(total) if total and axis != "time" else 0.0
+    return 0.0, planned if end <= planned < roomy else roomy

@@ -1,0 +1,1 @@
+"""What the dashboard keeps of a run, in bounded memory."""

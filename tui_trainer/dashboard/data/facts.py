@@ -1,0 +1,117 @@
+"""All that the views show of a journal, apart from its curves."""
+
+from collections import deque
+from typing import NamedTuple, TypeVar
+
+from tui_trainer.dashboard.data.names import in_reading_order
+from tui_trainer.run import events
+from tui_trainer.run.lineage import Lineage
+from tui_trainer.run.text import number
+
+E = TypeVar("E", bound=events.Event)
+
+_EPOCHS_KEPT = 50_000
+_EPOCH_COLUMNS = 12
+_READINGS_KEPT = 240
+_PICTURES_KEPT = 32
+_ROLES = {"info": "", "warning": "warning", "error": "bad"}
+
+
+class EpochRow(NamedTuple):
+    epoch: int
+    step: int
+    seconds: float
+    complete: bool
+    values: tuple[float | None, ...]  # in the order of `Facts.epoch_columns`
+    segment: int
+    seq: int
+
+
+class Happening(NamedTuple):
+    step: int
+    text: str
+    role: str = ""
+    kind: str = ""  # of several in a row that have the same kind, only the last is kept
+
+
+class Facts:
+    def __init__(self) -> None:
+        self.epochs: deque[EpochRow] = deque(maxlen=_EPOCHS_KEPT)
+        self.epoch_columns: list[str] = []
+        self.happenings: deque[Happening] = deque(maxlen=100)
+        self.checkpoints: dict[int, events.CheckpointInfo] = {}
+        self.pictures: dict[str, events.Confusion | events.Image] = {}
+        self.system: deque[events.System] = deque(maxlen=_READINGS_KEPT)
+        self.timings: deque[events.Timing] = deque(maxlen=_READINGS_KEPT)
+        self._latest: dict[type[events.Event], events.Event] = {}
+
+    def latest(self, kind: type[E]) -> E | None:
+        event = self._latest.get(kind)
+        return event if isinstance(event, kind) else None
+
+    def apply(self, event: events.Event) -> None:
+        self._latest[type(event)] = event
+        match event:
+            case events.System():
+                self.system.append(event)
+            case events.Timing():
+                self.timings.append(event)
+            case events.EpochEnded():
+                self._add_epoch(event)
+            case events.Confusion() | events.Image():
+                self.pictures[event.name] = event
+                if len(self.pictures) > _PICTURES_KEPT:
+                    del self.pictures[min(self.pictures.values(), key=lambda picture: picture.seq).name]
+            case events.Checkpoints():
+                for step in event.removed:
+                    self.checkpoints.pop(step, None)
+                self.checkpoints.update({info.step: info for info in event.saved})
+        if happening := _happening(event):
+            if happening.kind and self.happenings and self.happenings[-1].kind == happening.kind:
+                self.happenings.pop()
+            self.happenings.append(happening)
+
+    def keep_epochs(self, lineage: Lineage) -> None:
+        while self.epochs and not lineage.survives(self.epochs[-1].segment, self.epochs[-1].seq):
+            self.epochs.pop()
+
+    def _add_epoch(self, event: events.EpochEnded) -> None:
+        columns, plan = self.epoch_columns, self.latest(events.Plan)
+        if plan and plan.monitor in event.values and plan.monitor not in columns:
+            columns.append(plan.monitor)
+        if len(columns) < _EPOCH_COLUMNS:
+            columns += in_reading_order(event.values.keys() - columns)[: _EPOCH_COLUMNS - len(columns)]
+        if self.epochs and self.epochs[-1].epoch == event.epoch:
+            self.epochs.pop()
+        values = tuple(event.values.get(name) for name in columns)
+        row = EpochRow(
+            event.epoch, event.step, event.seconds, event.complete, values, event.segment, event.seq
+        )
+        self.epochs.append(row)
+
+
+def _happening(event: events.Event) -> Happening | None:
+    step = event.step
+    match event:
+        case events.Message():
+            return Happening(step, event.text[:500], _ROLES[event.level])
+        case events.Answered():
+            return Happening(step, event.text, "accent" if event.ok else "warning")
+        case events.NewBest():
+            return Happening(step, f"best {event.name} {number(event.value)}", "good", "best")
+        case events.Skipped() if event.cause != "overflow":
+            cause = "gradient too large" if event.cause == "norm" else f"non-finite {event.cause}"
+            return Happening(step, f"skipped: {cause}, {event.in_a_row} in a row", "warning", "skip")
+        case events.Spike():
+            text = f"loss spike: {number(event.loss)}, typically {number(event.typical)}"
+            return Happening(step, text, "warning", "spike")
+        case events.Diagnosed():
+            return Happening(step, event.text, "bad")
+        case events.Segment(cause="start"):
+            return Happening(step, "started")
+        case events.Segment(cause="resume" | "fork"):
+            return Happening(step, "continued" if event.cause == "resume" else "forked")
+        case events.StateChanged() if event.state not in events.LIVE_STATES:
+            role = {"finished": "good", "interrupted": "warning"}.get(event.state, "bad")
+            return Happening(step, f"{event.state}: {event.reason}".removesuffix(": "), role)
+    return None

@@ -1,0 +1,152 @@
+"""A run's journal, folded as it grows: the curves of the surviving line, and what rewinds left behind."""
+
+import time
+from bisect import bisect_left, bisect_right
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from tui_trainer.dashboard.data.facts import Facts
+from tui_trainer.dashboard.data.index import CHUNK_BYTES, JournalIndex, Numbers, columns_of
+from tui_trainer.dashboard.data.series import FIRST, LAST, NO_BUCKETS, Floats, Series, merged
+from tui_trainer.run import events
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import JournalReader
+from tui_trainer.run.lineage import Lineage
+
+_FOLD_AFTER_VALUES = 200_000
+_ABANDONED_LINES = 6
+_ABANDONED_BUCKETS = 256
+
+
+class History:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.facts = Facts()
+        self.series: dict[str, Series] = defaultdict(Series)
+        self.evaluated: set[str] = set()  # the names that evaluations log, as against steps
+        self.abandoned: deque[dict[str, Floats]] = deque(maxlen=_ABANDONED_LINES)
+        self.marks: dict[str, Series] = defaultdict(Series)
+        self.seconds = Series()
+        self.last_step = 0
+        self.revision = 0  # rises when a chart may have changed
+        self.line = 0  # rises when steps were undone
+        self.seq = -1  # of the last event taken in
+        self.caught_up = False
+        self._reader = JournalReader(folder.journal)
+        self._index = JournalIndex(folder.journal)
+        self._lineage = Lineage()
+        self._last_numbers = (0, -1)  # segment and seq
+        self._unfolded = 0
+        self._rate_factor = 1.0
+
+    def read(self, deadline: float) -> None:
+        """Take in what is new, until `time.monotonic()` passes the deadline."""
+        while True:
+            start = self._reader.offset
+            batch = self._reader.read(CHUNK_BYTES)
+            self._index.add(start, self._reader.offset, batch)
+            for event in batch:
+                self._apply(event)
+                self.seq = event.seq
+            self.caught_up = self._reader.offset - start < CHUNK_BYTES // 2
+            if self.caught_up or time.monotonic() > deadline:
+                return
+
+    def buckets(self, name: str) -> Floats:
+        return self.series[name].buckets if name in self.series else NO_BUCKETS
+
+    def reread(self, first: float, last: float, after_seq: int = -1) -> Iterator[Numbers]:
+        """The surviving events around these steps, from the journal."""
+        for event in self._index.around(first, last, after_seq):
+            if event.seq <= self.seq and self._lineage.survives(event.segment, event.seq):
+                yield event
+
+    def _apply(self, event: events.Event) -> None:
+        if isinstance(event, Numbers):
+            self._add_numbers(event)
+            return
+        self.facts.apply(event)
+        match event:
+            case events.Segment():
+                self._open_segment(event)
+            case events.Checkpoints():
+                self._mark_saves(event)
+            case events.Skipped() if event.cause != "overflow":
+                self._mark("nan", event.step)
+            case events.Spike():
+                self._mark("spike", event.step)
+            case events.Steered() if event.factors[-1] != self._rate_factor:
+                self._rate_factor = event.factors[-1]
+                self._mark("rate", event.step)
+            case events.Plan() | events.EpochEnded():
+                self.revision += 1
+
+    def _add_numbers(self, event: Numbers, from_step: int = 0) -> None:
+        for name, steps, values in columns_of(event):
+            if from_step:
+                start = bisect_left(steps, from_step)
+                steps, values = steps[start:], values[start:]
+            self.series[name].extend(steps, values)
+            self._unfolded += len(steps)
+        if isinstance(event, events.Evaluated):
+            self.evaluated.update(event.values)
+        elif event.step >= from_step:
+            self.seconds.add(event.step, event.ended)
+        self.last_step = event.step
+        self._last_numbers = (event.segment, event.seq)
+        self.revision += 1
+        if self._unfolded > _FOLD_AFTER_VALUES:
+            self._unfolded = 0
+            for series in self.series.values():
+                series.fold()
+
+    def _mark(self, kind: str, step: int) -> None:
+        self.marks[kind].add(step, 1.0)
+        self.revision += 1
+
+    def _mark_saves(self, event: events.Checkpoints) -> None:
+        saved = self.marks["save"].buckets[LAST]
+        for step in sorted(info.step for info in event.saved):
+            if step > (saved[-1] if len(saved) else 0):  # a pin sends an old checkpoint again
+                self._mark("save", step)
+
+    def _open_segment(self, segment: events.Segment) -> None:
+        on_this_line = segment.parent is not None and self._lineage.survives(
+            segment.parent, segment.inherited
+        )
+        self._lineage.add(segment)
+        if self.series and not (on_this_line and self._lineage.survives(*self._last_numbers)):
+            self._go_back(segment.step, shared_until=segment.step if on_this_line else 0)
+        self.facts.keep_epochs(self._lineage)
+        for marks in self.marks.values():
+            marks.drop_from(segment.step + 1)
+        if segment.cause != "start":
+            self._mark("rewind" if segment.cause in ("rewind", "rollback") else "resume", segment.step)
+
+    def _go_back(self, step: int, shared_until: int) -> None:
+        if self.last_step > shared_until:
+            self.abandoned.append({name: _after(self.buckets(name), shared_until) for name in self.series})
+        # A bucket that spans the cut holds values of both lines, so its steps are read again.
+        everything = [self.seconds, *self.series.values()]
+        for series in everything:
+            series.fold()
+        stride = max(series.stride for series in everything)
+        boundary = shared_until // stride * stride
+        for series in everything:
+            series.drop_from(boundary)
+        for event in self.reread(boundary, step):
+            self._add_numbers(event, boundary)
+        self.last_step = step
+        self.line += 1
+        self.revision += 1
+
+
+def _after(buckets: Floats, step: int) -> Floats:
+    """A coarse copy of what follows `step`, from the point where it leaves the surviving line."""
+    start = bisect_right(buckets[LAST], step)
+    if start == buckets.shape[1]:
+        return NO_BUCKETS
+    rest = buckets[:, max(start - 1, 0) :].copy()
+    return merged(rest, np.arange(len(rest[FIRST])) // np.ceil(len(rest[FIRST]) / _ABANDONED_BUCKETS))

@@ -1,0 +1,76 @@
+"""A scalar over any number of steps, as a bounded summary that loses no extreme."""
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# Buckets are a table with a column for each bucket, and these rows.
+FIRST, LAST, LOW, HIGH, TOTAL, COUNT, NON_FINITE = range(7)
+NO_BUCKETS: Floats = np.empty((7, 0))
+
+CAPACITY = 2048
+LARGEST = 1e290  # leaves room to add up any number of values
+
+
+def buckets_of(steps: Floats, values: Floats) -> Floats:
+    """A bucket for each value."""
+    finite = np.isfinite(values)
+    kept = np.where(finite, values.clip(-LARGEST, LARGEST), np.nan)
+    return np.array([steps, steps, kept, kept, np.where(finite, kept, 0.0), finite, ~finite])
+
+
+def merged(buckets: Floats, keys: Floats) -> Floats:
+    """Join neighbours that have the same key."""
+    starts = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1])))
+    if len(starts) >= len(keys):
+        return buckets
+    joined = np.empty((7, len(starts)))
+    joined[FIRST] = buckets[FIRST, starts]
+    joined[LAST] = buckets[LAST, np.append(starts[1:], len(keys)) - 1]
+    joined[LOW] = np.fmin.reduceat(buckets[LOW], starts)
+    joined[HIGH] = np.fmax.reduceat(buckets[HIGH], starts)
+    joined[TOTAL:] = np.add.reduceat(buckets[TOTAL:], starts, axis=1)
+    return joined
+
+
+class Series:
+    """Steps come in rising order. Buckets are `stride` steps wide, and double when there are too many."""
+
+    def __init__(self) -> None:
+        self.stride = 1
+        self._buckets = NO_BUCKETS
+        self._steps, self._values = array("d"), array("d")  # cheap to add to, and folded in when needed
+
+    def extend(self, steps: "array[float]", values: "array[float]") -> None:
+        self._steps += steps
+        self._values += values
+
+    def add(self, step: int, value: float) -> None:
+        self._steps.append(step)
+        self._values.append(value)
+        if len(self._steps) > CAPACITY:
+            self.fold()
+
+    def fold(self) -> None:
+        if not self._steps:
+            return
+        fresh = buckets_of(np.frombuffer(self._steps), np.frombuffer(self._values))
+        self._steps, self._values = array("d"), array("d")
+        buckets = np.concatenate((self._buckets, self._at_stride(fresh)), axis=1)
+        while (buckets := self._at_stride(buckets)).shape[1] > CAPACITY:
+            self.stride *= 2
+        self._buckets = buckets
+
+    def _at_stride(self, buckets: Floats) -> Floats:
+        return merged(buckets, np.floor(buckets[FIRST] / self.stride))
+
+    @property
+    def buckets(self) -> Floats:
+        self.fold()
+        return self._buckets
+
+    def drop_from(self, step: int) -> None:
+        self._buckets = self.buckets[:, self.buckets[FIRST] < step]

@@ -1,0 +1,138 @@
+"""Text as the dashboard handles it: lines of spans. No markup is ever parsed, so users' text stays text."""
+
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+
+from msgspec import Struct
+from rich.cells import cell_len, chop_cells, set_cell_size
+
+from tui_trainer.run.text import printable
+
+
+class Span(Struct):
+    text: str
+    role: str = ""  # words that the theme turns into a style, such as "bold good"
+    key: str = ""  # what a click on it presses
+
+    def __post_init__(self) -> None:
+        if not self.text.isprintable():
+            self.text = " ".join(printable(self.text).expandtabs(4).splitlines())
+
+
+Line = list[Span]
+
+
+def width_of(line: Line) -> int:
+    return sum(cell_len(span.text) for span in line)
+
+
+def gap(width: int = 1) -> Span:
+    return Span(" " * width)
+
+
+def crop(line: Line, width: int) -> Line:
+    """At most `width` cells, with an ellipsis where something was cut."""
+    if width_of(line) <= width:
+        return line
+    kept: Line = []
+    for span in line:
+        if width <= 0:
+            break
+        if (size := cell_len(span.text)) >= width:
+            return [*kept, Span(set_cell_size(span.text, width - 1) + "…", span.role, span.key)]
+        kept.append(span)
+        width -= size
+    return kept
+
+
+def fit(line: Line, width: int, *, right: bool = False) -> Line:
+    """Exactly `width` cells."""
+    if (spare := width - width_of(line)) <= 0:
+        return crop(line, width) if spare else line
+    return [gap(spare), *line] if right else [*line, gap(spare)]
+
+
+def tail(text: str, width: int) -> str:
+    """Shorten a path or a dotted name from the left, since its end says the most."""
+    text = Span(text).text
+    return text if cell_len(text) <= width else "…" + set_cell_size(text[::-1], max(width - 1, 0))[::-1]
+
+
+def centred(line: Line, width: int) -> Line:
+    return fit([gap((width - width_of(line)) // 2), *line], width)
+
+
+def spread(left: Line, right: Line, width: int) -> Line:
+    """One part at each end. The left one gives way."""
+    right = crop(right, width)
+    return [*fit(left, width - width_of(right)), *right]
+
+
+def joined(parts: Iterable[Line], separator: Span) -> Line:
+    return [span for part in parts if part for span in (separator, *part)][1:]
+
+
+def first_fitting(choices: Sequence[Line], width: int) -> Line:
+    return next((line for line in choices if width_of(line) <= width), crop(choices[-1], width))
+
+
+def wrapped(text: str, width: int, role: str = "") -> list[Line]:
+    rows: list[str] = []
+    for paragraph in text.splitlines():
+        rows.append("")
+        for word in Span(paragraph).text.split(" "):
+            longer = f"{rows[-1]} {word}" if rows[-1] else word
+            if cell_len(longer) <= width:
+                rows[-1] = longer
+            else:
+                rows[len(rows) - (not rows[-1]) :] = chop_cells(word, max(width, 2)) or [""]
+    return [[Span(row, role)] for row in rows]
+
+
+def note(text: str, width: int, height: int) -> list[Line]:
+    """A quiet message in the middle of an area that has nothing to show."""
+    rows = [centred(row, width) for row in wrapped(text, min(width, 64), "muted")]
+    return [[] for _ in range((height - len(rows)) // 2)] + rows
+
+
+def meter(share: float, width: int, role: str = "accent") -> Line:
+    filled = round(min(share, 1.0) * width) if share > 0 else 0
+    return [Span("━" * filled, role), Span("─" * (width - filled), "frame")]
+
+
+def beside(blocks: Sequence[list[Line]]) -> list[Line]:
+    """Blocks of even lines, side by side."""
+    return [[span for line in row if line for span in line] for row in zip_longest(*blocks)]
+
+
+def shares(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole parts of `total` that add up to it."""
+    edges = [round(total * sum(weights[:index]) / sum(weights)) for index in range(len(weights) + 1)]
+    return [edges[index + 1] - edges[index] for index in range(len(weights))]
+
+
+def edge(corners: str, left: Line, right: Line, width: int, role: str = "frame") -> Line:
+    """The top or bottom of a box, with a caption near either end."""
+    left = [gap(), *crop(left, width - 6), gap()] if left else []
+    right = [gap(), *right, gap()] if right and width_of(left) + width_of(right) + 6 <= width else []
+    rule = "─" * (width - 4 - width_of(left) - width_of(right))
+    return [Span(corners[0] + "─", role), *left, Span(rule, role), *right, Span("─" + corners[1], role)]
+
+
+def box(
+    title: str,
+    body: Sequence[Line],
+    width: int,
+    height: int,
+    *,
+    caption: Line | None = None,
+    foot: Line | None = None,
+    role: str = "frame",
+) -> list[Line]:
+    """A frame with a cell of padding at the sides: `body` has 4 columns and 2 rows less."""
+    rows = [body[index] if index < len(body) else [] for index in range(height - 2)]
+    return [
+        edge("╭╮", [Span(title, "bold")] if title else [], caption or [], width, role),
+        *([Span("│ ", role), *fit(row, width - 4), Span(" │", role)] for row in rows),
+        edge("╰╯", [], foot or [], width, role),
+    ]

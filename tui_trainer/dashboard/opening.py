@@ -1,0 +1,132 @@
+"""What `o` and the start screen do with a config, a run or a checkpoint."""
+
+import asyncio
+import re
+from collections.abc import Callable, Coroutine
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tui_trainer.dashboard import catalog
+from tui_trainer.dashboard.lines import Span, tail
+from tui_trainer.dashboard.screens.dialogs import Item, Picker, Question
+from tui_trainer.dashboard.session import Session
+from tui_trainer.dashboard.widgets.table import Column
+from tui_trainer.errors import Refusal
+from tui_trainer.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    from tui_trainer.dashboard.app import Dashboard
+
+_RUNS_WITH_CHECKPOINTS = 50
+_CHECKPOINTS_A_RUN = 20
+
+
+class Opener:
+    def __init__(self, app: "Dashboard") -> None:
+        self.launching = False
+        self._app = app
+        self._busy = False
+
+    def pick(self) -> None:
+        own = [self._app.session.folder] if self._app.session else []
+        picker = Picker(
+            "Open a config or a checkpoint",
+            [Column(), Column(least=20)],
+            lambda: [_item(path) for path in _openable(own)],
+            hint="type to filter, or type a path",
+            typed=lambda text: [_item(path) for path in catalog.completions(text)] if text else [],
+        )
+        self._app.push_screen(picker, lambda path: self.open(path) if path else None)
+
+    def open(self, path: Path | None) -> None:
+        """None is the demo."""
+        if self._busy:
+            self._app.say("still opening the last one", refusal=True)
+        else:
+            self._busy = True
+            self._app.run_worker(self._guarded(lambda: self._open(path)))
+
+    async def _guarded(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        try:
+            await job()
+        except (Refusal, OSError) as error:
+            self._app.say("nothing was opened", refusal=True)
+            self._app.push_screen(Question("That cannot be opened", str(error), {}))
+        finally:
+            self._busy = self.launching = False
+
+    async def _open(self, path: Path | None) -> None:
+        session = self._app.session
+        if path is None or session is None or not session.status.live:
+            await self._launch(path)
+        elif path.suffix in catalog.CONFIG_ENDINGS:
+            await self._open_config(session, path)
+        elif _same(RunFolder.around(path), session.folder):
+            await self._app.screen.run_action(f"rewind_to({_step_of(path, session)})")
+        elif _same(RunFolder(path), session.folder):
+            self._app.say("that is this run")
+        else:
+            await self._launch(path)
+
+    async def _open_config(self, session: Session, path: Path) -> None:
+        self._app.say(f"reading {catalog.shown(path)} …")
+        module = await asyncio.to_thread(import_module, "tui_trainer.dashboard.screens.differences")
+        edit = await asyncio.to_thread(module.compare, session.config, path)
+        if not (edit.live or edit.others):
+            self._app.say(f"{catalog.shown(path)} does not differ from this run")
+            return
+        dialog = module.Differences(path, edit, steers=session.steerable, quits=session.trains_here)
+        match await self._app.push_screen_wait(dialog):
+            case "a":
+                await self._app.screen.run_action(f"set({edit.assignments!r})")
+            case "n":
+                await self._launch(path)
+
+    async def _launch(self, path: Path | None) -> None:
+        app, session = self._app, self._app.session
+        if session is not None and session.trains_here:
+            if not session.send("quit"):
+                return
+            app.say("saving this run first …")
+            while session.trains_here:
+                await asyncio.sleep(0.05)
+                session.poll()
+        if not app.leaving:
+            app.say(f"starting {catalog.shown(path) if path else 'the demo'} …")
+            self.launching = True
+            await app.show(await asyncio.to_thread(app.host.launch, path))
+
+
+def _same(folder: RunFolder | None, other: RunFolder) -> bool:
+    return folder is not None and folder.path.resolve() == other.path.resolve()
+
+
+def _step_of(checkpoint: Path, session: Session) -> int:
+    """`last.pt` and `best.pt` are copies where the file system has no links."""
+    status, folder = session.status, session.folder
+    if checkpoint.resolve().parent != folder.checkpoints.resolve():
+        raise Refusal(f"{catalog.shown(checkpoint)} is not on this run's current line")
+    if name := re.fullmatch(r"step-(\d+)\.pt", checkpoint.resolve().name):
+        return int(name[1])
+    steps = {folder.last.name: status.checkpoint_step, folder.best.name: status.best and status.best.step}
+    if not isinstance(step := steps.get(checkpoint.name), int):
+        raise Refusal(f"{catalog.shown(checkpoint)} is not one of this run's checkpoints")
+    return step
+
+
+def _openable(own: list[RunFolder]) -> list[Path]:
+    paths = catalog.configs()
+    folders = dict.fromkeys([*own, *(run.folder for run in catalog.runs()[:_RUNS_WITH_CHECKPOINTS])])
+    for folder in folders:
+        paths += [path for path in (folder.last, folder.best) if path.exists()]
+        paths += [folder.checkpoint(step) for step in folder.checkpoint_steps()[::-1][:_CHECKPOINTS_A_RUN]]
+    return paths
+
+
+def _item(path: Path) -> Item[Path]:
+    kind = (
+        "config" if path.suffix in catalog.CONFIG_ENDINGS else "checkpoint" if path.suffix == ".pt" else "run"
+    )
+    role = {"config": "accent", "checkpoint": "curve1", "run": "good"}[kind]
+    return Item(path, [[Span(kind, role)], [Span(tail(catalog.shown(path), 60))]])

@@ -1,0 +1,1 @@
+"""The run screen, the start screen and the dialogs."""

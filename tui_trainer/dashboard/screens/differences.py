@@ -1,0 +1,85 @@
+"""How a config differs from the live run's, and what can be done about it. Loads the config reader."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Container
+
+from tui_trainer.config import Change, Reach, diff, load_config, reach
+from tui_trainer.dashboard.actions import bindings
+from tui_trainer.dashboard.lines import Line, Span, gap, wrapped
+from tui_trainer.dashboard.screens.dialogs import Dialog, Text, choices_line
+from tui_trainer.dashboard.values import as_yaml
+from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.run.text import plural
+
+
+class Edit(NamedTuple):
+    live: list[Change]
+    others: list[Change]
+
+    @property
+    def assignments(self) -> list[str]:
+        return [f"{change.key}={as_yaml(change.new)}" for change in self.live]
+
+
+def compare(current: Mapping[str, Any], path: Path) -> Edit:
+    """Raises `ConfigError`."""
+    changes = diff(current, load_config([path]).flat)
+    live = [change for change in changes if reach(change) is Reach.LIVE]
+    return Edit(live, [change for change in changes if change not in live])
+
+
+class Differences(ListKeys, Dialog[str]):
+    """Answers `a` to apply the live changes, and `n` for a new run."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [*bindings("list")]
+
+    def __init__(self, path: Path, edit: Edit, *, steers: bool, quits: bool) -> None:
+        super().__init__()
+        self._path, self._edit, self._quits = path, edit, quits
+        self._choices = (
+            {"a": f"apply {plural(len(edit.live), 'live change')}"} if edit.live and steers else {}
+        )
+        self._choices["n"] = "new run"
+        self.table = Table(self._rows)
+
+    def compose(self) -> ComposeResult:
+        with Container(classes="dialog list"):
+            yield self.table
+            yield Text(self._ending)
+
+    def _rows(self, width: int) -> Rows:
+        changes = self._edit.live + self._edit.others
+
+        def row(index: int) -> list[Line]:
+            change = changes[index]
+            when = Span("live", "good") if index < len(self._edit.live) else Span("new run", "warning")
+            return [
+                [Span(change.key)],
+                [Span(as_yaml(change.old), "muted")],
+                [Span(as_yaml(change.new), "bold")],
+                [when],
+            ]
+
+        columns = [
+            Column("key", least=12),
+            Column("this run", least=8),
+            Column("file", least=8),
+            Column("takes"),
+        ]
+        return Rows(f"{self._path.name} differs from this run", columns, len(changes), row)
+
+    def _ending(self, width: int) -> list[Line]:
+        fate = "This run is saved and left before a new one starts." if self._quits else ""
+        lines = [*wrapped(fate, width - 2, "muted"), choices_line(self._choices | {"escape": "cancel"})]
+        return [[gap(), *line] for line in lines]
+
+    def on_key(self, event: events.Key) -> None:
+        if event.key in self._choices:
+            event.stop()
+            self.close(event.key)

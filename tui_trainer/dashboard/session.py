@@ -1,0 +1,126 @@
+"""One run as the dashboard holds it: status, history, the runs laid over it, and what we asked of it."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tui_trainer.dashboard.notices import Notices
+from tui_trainer.errors import Refusal
+from tui_trainer.run.commands import parse_command
+from tui_trainer.run.events import Launched
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.link import Link
+from tui_trainer.run.status import Status
+from tui_trainer.run.watch import Watch
+
+if TYPE_CHECKING:
+    from tui_trainer.dashboard.data.history import History
+
+
+def label_of(folder: RunFolder) -> str:
+    """`runs/demo/003` is `demo/003`."""
+    path = folder.path
+    return f"{path.parent.name}/{path.name}" if path.name.isdecimal() else path.name
+
+
+def _history_of(folder: RunFolder) -> "History":
+    from tui_trainer.dashboard.data.history import History  # NumPy waits until the first frame is out
+
+    return History(folder)
+
+
+class Overlay:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.label = label_of(folder)
+        self.watch = Watch(folder)
+        self.status = Status()  # read only while it is on show
+
+    @cached_property
+    def history(self) -> "History":
+        return _history_of(self.folder)
+
+
+class Session:
+    def __init__(self, link: Link, others: Sequence[RunFolder] = ()) -> None:
+        self.link = link
+        self.folder = link.folder
+        self.overlays = [Overlay(folder) for folder in dict.fromkeys(others) if folder != link.folder]
+        self.notices = Notices()
+        self.status = Status()
+        self.problems: dict[str, str] = {}  # why the status or the history cannot be read
+        self._history: History | None = None
+        self.poll()
+
+    @property
+    def label(self) -> str:
+        return label_of(self.folder)
+
+    @property
+    def history(self) -> "History":
+        self._history = self._history or _history_of(self.folder)
+        return self._history
+
+    @property
+    def histories(self) -> list["History"]:
+        return [self.history, *(overlay.history for overlay in self.overlays)]
+
+    @property
+    def trains_here(self) -> bool:
+        return self.status.live and not self.link.attached
+
+    @property
+    def steerable(self) -> bool:
+        return self.status.live and not self.link.read_only
+
+    @property
+    def config(self) -> dict[str, Any]:
+        launched = self.history.facts.latest(Launched)
+        return {**(launched.config if launched else {}), **self.status.settings}
+
+    def poll(self) -> None:
+        if (folder := self.link.folder) != self.folder:  # a job of several runs has moved on
+            self.overlays.append(Overlay(self.folder))
+            self.overlays[-1].history = self.history
+            self.folder, self._history = folder, None
+        try:
+            self.status = self.link.status()
+            self.problems.pop("status", None)
+        except (Refusal, OSError) as error:
+            self.problems["status"] = str(error)
+        self.notices.settle(self.status)
+
+    def read(self, seconds: float) -> bool:
+        """Read journals for about this long. True if there is more to read."""
+        deadline, behind = time.monotonic() + seconds, False
+        self.problems.pop("history", None)
+        for history in self.histories:
+            try:
+                history.read(deadline)
+                behind = behind or not history.caught_up
+            except Refusal as error:
+                self.problems["history"] = str(error)
+        return behind
+
+    def toggle_overlay(self, folder: RunFolder) -> None:
+        kept = [overlay for overlay in self.overlays if overlay.folder != folder]
+        self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Overlay(folder)]
+
+    def steering_refusal(self) -> str | None:
+        if self.link.read_only:
+            return "this dashboard is read-only"
+        return None if self.status.live else f"the run is not training: its state is {self.status.state}"
+
+    def send(self, *words: str) -> bool:
+        """Ask the run for something, and say so. False if it could not be asked."""
+        try:
+            if refusal := self.steering_refusal():
+                raise Refusal(refusal)
+            command = parse_command(words, "key")
+            self.link.send(command)
+        except Refusal as error:
+            self.notices.refuse(str(error))
+            return False
+        self.notices.ask(command)
+        return True

@@ -1,0 +1,65 @@
+"""Colours by role. They come from the 256 of every terminal, whose escape codes are half as long as RGB."""
+
+from functools import lru_cache
+
+from rich.color import Color
+from rich.style import Style
+from textual.theme import BUILTIN_THEMES, Theme
+
+DARK, LIGHT, TERMINAL = THEME_NAMES = ("dark", "light", "terminal")
+
+_COLOURS: dict[str, tuple[int, int, str]] = {
+    # role: dark, light, and in the terminal's own 16 colours
+    "background": (234, 231, "default"),
+    "surface": (237, 254, "default"),
+    "text": (253, 235, "default"),
+    "muted": (246, 242, "dim"),
+    "frame": (240, 249, "dim"),
+    "accent": (75, 26, "cyan"),
+    "good": (114, 28, "green"),
+    "warning": (221, 130, "yellow"),
+    "bad": (203, 160, "red"),
+    "raw": (60, 153, "dim blue"),
+    "abandoned": (242, 248, "dim"),
+    "curve0": (75, 26, "cyan"),
+    "curve1": (215, 166, "yellow"),
+    "curve2": (176, 127, "magenta"),
+    "curve3": (114, 28, "green"),
+    "curve4": (210, 161, "red"),
+    "curve5": (80, 30, "bright_blue"),
+    "curve6": (186, 100, "bright_green"),
+    "curve7": (141, 92, "bright_magenta"),
+}
+CURVE_COLOURS = 8
+
+
+def _hex(role: str, theme: str) -> str:
+    return Color.from_ansi(int(_COLOURS[role][THEME_NAMES.index(theme)])).get_truecolor().hex
+
+
+def themes() -> list[Theme]:
+    """For Textual's own widgets."""
+    own = [
+        Theme(
+            name,
+            primary=_hex("accent", name),
+            foreground=_hex("text", name),
+            background=_hex("background", name),
+            surface=_hex("surface", name),
+            panel=_hex("surface", name),
+            dark=name == DARK,
+        )
+        for name in (DARK, LIGHT)
+    ]
+    return [*own, Theme(**{**vars(BUILTIN_THEMES["ansi-dark"]), "name": TERMINAL})]
+
+
+@lru_cache(maxsize=4096)
+def style_of(role: str, theme: str) -> Style:
+    """A role is a list of words: those of the table, `selected`, or Rich's own such as `bold`."""
+    if theme == TERMINAL:
+        words = (_COLOURS[word][2] if word in _COLOURS else word for word in role.split())
+        return Style.parse(" ".join(words).replace("selected", "reverse") or "none")
+    codes = {name: f"color({colours[THEME_NAMES.index(theme)]})" for name, colours in _COLOURS.items()}
+    codes["selected"] = f"on {codes['surface']}"
+    return Style.parse(" ".join(codes.get(word, word) for word in f"text on background {role}".split()))

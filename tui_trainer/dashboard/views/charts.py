@@ -1,0 +1,173 @@
+"""A chart for every scalar, in a grid that a filter narrows."""
+
+from functools import partial
+
+from textual import events
+from textual.app import ComposeResult
+from textual.containers import Container
+
+from tui_trainer.dashboard.actions import Action, bindings
+from tui_trainer.dashboard.chart.curves import build_chart
+from tui_trainer.dashboard.chart.draw import Chart
+from tui_trainer.dashboard.data.names import in_reading_order, metric_of
+from tui_trainer.dashboard.lines import Line, Span, gap, note, spread
+from tui_trainer.dashboard.views.base import ChartView, show
+from tui_trainer.dashboard.views.closeup import Closeup
+from tui_trainer.dashboard.widgets.chart import ChartPanel
+from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.run.text import plural
+
+_MOST_ACROSS = _MOST_DOWN = 3
+_LEAST_WIDTH, _LEAST_HEIGHT = 38, 9
+
+
+class ChartsView(ChartView):
+    SCOPES = ("charts", "chart", "list")
+    BINDINGS = bindings(*SCOPES)
+
+    selected = ""
+    enlarged = False
+
+    def compose(self) -> ComposeResult:
+        self._names: list[str] = []
+        self._listed_for = (-1, "")
+        self._across = self._down = 1
+        self._first = 0
+        self._cells = [ChartPanel(partial(self._chart, slot)) for slot in range(_MOST_ACROSS * _MOST_DOWN)]
+        self._grid = Container(*self._cells, id="grid")
+        self._empty = Panel(self._nothing)
+        self._summary = Panel(self._summary_line, id="summary")
+        self.closeup = Closeup(self.session, self.look, self.changed)
+        yield from (self._grid, self._empty, self._summary, self.closeup)
+
+    def metric(self) -> str:
+        return metric_of(self.selected)
+
+    def hints(self) -> list[Action]:
+        if self.enlarged:
+            return [action for action in super().hints() if action.key not in ("enter", "slash")]
+        return [a for a in super().hints() if a.key in ("enter", "slash") or a.scope == "chart"]
+
+    def back(self) -> bool:
+        if not self.enlarged:
+            return super().back()
+        self.action_enlarge()
+        return True
+
+    def work(self, deadline: float) -> bool:
+        return self.enlarged and self.closeup.work(deadline)
+
+    @property
+    def _index(self) -> int:
+        return self._names.index(self.selected) if self.selected in self._names else 0
+
+    def _list_names(self) -> None:
+        names = {name for history in self.session.histories for name in history.series}
+        if self._listed_for != (len(names), self.query_text):
+            self._listed_for = (len(names), self.query_text)
+            words = self.query_text.lower().split()
+            self._names = in_reading_order(
+                name for name in names if all(word in name.lower() for word in words)
+            )
+            self._edits += 1
+        if self._names:
+            self.closeup.metric_name = self.selected = self._names[self._index]
+
+    def prepare(self) -> None:
+        self._list_names()
+        count, (width, height) = len(self._names), self.size
+        self.enlarged &= count > 0
+        self._across = max(min(width // _LEAST_WIDTH, _MOST_ACROSS, 2 if count == 4 else count), 1)
+        self._down = max(min((height - 1) // _LEAST_HEIGHT, _MOST_DOWN, -(-count // self._across)), 1)
+        row, rows = self._index // self._across, -(-count // self._across)
+        top = max(min(self._first // self._across, row, rows - self._down), row - self._down + 1, 0)
+        self._first = top * self._across
+        styles = self._grid.styles
+        if (styles.grid_size_columns, styles.grid_size_rows) != (self._across, self._down):
+            styles.grid_size_columns, styles.grid_size_rows = self._across, self._down
+        for slot, cell in enumerate(self._cells):
+            show(cell, slot < self._across * self._down)
+        show(self._grid, count > 0 and not self.enlarged)
+        show(self._empty, count == 0)
+        show(self._summary, not self.enlarged)
+        show(self.closeup, self.enlarged)
+
+    def _chart(self, slot: int) -> Chart | None:
+        if self._first + slot >= len(self._names):
+            return None
+        name = self._names[self._first + slot]
+        chart = build_chart(self.session, self.look, name, [name])
+        chart.frame = "bold accent" if name == self.selected else "frame"
+        return chart
+
+    def _nothing(self, width: int, height: int) -> list[Line]:
+        return note(
+            "no name matches the filter" if self.query_text else "nothing is logged yet", width, height
+        )
+
+    def _summary_line(self, width: int, height: int) -> list[Line]:
+        count, page = len(self._names), self._across * self._down
+        place = plural(count, "chart")
+        if count > page:
+            place = f"{self._first + 1}–{min(self._first + page, count)} of {place}, ↑↓ for more"
+        left = [gap(), Span(place, "muted")]
+        if self.query_text:
+            left += [Span(" matching ", "muted"), Span(self.query_text, "accent")]
+        return [
+            spread(left, [Span(f"by {self.look.axis}, smoothing {self.look.smoothing} ", "muted")], width)
+        ]
+
+    def _select(self, offset: int) -> None:
+        if self._names:
+            self.selected = self._names[min(max(self._index + offset, 0), len(self._names) - 1)]
+            self.changed()
+
+    def action_show(self, name: str) -> None:
+        self.query_text, self.selected, self.enlarged = "", name, True
+        self.changed()
+
+    def action_enlarge(self) -> None:
+        self.enlarged = not self.enlarged
+        self.changed()
+
+    def action_move(self, rows: int) -> None:
+        self._select(rows if self.enlarged else rows * self._across)
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * self._down)
+
+    def action_jump(self, direction: int) -> None:
+        if self.enlarged:
+            self.closeup.move_cursor(direction * self.size.width)
+        else:
+            self._select(direction * len(self._names))
+
+    def action_across(self, offset: int) -> None:
+        if self.enlarged:
+            self.closeup.move_cursor(offset)
+        else:
+            self._select(offset)
+
+    def action_zoom(self, factor: float) -> None:
+        self.enlarged = True
+        self.closeup.zoom(factor)
+
+    def action_pan(self, share: float) -> None:
+        if self.enlarged:
+            self.closeup.pan(share)
+
+    def action_whole(self) -> None:
+        self.closeup.reset()
+
+    def on_click(self, event: events.Click) -> None:
+        if event.widget in self._cells and (index := self._first + self._cells.index(event.widget)) < len(
+            self._names
+        ):
+            self.enlarged = index == self._index
+            self._select(index - self._index)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_move(-1)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_move(1)

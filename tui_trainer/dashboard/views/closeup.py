@@ -1,0 +1,184 @@
+"""One chart at full size, with zoom, pan, and a cursor that reads the journal's exact values."""
+
+import math
+from collections.abc import Callable
+
+from textual import events
+from textual.app import ComposeResult
+from textual.widget import Widget
+
+from tui_trainer.dashboard.chart.curves import Clock, Look, build_chart, overlay_role, whole_range
+from tui_trainer.dashboard.chart.draw import MARKS, Chart
+from tui_trainer.dashboard.data.detail import Detail, nearest_value
+from tui_trainer.dashboard.data.history import History
+from tui_trainer.dashboard.lines import Line, Span, first_fitting, gap, joined
+from tui_trainer.dashboard.session import Session
+from tui_trainer.dashboard.widgets.chart import ChartPanel
+from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.run.text import duration
+
+_FEWEST_STEPS = 8
+_ENOUGH_BUCKETS = 400  # in sight, for the summary to do
+
+
+class Closeup(Widget):
+    """The window and the cursor are kept in steps, so they hold when the x axis changes."""
+
+    def __init__(self, session: Session, look: Look, changed: Callable[[], None]) -> None:
+        super().__init__()
+        self.metric_name = ""
+        self.window: tuple[int, int] | None = None
+        self.cursor: int | None = None
+        self._session, self._look, self._changed = session, look, changed
+        self._details: dict[History, Detail] = {}
+        self._readings: tuple[object, Line] = (None, [])
+        self._dragged_from: int | None = None
+        self._panel = ChartPanel(self._chart)
+
+    def compose(self) -> ComposeResult:
+        yield self._panel
+        yield Panel(lambda width, _: [self._reading(), self._legend(width)], id="readout")
+
+    def reset(self) -> None:
+        self.window = self.cursor = None
+        self._changed()
+
+    def zoom(self, factor: float) -> None:
+        first, last = self._steps_in_sight()
+        centre = min(self._session.history.last_step, last) if self.cursor is None else self.cursor
+        span = max((last - first) * factor, _FEWEST_STEPS)
+        self._set_window(centre - (centre - first) / (last - first) * span, span)
+
+    def pan(self, share: float) -> None:
+        first, last = self._steps_in_sight()
+        self._set_window(first + math.copysign(math.ceil(abs(share) * (last - first)), share), last - first)
+
+    def move_cursor(self, columns: int) -> None:
+        first, last = self._steps_in_sight()
+        end = max(history.last_step for history in self._session.histories)
+        if self.cursor is None:
+            self.cursor = min(last, end) if abs(columns) == 1 or columns > 0 else first
+        else:
+            wanted = self.cursor + columns * max(round((last - first) / self._panel.drawing.width), 1)
+            if abs(columns) == 1 and not first <= wanted <= last:
+                self.pan(columns / 4)
+                first, last = self._steps_in_sight()
+            self.cursor = min(max(wanted, first), last, end)
+        self._changed()
+
+    def _set_window(self, first: float, span: float) -> None:
+        end = self._whole()[1]
+        start, width = round(min(max(first, 0), end - span)), round(span)
+        self.window = None if width >= end else (start, start + width)
+        if self.cursor is not None:
+            self.cursor = min(max(self.cursor, self._steps_in_sight()[0]), self._steps_in_sight()[1])
+        self._changed()
+
+    def _clock(self) -> Clock:
+        return Clock(self._session.history, self._look.axis)
+
+    def _whole(self) -> tuple[int, int]:
+        return 0, max(self._clock().step_at(whole_range(self._session, self._look.axis)[1]), 1)
+
+    def _steps_in_sight(self) -> tuple[int, int]:
+        return self.window or self._whole()
+
+    def work(self, deadline: float) -> bool:
+        """Read the window from the journals, where it is too narrow for their summaries."""
+        edges = [self._clock().at(step) for step in self.window or ()]
+        details = {}
+        for history in self._session.histories if edges else ():
+            first, last = map(Clock(history, self._look.axis).step_at, edges)
+            series = history.series.get(self.metric_name)
+            if series is not None and series.stride > 1 and (last - first) / series.stride < _ENOUGH_BUCKETS:
+                margin = series.stride if self.metric_name in history.evaluated else 1
+                fresh, old = (
+                    Detail(history, self.metric_name, first - margin, last + margin),
+                    self._details.get(history),
+                )
+                details[history] = old if old and old.stretch == fresh.stretch else fresh
+        self._details = details
+        for detail in details.values():
+            was_complete = detail.complete
+            detail.read(deadline)
+            if detail.complete and not was_complete:
+                self._changed()
+        return not all(detail.complete for detail in details.values())
+
+    def _chart(self) -> Chart:
+        name, clock = self.metric_name, self._clock()
+        read = {
+            history: detail.series.buckets
+            for history, detail in self._details.items()
+            if detail.complete and detail.stretch[0] == name and detail.series.buckets.size
+        }
+        chart = build_chart(self._session, self._look, name, [name], read)
+        if self.window and (edges := (clock.at(self.window[0]), clock.at(self.window[1])))[0] < edges[1]:
+            chart.x_range = edges
+        chart.cursor = None if self.cursor is None else clock.at(self.cursor)
+        return chart
+
+    def _reading(self) -> Line:
+        session = self._session
+        if self.cursor is None:
+            return [Span(" ← → or a click puts a cursor on the curve; ↑ ↓ show other charts", "muted")]
+        reached = [
+            (history, history.line, min(history.last_step, self.cursor)) for history in session.histories
+        ]
+        if self._readings[0] != (key := (self.metric_name, self.cursor, self._look.axis, reached)):
+            self._readings = (key, self._read_values(self.cursor))
+        return self._readings[1]
+
+    def _read_values(self, cursor: int) -> Line:
+        session, history = self._session, self._session.history
+        step, value = nearest_value(history, self.metric_name, cursor) or (cursor, None)
+        epoch, seconds = (Clock(history, axis).at(step) for axis in ("epoch", "time"))
+        parts = [
+            [Span("step ", "muted"), Span(f"{step:,}", "bold")],
+            [Span("value ", "muted"), Span("-" if value is None else repr(value), "bold accent")],
+        ]
+        x = self._clock().at(cursor)
+        for index, overlay in enumerate(session.overlays):
+            at = Clock(overlay.history, self._look.axis).step_at(x)
+            if found := nearest_value(overlay.history, self.metric_name, at):
+                where = f" at {found[0]:,}" if found[0] != step else ""
+                parts.append(
+                    [Span(f"{overlay.label} {found[1]:.7g}", overlay_role(index)), Span(where, "muted")]
+                )
+        parts.append([Span(f"epoch {max(math.ceil(epoch - 1e-9), 1):,}, {duration(seconds)} in", "muted")])
+        return [gap(), *joined(parts, gap(3))]
+
+    def _legend(self, width: int) -> Line:
+        marks = joined(
+            ([mark, Span(f" {kind.replace('nan', 'NaN')}", "muted")] for kind, mark in MARKS.items()), gap(2)
+        )
+        beyond = [gap(2), Span("▲", "curve0"), Span(" off the scale", "muted")]
+        return first_fitting([[gap(), *marks, *beyond], [gap(), *marks]], width)
+
+    def _point_at(self, event: events.MouseEvent) -> None:
+        drawing, clock = self._panel.drawing, self._clock()
+        first, last = map(clock.at, self._steps_in_sight())
+        share = min(max((event.screen_x - self.region.x - drawing.left + 0.5) / drawing.width, 0), 1)
+        end = max(history.last_step for history in self._session.histories)
+        self.cursor = min(clock.step_at(first + share * (last - first)), end)
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        self._dragged_from = event.screen_x
+        self._point_at(event)
+        self._changed()
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if event.button and self._dragged_from not in (None, event.screen_x):
+            self.pan(((self._dragged_from or 0) - event.screen_x) / self._panel.drawing.width)
+            self._dragged_from = event.screen_x
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self._zoom_at(event, 0.5)
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self._zoom_at(event, 2)
+
+    def _zoom_at(self, event: events.MouseEvent, factor: float) -> None:
+        event.stop()
+        self._point_at(event)
+        self.zoom(factor)

@@ -1,0 +1,148 @@
+"""The module tree with each layer's readings, the NaN diagnosis, and the pictures that the run logged."""
+
+from textual.app import ComposeResult
+from textual.containers import Container
+
+from tui_trainer.dashboard.actions import Action, bindings
+from tui_trainer.dashboard.lines import Line, Span, box, wrapped
+from tui_trainer.dashboard.views.base import View, set_height, show
+from tui_trainer.dashboard.views.pictures import draw_confusion, draw_image
+from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.run.events import Confusion, Image, LayerReading, LayerStats, ModelSummary, ModuleInfo
+from tui_trainer.run.text import plural
+
+_SIDE_BY_SIDE = 140
+_SAMPLES_NAMED = 12
+_READINGS = {
+    "weight_norm": Column("weights", True, 3),
+    "grad_norm": Column("gradient", True, 1),
+    "update_ratio": Column("update", True, 2),
+    "activation_mean": Column("act mean", True, 6),
+    "activation_std": Column("act std", True, 4),
+}
+
+
+class ModelView(ListKeys, View):
+    SCOPES = ("model", "list")
+    BINDINGS = bindings(*SCOPES)
+
+    _page = 0  # 0 is the layers, with the first picture beside them if there is room; then each picture
+
+    def compose(self) -> ComposeResult:
+        self.table = Table(self._layers, id="layers")
+        self._finding = Panel(self._draw_diagnosis)
+        self._gallery = Panel(self._draw_picture, id="gallery")
+        self._drawn: tuple[object, list[Line]] = (None, [])
+        yield self._finding
+        yield Container(self.table, self._gallery, id="parts")
+
+    def hints(self) -> list[Action]:
+        return super().hints() if self._pictures() else []
+
+    def back(self) -> bool:
+        page, self._page = self._page, 0
+        self.changed()
+        return page > 0
+
+    def _pictures(self) -> list[Confusion | Image]:
+        return sorted(
+            self.session.history.facts.pictures.values(), key=lambda p: (isinstance(p, Image), p.name)
+        )
+
+    def action_next_picture(self) -> None:
+        self._page = (self._page + 1) % (len(self._pictures()) + 1)
+        self.changed()
+
+    def prepare(self) -> None:
+        self._page = min(self._page, len(self._pictures()))
+        rows = min(len(self._diagnosis(self.size.width - 4)), max(self.size.height // 3, 2))
+        set_height(self._finding, rows + 2 if rows and not self._page else 0)
+        show(self.table, not self._page)
+        show(self._gallery, self._page > 0 or (bool(self._pictures()) and self.size.width >= _SIDE_BY_SIDE))
+
+    def _diagnosis(self, width: int) -> list[Line]:
+        if (found := self.session.status.diagnosis) is None:
+            return []
+        more = len(found.samples) - _SAMPLES_NAMED
+        samples = ", ".join(map(str, found.samples[:_SAMPLES_NAMED])) + (
+            f" and {more:,} more" if more > 0 else ""
+        )
+        details = [f"samples {samples}"] * bool(samples and "sample" not in found.text)
+        details += [f"batch saved as {found.file}"] * bool(found.file and found.file not in found.text)
+        return wrapped(found.text[:2000], width) + wrapped("; ".join(details), width, "muted")
+
+    def _draw_diagnosis(self, width: int, height: int) -> list[Line]:
+        found = self.session.status.diagnosis
+        title = f"NaN diagnosis, step {found.step:,}" if found else ""
+        return box(title, self._diagnosis(width - 4), width, height, role="bad")
+
+    def _layers(self, width: int) -> Rows:
+        facts = self.session.history.facts
+        summary, stats = facts.latest(ModelSummary), facts.latest(LayerStats)
+        modules = summary.modules if summary else []
+        readings = {layer.name: layer for layer in stats.layers} if stats else {}
+
+        def row(index: int) -> list[Line]:
+            module = modules[index]
+            cells = _module_cells(module)
+            return cells + _reading_cells(readings.get(module.name)) if stats else cells
+
+        columns = [Column("module", least=16), Column("kind", need=3, least=9), Column("params", True)]
+        if stats:
+            columns += [*_READINGS.values(), Column("zeros", True, 5), Column()]
+        title = "layers"
+        if modules:
+            frozen = f", {modules[0].frozen:,} frozen" if modules[0].frozen else ""
+            title = plural(modules[0].trainable + modules[0].frozen, "parameter") + frozen
+        flagged = sum(layer.flag is not None for layer in readings.values())
+        caption = [Span(f"{plural(flagged, 'layer')} flagged, ", "bold bad")] * bool(flagged)
+        caption += [Span(f"read at step {stats.step:,}", "muted")] if stats else []
+        return Rows(title, columns, len(modules), row, "the model is not built yet", caption)
+
+    def _draw_picture(self, width: int, height: int) -> list[Line]:
+        if not (pictures := self._pictures()):
+            return []
+        index = min(max(self._page - 1, 0), len(pictures) - 1)
+        picture = pictures[index]
+        colour = not (self.app.no_color or self.app.has_class("-ascii"))
+        if self._drawn[0] != (key := (picture.seq, picture.name, width, height)):
+            if isinstance(picture, Image):
+                self._drawn = (key, draw_image(picture, width - 4, height - 2, colour=colour))
+            else:
+                self._drawn = (key, draw_confusion(picture, width - 4, height - 2, colour=colour))
+        title = picture.name if isinstance(picture, Image) else f"confusion: {picture.name}"
+        caption = [Span(f"step {picture.step:,}", "muted")]
+        foot = [Span(f"{index + 1} of {len(pictures)}", "muted", "v")]
+        return box(title, self._drawn[1], width, height, caption=caption, foot=foot)
+
+
+def _module_cells(module: ModuleInfo) -> list[Line]:
+    depth = module.name.count(".") + bool(module.name)
+    name = [
+        Span("┊ " * min(depth, 8), "frame"),
+        Span(module.name.rpartition(".")[2] or "model", "" if depth else "bold"),
+    ]
+    total = module.trainable + module.frozen
+    count = [
+        Span("frozen " * bool(total and not module.trainable), "accent"),
+        Span(f"{total:,}" if total else ""),
+    ]
+    return [name, [Span(module.kind, "muted")], count]
+
+
+def _reading_cells(reading: LayerReading | None) -> list[Line]:
+    reading = reading or LayerReading("")
+    role = "bad" if reading.flag else ""
+    values = (getattr(reading, name) for name in _READINGS)
+    return [
+        *([Span("" if value is None else _short(value), role)] for value in values),
+        [Span("" if reading.zero_share is None else f"{reading.zero_share:.0%}", role)],
+        [Span(reading.flag or "", "bold bad")],
+    ]
+
+
+def _short(value: float) -> str:
+    if value == 0 or 0.01 <= abs(value) < 1000:
+        return f"{value:#.3g}".rstrip(".")
+    return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")

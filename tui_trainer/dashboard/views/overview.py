@@ -1,0 +1,97 @@
+"""The first view: numbers, three charts, the epoch table and recent events."""
+
+from textual import events
+from textual.app import ComposeResult
+from textual.containers import Container
+
+from tui_trainer.dashboard.actions import bindings
+from tui_trainer.dashboard.chart.curves import build_chart, spell
+from tui_trainer.dashboard.chart.draw import Chart
+from tui_trainer.dashboard.data.names import in_reading_order, main_metric, metric_of
+from tui_trainer.dashboard.lines import Line, Span, box, gap, note, tail, wrapped
+from tui_trainer.dashboard.views.base import ChartView
+from tui_trainer.dashboard.views.vitals import draw_vitals
+from tui_trainer.dashboard.widgets.chart import ChartPanel
+from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.run.text import duration
+
+_MOST_CURVES = 4
+
+
+class OverviewView(ListKeys, ChartView):
+    SCOPES = ("chart", "list")
+    BINDINGS = bindings(*SCOPES)
+
+    def compose(self) -> ComposeResult:
+        self.table = Table(self._epochs, follows=True, id="epochs")
+        yield Panel(lambda width, height: draw_vitals(self.session, width, height), id="vitals")
+        with Container(id="curves"):
+            yield ChartPanel(lambda: self._chart("loss"), id="loss")
+            yield ChartPanel(lambda: self._chart(self._main()), id="main")
+        with Container(id="lower"):
+            yield self.table
+            with Container(id="side"):
+                yield ChartPanel(lambda: self._chart("lr"), id="lr")
+                yield Panel(self._happenings, id="happenings")
+
+    def metric(self) -> str:
+        return "loss"
+
+    def _main(self) -> str:
+        names = self.session.history.series
+        return main_metric(names, self.session.status.monitor) or ("grad_norm" if names else "accuracy")
+
+    def _names(self, metric: str) -> list[str]:
+        names = (name for name in self.session.history.series if metric_of(name) == metric)
+        return [name for name in in_reading_order(names) if not name.startswith("test/")][:_MOST_CURVES]
+
+    def _chart(self, metric: str) -> Chart:
+        title = {"lr": "learning rate", "grad_norm": "gradient norm"}.get(metric, metric)
+        if (score := self.session.status.metrics.get(f"test/{metric}")) is not None:
+            title += f" · test {spell(metric, score)}"
+        chart = build_chart(self.session, self.look, title, self._names(metric))
+        if self.session.status.state == "starting":
+            chart.empty = self.session.status.activity or "starting"
+        return chart
+
+    async def on_click(self, event: events.Click) -> None:
+        if isinstance(event.widget, ChartPanel):
+            metric = self._main() if event.widget.id == "main" else str(event.widget.id)
+            for name in self._names(metric)[:1]:
+                await self.screen.run_action(f"enlarge({name!r})")
+
+    def _epochs(self, width: int) -> Rows:
+        facts, status = self.session.history.facts, self.session.status
+        names, main = in_reading_order(facts.epoch_columns), self._main()
+        short = width < 14 * len(names) + 16
+
+        def column(name: str) -> Column:
+            need = 0 if name == status.monitor else 1 if metric_of(name) in ("loss", main) else 5
+            title = name.replace("accuracy", "acc").replace("train/", "" if short else "train/")
+            return Column(tail(title, 18), True, need + (need == 1 and name == f"train/{main}"))
+
+        def row(index: int) -> list[Line]:
+            entry, best = facts.epochs[index], status.best
+            is_best = best is not None and best.epoch == entry.epoch
+            role = "bold good" if is_best else ""
+            values = dict(zip(facts.epoch_columns, entry.values, strict=False))
+            took = entry.seconds - (facts.epochs[index - 1].seconds if index else 0)
+            return [
+                [Span("★ " * is_best + f"{entry.epoch:,}", role or "muted")],
+                *([Span(spell(name, values.get(name)), role)] for name in names),
+                [Span(f"{took:.1f}s" if took < 10 else duration(took), role or "muted")],
+            ]
+
+        columns = [Column("epoch", True), *map(column, names), Column("time", True, 6)]
+        return Rows("epochs", columns, len(facts.epochs), row, "a row appears after each epoch")
+
+    def _happenings(self, width: int, height: int) -> list[Line]:
+        recent = list(self.session.history.facts.happenings)[2 - height :]
+        margin = max((len(f"{happening.step:,}") for happening in recent), default=0)
+        body: list[Line] = []
+        for step, text, role, _ in recent:
+            rows = wrapped(text, width - 5 - margin, role)[:3] if height > 6 else [[Span(text, role)]]
+            for index, row in enumerate(rows):
+                body.append([Span(("" if index else f"{step:,}").rjust(margin), "muted"), gap(), *row])
+        return box("events", body[2 - height :] or note("none yet", width - 4, height - 2), width, height)

@@ -1,0 +1,83 @@
+"""Confusion matrices and logged images, drawn in cells."""
+
+import math
+import zlib
+
+import numpy as np
+
+from tui_trainer.dashboard.lines import Line, Span, centred, gap, note
+from tui_trainer.run.events import Confusion, Image
+
+_SHADES = " .:-=+*#%@"
+_GREENS = (22, 28, 29)
+_REDS = (52, 124, 160)
+
+
+def draw_confusion(confusion: Confusion, width: int, height: int, *, colour: bool) -> list[Line]:
+    """Counts where they fit, else shades. Classes are pooled when there are more of them than cells."""
+    size = len(confusion.counts)
+    if not size or any(len(row) != size for row in confusion.counts):
+        return note("no counts", width, height)
+    counts = np.array(confusion.counts)
+    margin = len(str(size - 1)) + 1
+    pooled = math.ceil(size / max(min(height - 2, (width - margin) // 2), 1))
+    starts = np.arange(0, size, pooled)
+    table = np.add.reduceat(np.add.reduceat(counts, starts), starts, axis=1)
+    digits = len(str(table.max()))
+    cell = min((width - margin) // len(table), max(digits, margin - 1) + 2)
+    shares = table / np.maximum(table.sum(axis=1, keepdims=True), 1)
+    every = math.ceil(margin / max(cell, 1))
+    labels = "".join(f"{start} ".rjust(cell).ljust(cell * every) for start in starts[::every])
+    lines = [[gap(margin), Span(labels[: cell * len(table)], "muted")]]
+    for row, start in enumerate(starts):
+        cells = (
+            _cell(int(table[row, column]), shares[row, column], row == column, cell, cell > digits, colour)
+            for column in range(len(table))
+        )
+        lines.append([Span(f"{start} ".rjust(margin), "muted"), *cells])
+    grouping = f"; {pooled} classes a cell" if pooled > 1 else ""
+    lines.append(
+        [Span(f"true ↓  predicted →  {counts.trace() / max(counts.sum(), 1):.1%} right{grouping}", "muted")]
+    )
+    return [[] for _ in range((height - len(lines)) // 2)] + [centred(line, width) for line in lines]
+
+
+def _cell(count: int, share: float, right: bool, width: int, numbered: bool, colour: bool) -> Span:
+    if not count:
+        return Span("· ".rjust(width), "frame")
+    strength = share if right else math.sqrt(share)  # mistakes are rare, and are what one looks for
+    shade = _SHADES[1 + min(int(strength * 9), 8)] * width
+    text = f"{count} ".rjust(width) if numbered else " " * width if colour else shade
+    if not colour:
+        return Span(text, "bold" if right else "")
+    paper = (_GREENS if right else _REDS)[min(int(strength * 3), 2)]
+    return Span(text, f"color(231) on color({paper})")
+
+
+def draw_image(image: Image, width: int, height: int, *, colour: bool) -> list[Line]:
+    """Two pixels to a cell, one above the other; without colour, a character for their brightness."""
+    try:
+        data = zlib.decompressobj().decompress(image.preview, image.width * image.height * 3)
+        pixels = np.frombuffer(data, np.uint8).reshape(image.height, image.width, 3)
+        zoom = min(width / image.width, 2 * height / image.height)
+    except (zlib.error, ValueError, ZeroDivisionError):
+        return note("the preview is damaged", width, height)
+    zoom = math.floor(zoom) if zoom >= 1 else zoom  # whole factors keep pixels square
+    rows = (
+        (np.arange(2 * max(math.ceil(image.height * zoom / 2), 1)) / zoom)
+        .astype(int)
+        .clip(0, image.height - 1)
+    )
+    columns = (np.arange(max(int(image.width * zoom), 1)) / zoom).astype(int).clip(0, image.width - 1)
+    scaled = pixels[rows][:, columns]
+    lines = []
+    for upper, lower in zip(scaled[::2], scaled[1::2], strict=True):
+        if colour:
+            pairs = zip(upper.tolist(), lower.tolist(), strict=True)
+            lines.append(
+                [Span("▀", f"#{bytes(top).hex()} on #{bytes(bottom).hex()}") for top, bottom in pairs]
+            )
+        else:
+            levels = (upper.mean(axis=1) + lower.mean(axis=1)) / 512 * len(_SHADES)
+            lines.append([Span("".join(_SHADES[int(level)] for level in levels))])
+    return [[] for _ in range((height - len(lines)) // 2)] + [centred(line, width) for line in lines]

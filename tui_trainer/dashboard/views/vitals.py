@@ -1,0 +1,129 @@
+"""The overview's row of numbers: is it learning, is it healthy, how fast does it go, is it safe."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tui_trainer.dashboard.lines import Line, Span, beside, box, first_fitting, fit, gap, shares, width_of
+from tui_trainer.dashboard.session import Session
+from tui_trainer.run.events import Timing
+from tui_trainer.run.status import Status
+from tui_trainer.run.text import duration, number, plural, rate
+
+_LOADER_BOUND = 0.3
+
+
+class Tile(NamedTuple):
+    titles: tuple[str, ...]  # from long to short
+    value: Line
+    extra: Line  # follows the value where there is room
+    detail: Line  # a second row, in tall windows
+
+
+def draw_vitals(session: Session, width: int, height: int) -> list[Line]:
+    status = session.status
+    tiles = [_best(status), _rate(status), _speed(session), _health(status), _saved(status)]
+    if height >= 4:
+        sizes = shares(
+            width, [max(len(t.titles[-1]) + 2, width_of(t.value), width_of(t.detail), 16) + 4 for t in tiles]
+        )
+        return beside([_boxed(tile, size) for tile, size in zip(tiles, sizes, strict=True)])
+    roomy = [max(len(tile.titles[0]), width_of(tile.value + tile.extra), 9) + 2 for tile in tiles]
+    tight = [max(len(tile.titles[-1]), width_of(tile.value)) + 2 for tile in tiles]
+    sizes = shares(width - 2, roomy if sum(roomy) <= width else tight)
+    blocks = [_bare(tile, size) for tile, size in zip(tiles, sizes, strict=True)]
+    return beside([[[gap(2)], [gap(2)]], *blocks])
+
+
+def _title(tile: Tile, width: int) -> Line:
+    return first_fitting([[Span(title, "muted")] for title in tile.titles], width)
+
+
+def _boxed(tile: Tile, width: int) -> list[Line]:
+    return box(_title(tile, width - 6)[0].text, [tile.value, tile.detail], width, 4)
+
+
+def _bare(tile: Tile, width: int) -> list[Line]:
+    value = first_fitting([tile.value + tile.extra, tile.value], width - 1)
+    return [fit(_title(tile, width - 1), width), fit(value, width)]
+
+
+def _muted(text: str) -> Line:
+    return [Span(text, "muted")]
+
+
+def _best(status: Status) -> Tile:
+    titles = (f"best {(status.monitor or '')[-28:]}".strip(), "best")
+    if (best := status.best) is None:
+        return Tile(titles, _muted("-"), [], _muted("not evaluated yet"))
+    value = [Span(number(best.value), "bold good")]
+    return Tile(
+        titles, value, _muted(f" ep {best.epoch:,}"), _muted(f"epoch {best.epoch:,}, step {best.step:,}")
+    )
+
+
+def _rate(status: Status) -> Tile:
+    value = [Span(rate(status.lr), "bold")]
+    if status.lr_factor == 1:
+        return Tile(("learning rate", "lr"), value, [], _muted("as configured"))
+    factor = Span(f"×{status.lr_factor:.3g}", "curve2")
+    cause = f", {plural(status.rollbacks, 'rollback')}" if status.rollbacks else " by hand"
+    return Tile(("learning rate", "lr"), value, [gap(), factor], [factor, *_muted(cause)])
+
+
+def loader_share(timings: Sequence[Timing]) -> float | None:
+    """The share of the steps' time spent waiting for data, if that is what holds the run back."""
+    data, compute = sum(timing.data for timing in timings), sum(timing.compute for timing in timings)
+    return data / (data + compute) if data > _LOADER_BOUND * (data + compute) else None
+
+
+def _speed(session: Session) -> Tile:
+    status, titles = session.status, ("samples/s",)
+    if status.state != "running" or status.samples_per_second is None:
+        return Tile(titles, _muted("-"), [], _muted(status.activity or f"{duration(status.seconds)} trained"))
+    value = [Span(_round(status.samples_per_second), "bold")]
+    if status.activity:
+        return Tile(
+            titles,
+            value,
+            [Span(f" {status.activity.split()[0]}", "accent")],
+            [Span(status.activity, "accent")],
+        )
+    if share := loader_share(list(session.history.facts.timings)[-10:]):
+        return Tile(
+            titles, value, [Span(" loader!", "warning")], [Span(f"{share:.0%} waiting for data", "warning")]
+        )
+    return Tile(titles, value, [], _muted(f"{_round(status.steps_per_second or 0)} steps/s"))
+
+
+def _round(speed: float) -> str:
+    """Three digits: further ones only flicker."""
+    return f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else f"{speed:.3g}"
+
+
+def _health(status: Status) -> Tile:
+    skips = status.skips
+    counts = ((skips.loss, "warning"), (skips.gradient, "warning"), (skips.in_a_row, "bad"))
+    loss, gradient, streak = (
+        Span(f"{count:,}", f"bold {role if count else 'good'}") for count, role in counts
+    )
+    slash = Span(" / ", "frame")
+    detail = f"{plural(status.skipped_steps, 'step')} skipped" if status.skipped_steps else "no step skipped"
+    titles = ("NaN loss/grad/in a row", "NaN loss/grad/row")
+    return Tile(titles, [loss, slash, gradient, slash, streak], [], _muted(detail))
+
+
+def _saved(status: Status) -> Tile:
+    titles = ("checkpoint", "saved")
+    if status.checkpoint_step is None or status.checkpoint_time is None:
+        return Tile(titles, _muted("none yet" if status.live else "none"), [], [])
+    step = f"step {status.checkpoint_step:,}"
+    if not status.live:
+        return Tile(titles, [Span(step, "bold")], [], _muted("the last one"))
+    return Tile(titles, [Span(age(status.updated - status.checkpoint_time), "bold")], [], _muted(step))
+
+
+def age(seconds: float) -> str:
+    """In coarse steps, so that a paused dashboard has next to nothing to send."""
+    if seconds < 60:
+        return f"{seconds // 5 * 5:.0f}s ago" if seconds >= 5 else "just now"
+    return f"{seconds // 60:.0f}m ago" if seconds < 3600 else f"{duration(seconds)} ago"

@@ -1,0 +1,1 @@
+"""The parts that views and screens are made of."""

@@ -1,0 +1,30 @@
+"""A panel that holds one chart, and redraws it only when its numbers or its look have changed."""
+
+from collections.abc import Callable, Hashable
+
+from tui_trainer.dashboard.chart import plot
+from tui_trainer.dashboard.chart.draw import Chart, Drawing, Ink, draw_chart
+from tui_trainer.dashboard.lines import Line, box
+from tui_trainer.dashboard.widgets.panel import Panel
+
+
+class ChartPanel(Panel):
+    def __init__(self, source: Callable[[], Chart | None], *, id: str | None = None) -> None:
+        super().__init__(id=id)
+        self.drawing = Drawing([])
+        self.look: Hashable = None  # what it was last drawn with, and for which numbers
+        self.drawn_for: Hashable = None
+        self.drawn_at = 0.0
+        self._source = source
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        if (chart := self._source()) is None:
+            self.drawing = Drawing([])
+        elif plot.loaded.is_set():
+            self.drawing = draw_chart(chart, width, height, self._ink())
+        else:
+            self.drawing = Drawing(box(chart.title, [], width, height))
+        return self.drawing.lines
+
+    def _ink(self) -> Ink:
+        return "ascii" if self.app.has_class("-ascii") else "plain" if self.app.no_color else "colour"

@@ -1,0 +1,149 @@
+"""A scrolling list of any length. Only the rows in sight are ever made."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from textual import events
+from textual.message import Message
+
+from tui_trainer.dashboard.lines import Line, Span, box, fit, gap, joined, note, width_of
+from tui_trainer.dashboard.widgets.panel import Panel
+
+_GAP = 2
+
+
+class Column(NamedTuple):
+    title: str = ""
+    right: bool = False
+    need: int = 0  # where room is short, columns with the highest number go first; those with 0 stay
+    least: int = 0  # if set, the column may be squeezed to this width
+    role: str = "muted"
+
+
+@dataclass
+class Rows:
+    title: str
+    columns: Sequence[Column]
+    count: int
+    row: Callable[[int], Sequence[Line]]
+    empty: str = ""
+    caption: Line = field(default_factory=list)
+
+
+def tabulate(columns: Sequence[Column], rows: Sequence[Sequence[Line]], width: int) -> list[Line]:
+    """The header, if any column has a title, and the rows."""
+    if any(column.title for column in columns):
+        rows = [[[Span(column.title, column.role)] for column in columns], *rows]
+    widths = {index: max((width_of(row[index]) for row in rows), default=0) for index in range(len(columns))}
+    widths = _narrowed(columns, {index: size for index, size in widths.items() if size}, width)
+    return [
+        joined(
+            (fit(row[index], size, right=columns[index].right) for index, size in widths.items()), gap(_GAP)
+        )
+        for row in rows
+    ]
+
+
+def _narrowed(columns: Sequence[Column], widths: dict[int, int], room: int) -> dict[int, int]:
+    def floor(index: int) -> int:
+        return min(columns[index].least or widths[index], widths[index])
+
+    for index in sorted(widths, key=lambda index: (columns[index].need, index), reverse=True):
+        if columns[index].need and sum(floor(kept) + _GAP for kept in widths) - _GAP > room:
+            del widths[index]
+    widths = {index: min(size, room) for index, size in widths.items()}
+    for _ in range(sum(size + _GAP for size in widths.values()) - _GAP - room):
+        if squeezable := [index for index in widths if widths[index] > floor(index)]:
+            widths[max(squeezable, key=lambda index: widths[index])] -= 1
+    return widths
+
+
+class Table(Panel):
+    """With `selects`, keys move a cursor, and a click on the selected row presses enter."""
+
+    class Moved(Message):
+        pass
+
+    def __init__(
+        self,
+        source: Callable[[int], Rows],
+        *,
+        selects: bool = False,
+        follows: bool = False,
+        id: str | None = None,
+    ) -> None:
+        """`source` is given the width inside the frame. With `follows` the end stays in sight."""
+        super().__init__(id=id)
+        self.cursor = self.top = 0
+        self.following = follows
+        self._source, self._selects, self._follows = source, selects, follows
+        self._count, self._page, self._first_row = 0, 1, 1
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        rows = self._source(width - 4)
+        self._first_row = 1 + any(column.title for column in rows.columns)
+        self._count, self._page = rows.count, max(height - 1 - self._first_row, 1)
+        self._settle()
+        shown = range(self.top, min(self.top + self._page, rows.count))
+        if not shown:
+            return box(
+                rows.title, note(rows.empty, width - 4, height - 2), width, height, caption=rows.caption
+            )
+        body = tabulate(rows.columns, [rows.row(index) for index in shown], width - 4)
+        if self._selects:
+            at = self._first_row - 1 + self.cursor - self.top
+            body[at] = [Span(span.text, f"{span.role} selected") for span in fit(body[at], width - 4)]
+        place = f"{shown.start + 1:,}–{shown.stop:,} of {rows.count:,}"
+        foot = [Span(place, "muted")] if len(shown) < rows.count else []
+        return box(rows.title, body, width, height, caption=rows.caption, foot=foot)
+
+    def move(self, rows: int) -> None:
+        if self._selects:
+            self.cursor += rows
+        else:
+            self.top += rows
+            self.following = self._follows and self.top >= self._count - self._page
+        self.redraw()
+        self.post_message(self.Moved())
+
+    def page(self, pages: int) -> None:
+        self.move(pages * self._page)
+
+    def jump(self, direction: int) -> None:
+        self.move(direction * self._count)
+
+    def _settle(self) -> None:
+        self.cursor = max(min(self.cursor, self._count - 1), 0)
+        if self._selects:
+            self.top = min(max(self.top, self.cursor - self._page + 1), self.cursor)
+        last_top = max(self._count - self._page, 0)
+        self.top = last_top if self.following else min(max(self.top, 0), last_top)
+
+    def on_click(self, event: events.Click) -> None:
+        row = event.y - self._first_row
+        if self._selects and 0 <= row < min(self._page, self._count - self.top):
+            if self.top + row == self.cursor:
+                self.app.simulate_key("enter")
+            self.move(self.top + row - self.cursor)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.move(-1 if self._selects else -3)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.move(1 if self._selects else 3)
+
+
+class ListKeys:
+    """The actions of the scope `list`, for a view or a screen that has a main table."""
+
+    table: Table
+
+    def action_move(self, rows: int) -> None:
+        self.table.move(rows)
+
+    def action_page(self, pages: int) -> None:
+        self.table.page(pages)
+
+    def action_jump(self, direction: int) -> None:
+        self.table.jump(direction)
