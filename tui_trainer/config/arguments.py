@@ -71,6 +71,10 @@ class Arguments:
             return [self._read_scalar(name, item, types - _SEQUENCES) for item in value]
         return self._read_scalar(name, value, types - _SEQUENCES)
 
+    def read_positional(self, start: int, values: list[Any]) -> list[Any]:
+        names = dict(enumerate(self._positional[start:]))
+        return [self.read(names.get(index, ""), value) for index, value in enumerate(values)]
+
     def _read_scalar(self, name: str, value: Any, types: set[str]) -> Any:
         if not types or not types <= {"bool", "int", "float"}:
             return value
@@ -81,7 +85,11 @@ class Arguments:
         except ValueError as error:
             # A default only hints at the type, and torch's annotations leave out words such as "same".
             is_certain = self._named[name].annotation is not Parameter.empty and self.package != "torch"
-            if is_certain or types == {"bool"} or re.fullmatch(r"[-+\d.,eE% ]*", value):
+            if (
+                is_certain
+                or (self.package == "torch" and types == {"bool"})
+                or re.fullmatch(r"[-+\d.,eE% ]*", value)
+            ):
                 raise BadEntry(name, str(error)) from None
         return int(value) if types == {"int"} and self._is_whole(name, value) else value
 

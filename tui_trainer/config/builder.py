@@ -63,7 +63,7 @@ class Builder:
         return found
 
     def build(self, spec: Any, key: str, /, *args: Any, **defaults: Any) -> Any:
-        """Calls the target with `args` first. `defaults` fill the keywords that it takes and the spec lacks."""
+        """Calls the target with `args` first. `defaults` fill keywords that it takes and the spec lacks."""
         if not self._is_spec(spec) or REF in spec:
             found = self.resolve(spec, key)
             is_deferred = args and (isinstance(found, partial) or isfunction(found))
@@ -125,7 +125,8 @@ class Builder:
             if not read_flag(value.get(RECURSIVE, True)):
                 return
         if isinstance(value, Section | dict | list):
-            for name, item in enumerate(value) if isinstance(value, list) else dict(value).items():
+            parts: dict[Any, Any] = dict(enumerate(value) if isinstance(value, list) else value)
+            for name, item in parts.items():
                 self._check(
                     item, key if isinstance(value, EvalSet) and name == "dataset" else f"{key}.{name}"
                 )
@@ -137,6 +138,7 @@ class Builder:
         own, keywords = spec.get(ARGS, []), _keywords(spec)
         with self._locating(key):
             arguments.check(len(first) + len(own), keywords)
+            own = own if self._config.is_live(own) else arguments.read_positional(len(first), own)
             for name, value in keywords.items():
                 keywords[name] = value if self._config.is_live(value) else arguments.read(name, value)
         if read_flag(spec.get(RECURSIVE, True)):

@@ -56,7 +56,7 @@ class Config:
 
     @property
     def flat(self) -> dict[str, Any]:
-        """Every setting by dotted key, as JSON data. A value from the environment is its name and a digest."""
+        """Every setting by dotted key, as JSON data. An environment variable is its name and a digest."""
         return dict(self._flat)
 
     @cached_property
@@ -119,6 +119,8 @@ def load_config(sources: Sequence[Path | Mapping[str, Any]], overrides: Sequence
         else:
             files.append(absolute(source, Path.cwd()) if str(source).startswith("~") else Path(source))
             layers += reader.file_layers(files[-1])
+    if files and not overrides and not any(layer.value for layer in layers):
+        raise ConfigError(f"{files[0]} is empty; a config needs at least data.train and model")
     return _combined(_base(files[0] if files else None), layers, overrides, reader)
 
 
@@ -148,7 +150,7 @@ def _combined(base: Node, layers: list[Node], overrides: Sequence[str], reader: 
     entries = dict(root.value)
     for key in ("name", "optimizer"):  # for these, null and nothing both mean the default
         if key not in entries or entries[key].value is None:
-            entries[key] = base.value[key] if key == "name" else _base(None).value[key]
+            entries[key] = (base if key == "name" else _base(None)).value[key]
     return Config(root.holding(entries))
 
 

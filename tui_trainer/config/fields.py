@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -85,7 +86,7 @@ def text(value: Any) -> str:
 
 
 def folder_name(value: Any) -> str:
-    name = re.sub(r"[/\\\x00-\x1f\x7f-\x9f]", "-", text(value).strip())
+    name = re.sub(r"[/\\\x00-\x1f\x7f-\x9f]", "-", unicodedata.normalize("NFC", text(value).strip()))
     name = name.encode(errors="replace")[:_LONGEST_NAME_BYTES].decode(errors="ignore")
     if not name.strip("."):
         raise ValueError(f"{describe(value)} cannot name a folder")

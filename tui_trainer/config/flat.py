@@ -13,7 +13,7 @@ from tui_trainer.config.tree import KeyPath, Live, dotted
 def flatten(
     settings: Settings, values: Any, masked: Any, lives: Collection[int], referenced: set[KeyPath]
 ) -> dict[str, Any]:
-    """`values` and `masked` are what the settings were made from, with and without the environment's values."""
+    """`values` and `masked` are the settings as written, with and without the environment's values."""
     data = _plain(settings, lives)
     for path, mask in _masks(values, masked, ()):
         data = _with_mask(data, _long_path(values, path), mask)

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tui_trainer.config.errors import did_you_mean
-from tui_trainer.config.scalars import describe, is_scalar, read_scalar
+from tui_trainer.config.scalars import MISSING, describe, is_scalar, read_scalar
 from tui_trainer.config.tree import MAX_DEPTH, MAX_VALUES, KeyPath, Live, Node, dotted, escape, match_key
 
 _MARKER = re.compile(r"\\\$\{|\$\{([^{}]*)\}|\$\{")
 _ENVIRONMENT = re.compile(r"(?:oc\.)?env:\s*([^,\s]+)\s*(?:,(.*))?")
 _MAX_CHARACTERS = 10_000_000
-_HYDRA_MISSING = "???"
 
 
 def expand_here(text: str, folder: Path) -> str:
@@ -62,7 +61,7 @@ class Resolver:
         if isinstance(value, dict | list):
             items = {key: self.value(child, (*path, key)) for key, child in node.children()}
             return items if isinstance(value, dict) else list(items.values())
-        if node.spelling == _HYDRA_MISSING:
+        if node.spelling == MISSING:
             raise node.origin.error(
                 dotted(path), f"is still ???; give it a value, as in {dotted(path)}=VALUE"
             )

@@ -17,6 +17,12 @@ def section_in(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(section_in, options)), None)
 
 
+def _own_section(field: FieldInfo) -> type[Section] | None:
+    """The section that the key holds, if it can hold nothing else."""
+    inner = section_in(field.annotation)
+    return inner if inner is field.annotation else None
+
+
 def _settings(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in section.model_fields.items():
         yield prefix + name, field
@@ -27,7 +33,7 @@ def _settings(section: type[Section], prefix: str = "") -> Iterator[tuple[str, F
 def _defaults(section: type[Section]) -> dict[str, Any]:
     defaults = {}
     for name, field in section.model_fields.items():
-        if (inner := section_in(field.annotation)) and inner is field.annotation:
+        if inner := _own_section(field):
             defaults[name] = _defaults(inner)
         elif not field.is_required():
             defaults[name] = field.default
@@ -41,6 +47,4 @@ DEFAULTS = _defaults(Settings)
 def is_section(key: str) -> bool:
     """Whether the key holds a mapping that is always there."""
     field = SETTINGS_BY_KEY.get(key)
-    if field is None:
-        return False
-    return isinstance(field.default, dict) or section_in(field.annotation) is field.annotation is not Any
+    return field is not None and (isinstance(field.default, dict) or _own_section(field) is not None)

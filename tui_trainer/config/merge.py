@@ -28,15 +28,19 @@ def merge(old: Node | None, new: Node, path: KeyPath = (), in_spec: bool = False
 
 
 def _replaces(old: Node, new: Node, path: KeyPath) -> bool:
-    if not new.is_spec:
-        return False
+    holds_sets = path[:2] in (("data", "val"), ("data", "test"))
+    if not new.is_spec:  # new arguments, unless they are more sets of the old one's kind
+        inner = (child for child in new.value.values() if child.is_spec)
+        return holds_sets and len(path) == 2 and any(_target(child) == _target(old) for child in inner)
     if not old.is_spec:  # arguments that wait for a target are kept, but a mapping of sets is not that
-        return REF in new.value or path[:2] in (("data", "val"), ("data", "test"))
-    return REF in old.value or REF in new.value or _target(old) != _target(new)
+        return REF in new.value or holds_sets
+    return _target(old) != _target(new)
 
 
 def _target(spec: Node) -> object:
-    target = spec.value[TARGET]
+    target = spec.value.get(TARGET)
+    if target is None:
+        return object()  # equal to no other
     if isinstance(target.value, Live):
         return id(target.value.object)
     return anchored_target(str(target.value), target.origin.folder)
@@ -51,12 +55,7 @@ def apply_override(root: Node, override: str, reader: Reader) -> Node:
     if not equals:
         raise ConfigError(f"override {override!r} must be KEY=VALUE, or ~KEY to delete")
     parts = key_parts(key.lstrip("+"), origin)  # Hydra's users mark new keys with a plus
-    try:
-        value = reader.parse(text, origin, tuple(parts))
-    except ConfigError as error:
-        raise ConfigError(
-            str(error).replace("override: not valid", f"override: {key}: not valid", 1)
-        ) from None
+    value = reader.parse(text, origin, tuple(parts))
     if value.spelling == "" and text.strip():  # such as `name=#1`, which YAML takes for a comment
         value = Node(text, origin)
     return assign(root, parts, value)

@@ -36,11 +36,7 @@ _nameless: set[Path] = set()  # files whose own name is taken, as types.py's is,
 
 def import_file(file: Path) -> ModuleType:
     """The file as a module. It can import its neighbours, and the rest of a package that it is part of."""
-    parts = [] if file.name == "__init__.py" else [file.stem]
-    folder = file.parent
-    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
-        parts.insert(0, folder.name)
-        folder = folder.parent
+    folder, parts = _import_path(file)
     if folder != file.parent:
         add_fallback(file.parent)
     if parts and "." not in parts[-1] and enter(folder, parts[0]):
@@ -50,6 +46,16 @@ def import_file(file: Path) -> ModuleType:
     enter(folder, "")
     _nameless.add(file)
     return importlib.import_module(_alias(file))
+
+
+def _import_path(file: Path) -> tuple[Path, list[str]]:
+    """The folder that the file's dotted name starts in, and that name's parts."""
+    parts = [] if file.name == "__init__.py" else [file.stem]
+    folder = file.parent
+    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
+        parts.insert(0, folder.name)
+        folder = folder.parent
+    return folder, parts
 
 
 def enter(folder: Path, name: str) -> bool:
@@ -108,7 +114,8 @@ def _alias(file: Path) -> str:
 
 
 def _rename(module: ModuleType, old: str, new: str) -> None:
-    sys.modules.pop(old, None)
+    if sys.modules.get(old) is module:
+        del sys.modules[old]
     sys.modules[new] = module
     for value in list(vars(module).values()):
         if isinstance(value, type | FunctionType) and value.__module__ == old:
@@ -132,14 +139,35 @@ class _SourceLoader(SourceFileLoader):
 
 
 class _AliasLoader(Loader):
-    """In a new process, an alias means the same module as its file does."""
+    """Imports an alias in a new process, and leaves the plain names as they were: a pickle may hold both."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
 
     def exec_module(self, module: ModuleType) -> None:
         del sys.modules[module.__name__]
-        sys.modules[module.__name__] = import_file(self._file)
+        folder, _ = _import_path(self._file)
+        path, before = list(sys.path), dict(sys.modules)
+        hidden = {name: other for name, other in before.items() if _is_rival(name, other, folder)}
+        for name in hidden:
+            del sys.modules[name]
+        try:
+            imported = import_file(self._file)
+        finally:
+            for file, entry in _imported.items():
+                if entry.folder == folder and before.get(entry.name) is not entry.module:
+                    _rename(entry.module, entry.name, _alias(file))
+            sys.modules.update(hidden)
+            sys.path[:] = path
+        sys.modules[module.__name__] = imported
+
+
+def _is_rival(name: str, module: ModuleType, folder: Path) -> bool:
+    """Whether it is another project's module, under a name that this folder has too."""
+    top = name.partition(".")[0]
+    if top in sys.stdlib_module_names or not _holds(folder, top):
+        return False
+    return "site-packages" not in str(getattr(module, "__file__", ""))
 
 
 class _NamespaceLoader(Loader):

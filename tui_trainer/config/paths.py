@@ -30,7 +30,7 @@ def absolute(path: str | Path, folder: Path) -> Path:
 
 def anchored_target(target: str, folder: Path) -> str:
     target = target.strip()
-    if "\0" in target:
+    if "\0" in target or target.endswith(".py"):
         return target
     if file := FILE_TARGET.fullmatch(target):
         return f"{absolute(file[1], folder)}:{file[2]}"

@@ -15,7 +15,7 @@ from tui_trainer.config.errors import ConfigError, Origin, did_you_mean
 from tui_trainer.config.interpolation import Resolver, expand_here
 from tui_trainer.config.paths import absolute
 from tui_trainer.config.scalars import describe, read_flag, read_number, read_scalar
-from tui_trainer.config.syntax import LIVE_TAG, STANDARD_TAG, TAB_PROBLEM, UNQUOTED, Composer
+from tui_trainer.config.syntax import LIVE_TAG, LOOKALIKES, STANDARD_TAG, UNQUOTED, Composer, explain
 from tui_trainer.config.tree import MAX_DEPTH, MAX_VALUES, KeyPath, Live, Node, dotted
 
 MAX_BYTES = 1_000_000
@@ -27,8 +27,6 @@ _TYPED_READERS = {
     STANDARD_TAG + "float": read_number,
     STANDARD_TAG + "bool": read_flag,
 }
-# Word processors and web pages put these where YAML needs their plain twins. It would take them as text.
-_LOOKALIKES = re.compile("^[“”„‘’\u2212]|[\u00a0\u202f\u3000\u200b\ufeff]")
 
 
 class Reader:
@@ -65,7 +63,8 @@ class Reader:
         try:
             documents = [doc for doc in yaml.compose_all(text, Composer) if doc.value or doc.tag != UNQUOTED]
         except yaml.YAMLError as error:
-            raise _syntax_error(error, text, origin) from None
+            line, problem = explain(error, text)
+            raise _at(origin, line).error(dotted(path), f"not valid YAML: {problem}") from None
         if len(documents) > 1:
             raise _at(origin, documents[1].start_mark.line).error("", "a second YAML document starts here")
         if not documents:
@@ -125,7 +124,7 @@ class Reader:
                 raise here.error(dotted((*path, key)), f"duplicate key, first given on line {lines[key]}")
             lines[key] = key_node.start_mark.line + 1
             value = self._convert(value_node, here, (*path, key))
-            if key != "<<":
+            if key != "<<" or key_node.tag != UNQUOTED:
                 own[key] = value
                 continue
             for base in value.value if isinstance(value.value, list) else [value]:
@@ -172,7 +171,7 @@ def _key(node: yaml.Node, origin: Origin, path: KeyPath) -> Any:
 
 
 def _refuse_lookalikes(text: str, origin: Origin, path: KeyPath) -> None:
-    if found := _LOOKALIKES.search(text):
+    if found := LOOKALIKES.search(text):
         raise origin.error(
             dotted(path),
             f"{text!r} has the typographic character U+{ord(found[0]):04X}; "
@@ -201,24 +200,3 @@ def _decode(content: bytes, origin: Origin) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start)
         raise _at(origin, line).error("", "this is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-
-
-def _syntax_error(error: yaml.YAMLError, text: str, origin: Origin) -> ConfigError:
-    if isinstance(error, yaml.reader.ReaderError):
-        line = text.count("\n", 0, error.position)
-        return _at(origin, line).error(
-            "", f"not valid YAML: it has the control character {error.character:#04x}"
-        )
-    assert isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None
-    mark, context_mark = error.problem_mark, error.context_mark
-    written = text[mark.index - mark.column :].partition("\n")[0]
-    problem = str(error.problem)
-    if re.match(r" *\t\s*\S", written):
-        problem = TAB_PROBLEM
-    elif context_mark is not None and context_mark.line != mark.line:
-        problem += f", {error.context} from line {context_mark.line + 1}"
-    elif problem.startswith("mapping values"):
-        problem += "; check the indentation, and that a space follows each key's colon"
-    if found := _LOOKALIKES.search(written):
-        problem += f" (the line has the typographic character U+{ord(found[0]):04X})"
-    return _at(origin, mark.line).error("", f"not valid YAML: {problem}")

@@ -36,7 +36,7 @@ Every key, with its type and default. [config.md](config.md) explains merging, `
 
 
 def json_schema() -> dict[str, Any]:
-    """For one file, which may hold any part of a config. So nothing is required, and `${...}` fits anywhere."""
+    """A file may hold any part of a config, so nothing is required. `${...}` fits anywhere."""
     schema: dict[str, Any] = _for_editors(Settings.model_json_schema())
     schema["properties"] = {"extends": _EXTENDS} | schema["properties"]
     schema["$defs"]["Component"] = _COMPONENT

@@ -107,7 +107,7 @@ class TrainSettings(Section):
     clip_value: Positive | None = _about("Clamp each element of the gradients to plus or minus this.")
     warmup_steps: Whole = _about("Steps over which the rate rises linearly to its full value.", 0)
     scheduler_interval: Annotated[Literal["auto", "epoch", "step"], AnyCase] = _about(
-        "When the scheduler steps. `auto`: each step for OneCycleLR, CyclicLR and runs limited by steps alone.",
+        "`auto` is `step` for OneCycleLR, CyclicLR and runs limited by steps alone, else `epoch`.",
         "auto",
     )
 

@@ -5,12 +5,16 @@ from typing import Any
 
 import yaml
 
-from tui_trainer.config.scalars import read_scalar
+from tui_trainer.config.scalars import MISSING, read_scalar
 from tui_trainer.config.tree import MAX_DEPTH, Live
 
 UNQUOTED = "?"
 LIVE_TAG = "!live"
 STANDARD_TAG = "tag:yaml.org,2002:"
+_TAB_PROBLEM = "this line is indented with a tab; use spaces"
+
+# Word processors and web pages put these where YAML needs their plain twins. It would take them as text.
+LOOKALIKES = re.compile("^[“”„‘’\u2212]|[\u00a0\u202f\u3000\u200b\ufeff]")
 
 _INTERPOLATION = re.compile(r"""\$\{[^{}\n'"\\]*\}""")
 
@@ -39,24 +43,43 @@ class Composer(yaml.BaseLoader):
             return
         before = self._text[self.pointer - self.column : self.pointer]
         if "\t" in before and before.isspace():
-            raise yaml.MarkedYAMLError(problem=TAB_PROBLEM, problem_mark=self.get_mark())
+            raise yaml.MarkedYAMLError(problem=_TAB_PROBLEM, problem_mark=self.get_mark())
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise yaml.MarkedYAMLError(
-                problem=f"nested more than {MAX_DEPTH} deep", problem_mark=self.peek_event().start_mark
+                problem=f"nested more than {MAX_DEPTH} deep", problem_mark=self.get_mark()
             )
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        is_unquoted = kind is yaml.ScalarNode and implicit[0]
-        return UNQUOTED if is_unquoted else super().resolve(kind, value, implicit)
+        if kind is yaml.ScalarNode:
+            return UNQUOTED if implicit[0] else self.DEFAULT_SCALAR_TAG
+        return self.DEFAULT_MAPPING_TAG if kind is yaml.MappingNode else self.DEFAULT_SEQUENCE_TAG
 
 
-TAB_PROBLEM = "this line is indented with a tab; use spaces"
+def explain(error: yaml.YAMLError, text: str) -> tuple[int, str]:
+    """The line, counted from 0, and the likely cause: PyYAML tells only where it had to give up."""
+    if isinstance(error, yaml.reader.ReaderError):
+        return text.count("\n", 0, error.position), f"it has the control character {error.character:#04x}"
+    assert isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None
+    line, start = error.problem_mark.line, error.context_mark
+    lines = text.split("\n")[: line + 1]
+    if re.match(r" *\t\s*\S", lines[-1]):
+        return line, _TAB_PROBLEM
+    if lines[-1].startswith("```"):
+        return line, "this is Markdown's code fence; remove the lines with ```"
+    for number in range(len(lines) - 1, max(len(lines) - 3, -1), -1):
+        if found := LOOKALIKES.search(lines[number].partition("#")[0]):
+            return number, f"it has the typographic character U+{ord(found[0]):04X}; type the line again"
+    if start is not None and start.line != line:
+        return line, f"{error.problem}, {error.context} from line {start.line + 1}"
+    if str(error.problem).startswith("mapping values"):
+        return line, f"{error.problem}; check the indentation, and that a space follows each key's colon"
+    return line, str(error.problem)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -65,8 +88,9 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
-    # PyYAML quotes what YAML 1.1 would misread. This adds what 1.2 would, and unusual line breaks.
-    is_plain = isinstance(read_scalar(text), str) and text.isprintable()
+    # PyYAML quotes what YAML 1.1 would misread. This adds what our own reader would.
+    is_special = text == MISSING or LOOKALIKES.search(text) or not text.isprintable()
+    is_plain = isinstance(read_scalar(text), str) and not is_special
     return dumper.represent_scalar(STANDARD_TAG + "str", text, style=None if is_plain else '"')
 
 
