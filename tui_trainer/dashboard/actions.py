@@ -23,6 +23,10 @@ _KEY_NAMES = {
 }
 
 
+def key_name(key: str) -> str:
+    return _KEY_NAMES.get(key, key)
+
+
 class Action(NamedTuple):
     scope: str  # where it works: the app, a screen, a view, or a part that views share
     keys: str  # as Textual spells them; the first is the one shown
@@ -37,7 +41,7 @@ class Action(NamedTuple):
 
     @property
     def key_name(self) -> str:
-        return _KEY_NAMES.get(self.key, self.key)
+        return key_name(self.key)
 
 
 ACTIONS = (
@@ -61,7 +65,7 @@ ACTIONS = (
     Action("views", "shift+tab", "next_view(-1)", "", "Previous view"),
     Action("screen", "question_mark", "app.help", "help", "Help"),
     Action("screen", "t", "app.next_theme", "", "Switch the theme: dark, light, or the terminal's colours"),
-    Action("app", "ctrl+p", "command_palette", "", "Command palette"),
+    Action("app", "ctrl+p", "palette", "", "Command palette"),
     Action("app", "ctrl+c,ctrl+q", "leave", "", "Save and quit without asking (also ctrl+q)"),
     Action("list", "up,k", "move(-1)", "", "Up"),
     Action("list", "down,j", "move(1)", "", "Down"),

@@ -15,7 +15,7 @@ from tui_trainer.dashboard.actions import bindings
 from tui_trainer.dashboard.ascii_filter import AsciiFilter
 from tui_trainer.dashboard.host import Host
 from tui_trainer.dashboard.opening import Opener
-from tui_trainer.dashboard.screens.help import ActionProvider, Help, sections_of
+from tui_trainer.dashboard.screens.help import Help, palette, sections_of
 from tui_trainer.dashboard.screens.run import RunScreen
 from tui_trainer.dashboard.screens.start import StartScreen
 from tui_trainer.dashboard.session import Session
@@ -31,7 +31,7 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
     TITLE = "tui-trainer"
     CSS_PATH = "dashboard.tcss"
     BINDINGS: ClassVar[list[BindingType]] = bindings("app")
-    COMMANDS = {ActionProvider}  # noqa: RUF012  # Textual's own declaration makes it a class variable
+    ENABLE_COMMAND_PALETTE = False  # ours is a picker like the others
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (76, "-medium"), (110, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-low"), (22, "-regular"), (32, "-tall")]  # noqa: RUF012
 
@@ -106,6 +106,12 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
 
     def action_help(self) -> None:
         self.push_screen(Help(sections_of(self.screen)))
+
+    def action_palette(self) -> None:
+        if sections := sections_of(self.screen):
+            self.push_screen(
+                palette(sections), lambda action: self.simulate_key(action.key) if action else None
+            )
 
     def action_next_theme(self) -> None:
         names = theme.THEME_NAMES

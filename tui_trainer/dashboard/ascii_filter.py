@@ -18,7 +18,7 @@ _STAND_INS = {
     "<": "←◀",
     ">": "→▶▸",
     "x": "✗×",
-    "#": "█▀▄▂▃▅▆▇",
+    "#": "█▀▄",
     " ": "°\xa0",
     "o": "○",
     "y": "✓",
@@ -27,6 +27,8 @@ _STAND_INS = {
 
 class _Table(dict[int, str]):
     def __missing__(self, code: int) -> str:
+        if 0x2800 <= code <= 0x28FF:  # braille
+            return ":"
         return chr(code) if code < 128 else "?" * cell_len(chr(code))
 
 

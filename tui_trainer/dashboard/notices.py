@@ -14,14 +14,14 @@ class Notices:
     def __init__(self) -> None:
         self.pending: dict[str, Command] = {}
         self._latest: Line = []
-        self._since = self._asked = 0.0
+        self._until = self._asked = 0.0
 
     def ask(self, command: Command) -> None:
         self.pending[command.id] = command
         self._latest, self._asked = [], time.monotonic()
 
-    def tell(self, text: str) -> None:
-        self._show([Span("• ", "accent"), Span(text)])
+    def tell(self, text: str, seconds: float = _SHOWN_SECONDS) -> None:
+        self._show([Span("• ", "accent"), Span(text)] if text else [], seconds)
 
     def refuse(self, text: str) -> None:
         self._show([Span("✗ ", "bold bad"), Span(text, "bad")])
@@ -44,7 +44,7 @@ class Notices:
         return bool(self.pending) and time.monotonic() - self._asked < _EAGER_SECONDS
 
     def line(self) -> Line:
-        if self._latest and time.monotonic() - self._since < _SHOWN_SECONDS:
+        if self._latest and time.monotonic() < self._until:
             return self._latest
         if self.pending:
             return [Span("○ ", "warning"), Span(f"asked: {self._waiting()} …", "warning")]
@@ -53,5 +53,5 @@ class Notices:
     def _waiting(self) -> str:
         return ", ".join(map(str, self.pending.values()))
 
-    def _show(self, line: Line) -> None:
-        self._latest, self._since = line, time.monotonic()
+    def _show(self, line: Line, seconds: float = _SHOWN_SECONDS) -> None:
+        self._latest, self._until = line, time.monotonic() + seconds

@@ -76,6 +76,7 @@ class Opener:
         if not (edit.live or edit.others):
             self._app.say(f"{catalog.shown(path)} does not differ from this run")
             return
+        self._app.say("")
         dialog = module.Differences(path, edit, steers=session.steerable, quits=session.trains_here)
         match await self._app.push_screen_wait(dialog):
             case "a":

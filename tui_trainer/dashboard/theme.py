@@ -33,6 +33,11 @@ _COLOURS: dict[str, tuple[int, int, str]] = {
 CURVE_COLOURS = 8
 
 
+def overlay_role(index: int) -> str:
+    """The first two colours are our own run's."""
+    return f"curve{2 + index % (CURVE_COLOURS - 2)}"
+
+
 def _hex(role: str, theme: str) -> str:
     return Color.from_ansi(int(_COLOURS[role][THEME_NAMES.index(theme)])).get_truecolor().hex
 

@@ -9,6 +9,7 @@ from tui_trainer.dashboard.lines import Line, Span
 
 _BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]], np.uint32).reshape(1, DOTS_DOWN, 1, DOTS_ACROSS)
 _SPACE = ord(" ")
+_TURN = 2  # cells
 
 
 class Canvas:
@@ -19,10 +20,11 @@ class Canvas:
         self.top = height * DOTS_DOWN - 1
         self._symbols = np.full((height, width), _SPACE, np.uint32)
         self._colours = np.zeros((height, width), np.intp)
+        self._has_line = np.zeros((height, width), bool)
         self._roles: list[str] = []
 
     def line(self, x: Floats, y: Floats, role: str, marker: str = "") -> None:
-        self._paint(plot.trace(x, y, self.width, self.height), role, marker)
+        self._paint(plot.trace(x, y, self.width, self.height), role, marker, shares=True)
 
     def band(self, x: Floats, low: Floats, high: Floats, role: str, marker: str = "") -> None:
         """Fill between the extremes of each column, joined to its neighbour's so that it has no gaps."""
@@ -30,8 +32,17 @@ class Canvas:
         low = np.interp(columns, x, low, np.nan, np.nan).round()
         high = np.interp(columns, x, high, np.nan, np.nan).round()
         low[1:], high[1:] = np.fmin(low[1:], high[:-1] + 1), np.fmax(high[1:], low[:-1] - 1)
+        self._fill(np.where(columns <= x[-1], low, np.nan), high, role, marker)
+
+    def area(self, x: Floats, y: Floats, role: str) -> None:
+        """Fill these columns from the bottom."""
+        high = np.full(self.width * DOTS_ACROSS, np.nan)
+        high[x.astype(int)] = y.round()
+        self._fill(np.zeros(len(high)), high, role, "")
+
+    def _fill(self, low: Floats, high: Floats, role: str, marker: str) -> None:
         rows = np.arange(self.top, -1, -1)[:, None]
-        dots = (rows >= low) & (rows <= high) & (columns <= x[-1])
+        dots = (rows >= low) & (rows <= high)
         cells = dots.reshape(self.height, DOTS_DOWN, self.width, DOTS_ACROSS) * _BITS
         self._paint(cells.sum(axis=(1, 3), dtype=np.uint32), role, marker)
 
@@ -47,15 +58,15 @@ class Canvas:
         cells[:, column] = self._symbols[:, column] == _SPACE
         self._paint(cells, role, "│")
 
-    def _paint(self, cells: Cells, role: str, marker: str) -> None:
+    def _paint(self, cells: Cells, role: str, marker: str, *, shares: bool = False) -> None:
+        """A cell has one colour. Lines that share cells keep all their dots, and take turns with it."""
         inked = cells > 0
-        if not marker and role in self._roles[-1:]:  # dots of one colour share a cell
-            own = (self._colours == len(self._roles) - 1) & (self._symbols >= BLANK)
-            cells = cells | np.where(own, self._symbols & 0xFF, 0)
-        else:
-            self._roles.append(role)
+        shared = inked & self._has_line & (shares and not marker)
+        cells = cells | np.where(shared, self._symbols & 0xFF, 0)
         self._symbols[inked] = ord(marker) if marker else cells[inked] + BLANK
-        self._colours[inked] = len(self._roles) - 1
+        self._has_line[inked] = shares and not marker
+        self._colours[inked & ~(shared & (np.arange(self.width) // _TURN % 2 == 1))] = len(self._roles)
+        self._roles.append(role)
 
     def rows(self) -> list[Line]:
         text = self._symbols.tobytes().decode("utf-32-le")

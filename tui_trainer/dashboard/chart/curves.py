@@ -9,9 +9,9 @@ from tui_trainer.dashboard.chart.draw import Chart, Curve
 from tui_trainer.dashboard.chart.scale import round_up
 from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.names import metric_of, split_of
-from tui_trainer.dashboard.data.series import FIRST, HIGH, LAST, Floats
+from tui_trainer.dashboard.data.series import FIRST, HIGH, LAST, LOW, Floats
 from tui_trainer.dashboard.session import Overlay, Session
-from tui_trainer.dashboard.theme import CURVE_COLOURS
+from tui_trainer.dashboard.theme import CURVE_COLOURS, overlay_role
 from tui_trainer.run.events import Plan
 from tui_trainer.run.text import number, rate
 
@@ -26,7 +26,14 @@ class Look:
 
     axis: str = "step"
     smoothing: str = "light"
-    log: set[str] = field(default_factory=set)  # by metric, so that training and validation agree
+    log: dict[str, bool] = field(default_factory=dict)  # by metric, so that training and validation agree
+
+    def is_log(self, metric: str, history: History) -> bool:
+        """Unless chosen: for a loss that is never negative, whose late progress a linear scale would hide."""
+        if metric in self.log or metric != "loss":
+            return self.log.get(metric, False)
+        buckets = history.buckets("train/loss")
+        return bool((buckets[HIGH] > 0).any() and not (buckets[LOW] < 0).any())
 
 
 class Clock:
@@ -59,11 +66,6 @@ class Clock:
         moved = buckets.copy()
         moved[: LAST + 1] = np.interp(buckets[: LAST + 1], self._steps, self._units)
         return moved
-
-
-def overlay_role(index: int) -> str:
-    """The first two colours are our own run's."""
-    return f"curve{2 + index % (CURVE_COLOURS - 2)}"
 
 
 def spell(name: str, value: float | None) -> str:
@@ -101,7 +103,7 @@ def build_chart(
         whole_range(session, look.axis),
         look.axis,
         {kind: clock.placed(marks.buckets)[FIRST] for kind, marks in history.marks.items()},
-        log=bool(names) and metric_of(names[0]) in look.log,
+        log=bool(names) and look.is_log(metric_of(names[0]), history),
         smoothing=SMOOTHING[look.smoothing],
     )
 

@@ -13,7 +13,7 @@ from tui_trainer.dashboard.lines import Line, Span, box, edge, first_fitting, ga
 
 # By rising weight: of several in one cell, the last shows.
 MARKS = {
-    "save": Span("┴", "muted"),
+    "save": Span("┴", "frame"),
     "resume": Span("▶", "good"),
     "rate": Span("◆", "curve2"),
     "spike": Span("!", "warning"),
@@ -65,7 +65,7 @@ class _Columns(NamedTuple):
 
 
 def draw_chart(chart: Chart, width: int, height: int, ink: Ink = "colour") -> Drawing:
-    has_axis = height >= 9
+    has_axis = height >= 12
     rows = height - 2 - has_axis
     rough = [_columns(curve, chart, width * DOTS_ACROSS) for curve in chart.curves]
     if rows < 1 or width < 16 or not any(len(columns.x) for columns in rough):
@@ -144,7 +144,8 @@ def _paint(canvas: Canvas, chart: Chart, scale: Scale, ink: Ink) -> None:
     for curve, marker, x, shares in placed:
         low, high, mean = shares.clip(0, 1) * canvas.top
         if curve.kind == "abandoned":
-            canvas.line(x, mean, curve.role, marker)
+            x, mean = _smoothed(x, shares[2] * canvas.top, chart.smoothing * (len(x) > x[-1] - x[0]))
+            canvas.band(x, mean, mean, curve.role, marker)  # unlike a line, it may leave the picture
         elif curve.kind == "noisy" and chart.smoothing:
             canvas.band(x, low, high, "raw" if curve.role == "curve0" else "frame", "." * (ink == "ascii"))
     placed = [entry for entry in placed if entry[0].kind != "abandoned"]
@@ -228,7 +229,8 @@ def _bottom(chart: Chart, left: int, width: int, marks: dict[int, Span]) -> Line
     """The frame's lower edge carries the x labels, and the marks of a chart too low for an axis."""
     cells = [Span(symbol, chart.frame) for symbol in "╰" + "─" * (left + width - 1) + "╯"]
     for column, mark in marks.items():
-        cells[left + column] = mark if mark is not MARKS["save"] else cells[left + column]
+        cells[left + column] = mark
+    weighty = {left + column for column, mark in marks.items() if mark is not MARKS["save"]}
     first, last = chart.x_range
     free = 1
     places = [
@@ -238,8 +240,13 @@ def _bottom(chart: Chart, left: int, width: int, marks: dict[int, Span]) -> Line
     if chart.axis == "epoch":
         places.insert(0, (0, "epoch"))
     for place, text in places:
-        start = min(max(int(place) - len(text) // 2 - 1, 1), len(cells) - len(text) - 3)
-        if start >= free:
-            free = start + len(text) + 2
-            cells[start:free] = [Span(symbol, "muted") for symbol in f" {text} "]
+        size = len(text) + 2
+        for wanted in (int(place) - size // 2, int(place) + 1, int(place) - size):  # a mark pushes it aside
+            start = min(max(wanted, 1), len(cells) - size - 1)
+            if start >= free and weighty.isdisjoint(range(start, start + size)):
+                free = start + size
+                cells[start:free] = [Span(symbol, "muted") for symbol in f" {text} "]
+                break
+            if start < free:
+                break
     return cells

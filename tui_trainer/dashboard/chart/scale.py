@@ -8,6 +8,7 @@ import numpy as np
 from tui_trainer.dashboard.data.series import Floats
 
 _SMALLEST = 1e-290
+_OVERHANG = 0.375  # rows, from the middle of a row to its outer dots
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 
 Tick = tuple[float, str]
@@ -38,15 +39,24 @@ def y_scale(lows: Floats, highs: Floats, rows: int, *, log: bool) -> Scale:
     if high - low <= max(abs(high) * 1e-9, _SMALLEST):
         margin = 0.5 if log else abs(high) / 2 if abs(high) > _SMALLEST else 1.0
         low, high = low - margin * (log or not 0 <= low < margin), high + margin
-    count = min(max(rows // 2, 2), 8)
     if log:
-        return _log_scale(low, high, count)
-    step = round_up((high - low) / count, (1, 2, 2.5, 5, 10))
-    # Limits move by half ticks: seldom enough for a steady picture, closely enough to fill it.
-    grain = step / 2 if rows > 3 else step
-    low, high = math.floor(low / grain + 1e-9) * grain, math.ceil(high / grain - 1e-9) * grain
-    ticks = _ticks(low, high, step)
-    return Scale(low, high, ticks if len(ticks) > 1 else _ticks(low, high, grain))
+        return _log_scale(low, high, min(max(rows // 2, 2), 8))
+    return _linear_scale(low, high, max(rows, 2))
+
+
+def _linear_scale(low: float, high: float, rows: int) -> Scale:
+    """The closest fit with round ticks that lie in the middle of their rows, and so evenly apart."""
+    power = 10.0 ** math.floor(math.log10((high - low) / rows))
+    spacings = range(1 + (rows > 4) + (rows > 16), min(max(rows // 2, 1), 5) + 1)
+    steps = [mantissa * power for mantissa in (1, 2, 2.5, 5, 10, 20, 25, 50, 100, 200)]
+    for row_height, step in sorted((step / spacing, step) for step in steps for spacing in spacings):
+        overhang = _OVERHANG * row_height
+        bottom = math.floor((low + overhang) / row_height) * row_height
+        top = bottom + (rows - 1) * row_height
+        if top + overhang >= high and (len(_multiples(bottom, top, step)) > 1):
+            break
+    ticks = _ticks(bottom, min(top, high + step * 0.999), step)
+    return Scale(bottom - overhang, top + overhang, ticks)
 
 
 def _without_outliers(highs: Floats, lows: Floats) -> float:

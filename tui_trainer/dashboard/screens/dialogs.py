@@ -10,7 +10,7 @@ from textual.containers import Container
 from textual.screen import ModalScreen
 from textual.widgets import Input
 
-from tui_trainer.dashboard.actions import bindings
+from tui_trainer.dashboard.actions import bindings, key_name
 from tui_trainer.dashboard.lines import Line, Span, gap, joined, wrapped
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def choices_line(choices: dict[str, str]) -> Line:
     hints = (
-        [Span(f" {key.replace('escape', 'esc')} ", "bold accent selected", key), Span(f" {text}", "", key)]
+        [Span(f" {key_name(key)} ", "bold accent selected", key), Span(f" {text}", "", key)]
         for key, text in choices.items()
     )
     return joined(hints, gap(2))
@@ -142,13 +142,13 @@ class Picker(ListKeys, Dialog[T]):
         self._items: list[Item[T]] | None = None
         self._shown: list[Item[T]] = []
         self._entered = False
-        self.table = Table(self._rows, selects=True)
+        self.table = Table(self._rows, selects=True, framed=False)
 
     def compose(self) -> ComposeResult:
         with Container(classes="dialog list"):
+            yield Text(lambda _: [[Span(self._title, "bold")]])
             yield text_field(placeholder=self._hint)
             yield self.table
-            yield Text(lambda _: [[gap(), *choices_line({"enter": "choose", "escape": "cancel"})]])
 
     def on_mount(self) -> None:
         self.run_worker(lambda: self.app.call_from_thread(self._found, self._find()), thread=True)
@@ -162,9 +162,8 @@ class Picker(ListKeys, Dialog[T]):
 
     def _rows(self, width: int) -> Rows:
         empty = "looking …" if self._items is None else "nothing matches" if self._items else "none found"
-        return Rows(
-            self._title, self._columns, len(self._shown), lambda index: self._shown[index].cells, empty
-        )
+        keys = choices_line({"enter": "choose", "escape": "cancel"})
+        return Rows("", self._columns, len(self._shown), lambda index: self._shown[index].cells, empty, keys)
 
     def on_input_changed(self) -> None:
         text = self.query_one(Input).value.strip()

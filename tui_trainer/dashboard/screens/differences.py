@@ -11,11 +11,10 @@ from textual.containers import Container
 
 from tui_trainer.config import Change, Reach, diff, load_config, reach
 from tui_trainer.dashboard.actions import bindings
-from tui_trainer.dashboard.lines import Line, Span, gap, wrapped
-from tui_trainer.dashboard.screens.dialogs import Dialog, Text, choices_line
+from tui_trainer.dashboard.lines import Line, Span
+from tui_trainer.dashboard.screens.dialogs import Dialog, choices_line
 from tui_trainer.dashboard.values import as_yaml
 from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
-from tui_trainer.run.text import plural
 
 
 class Edit(NamedTuple):
@@ -41,17 +40,14 @@ class Differences(ListKeys, Dialog[str]):
 
     def __init__(self, path: Path, edit: Edit, *, steers: bool, quits: bool) -> None:
         super().__init__()
-        self._path, self._edit, self._quits = path, edit, quits
-        self._choices = (
-            {"a": f"apply {plural(len(edit.live), 'live change')}"} if edit.live and steers else {}
-        )
-        self._choices["n"] = "new run"
-        self.table = Table(self._rows)
+        self._path, self._edit = path, edit
+        self._choices = {"a": f"apply {len(edit.live)} live"} if edit.live and steers else {}
+        self._choices["n"] = "save, then new run" if quits else "new run"
+        self.table = Table(self._rows, framed=False)
 
     def compose(self) -> ComposeResult:
         with Container(classes="dialog list"):
             yield self.table
-            yield Text(self._ending)
 
     def _rows(self, width: int) -> Rows:
         changes = self._edit.live + self._edit.others
@@ -72,12 +68,8 @@ class Differences(ListKeys, Dialog[str]):
             Column("file", least=8),
             Column("takes"),
         ]
-        return Rows(f"{self._path.name} differs from this run", columns, len(changes), row)
-
-    def _ending(self, width: int) -> list[Line]:
-        fate = "This run is saved and left before a new one starts." if self._quits else ""
-        lines = [*wrapped(fate, width - 2, "muted"), choices_line(self._choices | {"escape": "cancel"})]
-        return [[gap(), *line] for line in lines]
+        keys = choices_line(self._choices | {"escape": "cancel"})
+        return Rows(f"{self._path.name} differs from this run", columns, len(changes), row, caption=keys)
 
     def on_key(self, event: events.Key) -> None:
         if event.key in self._choices:

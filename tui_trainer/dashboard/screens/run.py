@@ -102,23 +102,9 @@ class RunScreen(SteeringScreen):
         return bars.banner_lines(self.session, self.size.width, max(self.size.height // 6, 2))
 
     def _footer(self, width: int, height: int) -> list[Line]:
-        session = self.session
-        usable = [action for action in actions_in("run") if session.steerable or not action.steers]
-        labels = {"pause": "continue" if session.status.state == "paused" else "pause"}
-        labels |= {
-            "detach": "detach" * session.trains_here,
-            "quit": "close" if session.link.attached else "quit",
-        }
-        usable = [action._replace(label=labels.get(action.call, action.label)) for action in usable]
-        last = [*(action for action in usable if action.call == "quit"), *actions_in("screen")]
-        steering = [action for action in usable if action not in last]
-        own = self.view.hints() if self.view else []
-        notice = session.notices.line()
-        if height == 1:
-            keys = steering if self.view_name == VIEWS[0] else own + steering
-            return [bars.notice_line(notice, width) if notice else bars.keys_line(keys, width, last)]
-        upper = bars.notice_line(notice, width) if notice else bars.keys_line(own, width)
-        return [upper, bars.keys_line(steering, width, last)]
+        steering_first = height == 1 and self.view_name == VIEWS[0]
+        own = self.view.hints() if self.view and not steering_first else []
+        return bars.footer_lines(self.session, own, width, height)
 
     def sections(self) -> Sections:
         own = actions_in(*self.view.SCOPES) if self.view else []

@@ -93,8 +93,9 @@ class ChartView(View):
         raise NotImplementedError
 
     def action_log_scale(self) -> None:
-        self.look.log ^= {metric := self.metric()}
-        self._tell(f"{metric} on a {'log' if metric in self.look.log else 'linear'} scale")
+        metric = self.metric()
+        self.look.log[metric] = not self.look.is_log(metric, self.session.history)
+        self._tell(f"{metric} on a {'log' if self.look.log[metric] else 'linear'} scale")
 
     def action_smooth(self) -> None:
         levels = list(SMOOTHING)
@@ -106,7 +107,7 @@ class ChartView(View):
         self._tell(f"x axis: {self.look.axis}")
 
     def _tell(self, text: str) -> None:
-        self.session.notices.tell(text)
+        self.session.notices.tell(text, seconds=2)
         self.changed()
 
 

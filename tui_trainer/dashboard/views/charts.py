@@ -109,7 +109,8 @@ class ChartsView(ChartView):
         count, page = len(self._names), self._across * self._down
         place = plural(count, "chart")
         if count > page:
-            place = f"{self._first + 1}–{min(self._first + page, count)} of {place}, ↑↓ for more"
+            last = f"–{min(self._first + page, count)}" * (page > 1)
+            place = f"{self._first + 1}{last} of {place}, ↑↓ for more"
         left = [gap(), Span(place, "muted")]
         if self.query_text:
             left += [Span(" matching ", "muted"), Span(self.query_text, "accent")]

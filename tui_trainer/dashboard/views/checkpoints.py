@@ -62,7 +62,9 @@ class CheckpointsView(ListKeys, View):
         ]
         title = f"{plural(len(listed), 'checkpoint')}, {size(sum(info.size for info in listed))}"
         caption = [Span(tail(f"{self.session.folder}/checkpoints", width // 2), "muted")]
-        return Rows(title if listed else "checkpoints", columns, len(listed), row, "none saved yet", caption)
+        return Rows(
+            title if listed else "checkpoints", columns, len(listed), row, "none saved yet", caption, 2
+        )
 
     async def action_pin(self) -> None:
         if info := self._selected:

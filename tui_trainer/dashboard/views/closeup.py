@@ -7,12 +7,13 @@ from textual import events
 from textual.app import ComposeResult
 from textual.widget import Widget
 
-from tui_trainer.dashboard.chart.curves import Clock, Look, build_chart, overlay_role, whole_range
+from tui_trainer.dashboard.chart.curves import Clock, Look, build_chart, whole_range
 from tui_trainer.dashboard.chart.draw import MARKS, Chart
 from tui_trainer.dashboard.data.detail import Detail, nearest_value
 from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.lines import Line, Span, first_fitting, gap, joined
 from tui_trainer.dashboard.session import Session
+from tui_trainer.dashboard.theme import overlay_role
 from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.run.text import duration
@@ -121,7 +122,7 @@ class Closeup(Widget):
     def _reading(self) -> Line:
         session = self._session
         if self.cursor is None:
-            return [Span(" ← → or a click puts a cursor on the curve; ↑ ↓ show other charts", "muted")]
+            return [Span(" ← → or a click reads exact values; ↑ ↓ other charts", "muted")]
         reached = [
             (history, history.line, min(history.last_step, self.cursor)) for history in session.histories
         ]

@@ -7,12 +7,13 @@ import numpy as np
 from textual.app import ComposeResult
 
 from tui_trainer.dashboard.actions import Action, actions_in, bindings
-from tui_trainer.dashboard.chart.curves import build_chart, overlay_role, spell
+from tui_trainer.dashboard.chart.curves import build_chart, spell
 from tui_trainer.dashboard.chart.draw import Chart
 from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.names import in_reading_order, metric_of
 from tui_trainer.dashboard.data.series import HIGH, LOW
 from tui_trainer.dashboard.lines import Line, Span, tail
+from tui_trainer.dashboard.theme import overlay_role
 from tui_trainer.dashboard.values import as_yaml
 from tui_trainer.dashboard.views.base import ChartView, set_height
 from tui_trainer.dashboard.widgets.bars import STATE_ROLES
@@ -124,7 +125,9 @@ class CompareView(ListKeys, ChartView):
             else [Span("c", "bold accent", "c"), Span(" adds a run", "muted", "c")]
         )
         title = "best values, and settings that differ" if self.session.overlays else "best values"
-        return Rows(title, self._columns, len(self._entries), self._entries.__getitem__, caption=caption)
+        return Rows(
+            title, self._columns, len(self._entries), self._entries.__getitem__, caption=caption, airy=2
+        )
 
 
 def _config(history: History, status: Status) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from textual.app import ComposeResult
 from textual.containers import Container
 
 from tui_trainer.dashboard.actions import Action, bindings
-from tui_trainer.dashboard.lines import Line, Span, box, wrapped
+from tui_trainer.dashboard.lines import Line, Span, box, shares, wrapped
 from tui_trainer.dashboard.views.base import View, set_height, show
 from tui_trainer.dashboard.views.pictures import draw_confusion, draw_image
 from tui_trainer.dashboard.widgets.panel import Panel
@@ -32,7 +32,7 @@ class ModelView(ListKeys, View):
     def compose(self) -> ComposeResult:
         self.table = Table(self._layers, id="layers")
         self._finding = Panel(self._draw_diagnosis)
-        self._gallery = Panel(self._draw_picture, id="gallery")
+        self._gallery = Panel(self._draw_gallery, id="gallery")
         self._drawn: tuple[object, list[Line]] = (None, [])
         yield self._finding
         yield Container(self.table, self._gallery, id="parts")
@@ -98,23 +98,28 @@ class ModelView(ListKeys, View):
         flagged = sum(layer.flag is not None for layer in readings.values())
         caption = [Span(f"{plural(flagged, 'layer')} flagged, ", "bold bad")] * bool(flagged)
         caption += [Span(f"read at step {stats.step:,}", "muted")] if stats else []
-        return Rows(title, columns, len(modules), row, "the model is not built yet", caption)
+        return Rows(title, columns, len(modules), row, "the model is not built yet", caption, 2)
 
-    def _draw_picture(self, width: int, height: int) -> list[Line]:
-        if not (pictures := self._pictures()):
-            return []
-        index = min(max(self._page - 1, 0), len(pictures) - 1)
-        picture = pictures[index]
+    def _draw_gallery(self, width: int, height: int) -> list[Line]:
+        """The chosen picture; beside the layers, as many as there is room for."""
+        pictures = self._pictures()
+        shown = pictures[self._page - 1 : self._page] if self._page else pictures[: max(height // 16, 1)]
+        if self._drawn[0] != (key := ([picture.seq for picture in shown], len(pictures), width, height)):
+            lines = []
+            for picture, rows in zip(shown, shares(height, [1] * len(shown)) if shown else [], strict=True):
+                foot = [Span(f"{pictures.index(picture) + 1} of {len(pictures)}", "muted", "v")]
+                lines += self._framed(picture, width, rows, foot)
+            self._drawn = (key, lines)
+        return self._drawn[1]
+
+    def _framed(self, picture: Confusion | Image, width: int, height: int, foot: Line) -> list[Line]:
         colour = not (self.app.no_color or self.app.has_class("-ascii"))
-        if self._drawn[0] != (key := (picture.seq, picture.name, width, height)):
-            if isinstance(picture, Image):
-                self._drawn = (key, draw_image(picture, width - 4, height - 2, colour=colour))
-            else:
-                self._drawn = (key, draw_confusion(picture, width - 4, height - 2, colour=colour))
-        title = picture.name if isinstance(picture, Image) else f"confusion: {picture.name}"
-        caption = [Span(f"step {picture.step:,}", "muted")]
-        foot = [Span(f"{index + 1} of {len(pictures)}", "muted", "v")]
-        return box(title, self._drawn[1], width, height, caption=caption, foot=foot)
+        if isinstance(picture, Image):
+            title, body = picture.name, draw_image(picture, width - 4, height - 2, colour=colour)
+        else:
+            title = picture.name if "confusion" in picture.name else f"confusion: {picture.name}"
+            body = draw_confusion(picture, width - 4, height - 2, colour=colour)
+        return box(title, body, width, height, caption=[Span(f"step {picture.step:,}", "muted")], foot=foot)
 
 
 def _module_cells(module: ModuleInfo) -> list[Line]:

@@ -14,7 +14,7 @@ from tui_trainer.dashboard.views.vitals import draw_vitals
 from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
-from tui_trainer.run.text import duration
+from tui_trainer.run.text import duration, number
 
 _MOST_CURVES = 4
 
@@ -64,7 +64,7 @@ class OverviewView(ListKeys, ChartView):
     def _epochs(self, width: int) -> Rows:
         facts, status = self.session.history.facts, self.session.status
         names, main = in_reading_order(facts.epoch_columns), self._main()
-        short = width < 14 * len(names) + 16
+        short = width < 12 * len(names) + 12
 
         def column(name: str) -> Column:
             need = 0 if name == status.monitor else 1 if metric_of(name) in ("loss", main) else 5
@@ -79,12 +79,12 @@ class OverviewView(ListKeys, ChartView):
             took = entry.seconds - (facts.epochs[index - 1].seconds if index else 0)
             return [
                 [Span("★ " * is_best + f"{entry.epoch:,}", role or "muted")],
-                *([Span(spell(name, values.get(name)), role)] for name in names),
+                *([Span(number(values.get(name)), role)] for name in names),
                 [Span(f"{took:.1f}s" if took < 10 else duration(took), role or "muted")],
             ]
 
         columns = [Column("epoch", True), *map(column, names), Column("time", True, 6)]
-        return Rows("epochs", columns, len(facts.epochs), row, "a row appears after each epoch")
+        return Rows("epochs", columns, len(facts.epochs), row, "a row appears after each epoch", airy=3)
 
     def _happenings(self, width: int, height: int) -> list[Line]:
         recent = list(self.session.history.facts.happenings)[2 - height :]

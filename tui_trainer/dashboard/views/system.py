@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from textual.app import ComposeResult
 
 from tui_trainer.dashboard.actions import bindings
-from tui_trainer.dashboard.lines import Line, Span, beside, box, fit, gap, meter, shares, wrapped
+from tui_trainer.dashboard.chart.canvas import Canvas
+from tui_trainer.dashboard.chart.plot import DOTS_ACROSS
+from tui_trainer.dashboard.lines import Line, Span, beside, box, fit, meter, shares, wrapped
 from tui_trainer.dashboard.views.base import View, set_height
 from tui_trainer.dashboard.views.vitals import loader_share
 from tui_trainer.dashboard.widgets.panel import Panel
@@ -15,7 +18,6 @@ from tui_trainer.run.text import plural, size
 
 _PHASES = {"data": "curve1", "compute": "curve0", "evaluation": "curve2", "saving": "curve3"}
 _RECENT_TIMINGS = 10
-_BLOCKS = " ▁▂▃▄▅▆▇█"
 _MISSING = [Span("not available", "muted")]
 
 
@@ -64,27 +66,25 @@ class SystemView(ListKeys, View):
         return Rows(status.host or "host", columns, len(rows), rows.__getitem__, "no readings yet", caption)
 
     def _draw_trends(self, width: int, height: int) -> list[Line]:
-        readings = self.session.history.facts.system
-        trends = {
-            "CPU": [_share(reading.cpu_percent, 100) for reading in readings],
-            "memory": [_share(reading.memory_used, reading.memory_total) for reading in readings],
-        }
-        if readings and (gpus := [gpu for gpu in readings[-1].gpus if gpu.in_use]):
-            own = [
-                next((gpu for gpu in reading.gpus if gpu.index == gpus[0].index), None)
-                for reading in readings
-            ]
-            trends = {
-                f"GPU {gpus[0].index}": [_share(gpu.percent, 100) if gpu else None for gpu in own],
-                "GPU memory": [_share(gpu.memory_used, gpu.memory_total) if gpu else None for gpu in own],
-            } | dict(list(trends.items())[: 2 * (width >= 110)])
-        sizes = shares(width, [1] * len(trends))
-        return beside(
-            [
-                _trend(title, values, part, height)
-                for (title, values), part in zip(trends.items(), sizes, strict=True)
-            ]
-        )
+        trends = list(_trends(self.session.history.facts.system).items())
+        rows = [trends[:2]] if height < 12 else [trends[: len(trends) // 2], trends[len(trends) // 2 :]]
+        lines = []
+        for row, rows_high in zip(rows, shares(height, [1] * len(rows)), strict=True):
+            parts = zip(row, shares(width, [1] * len(row)), strict=True)
+            lines += beside([_trend(title, values, part, rows_high) for (title, values), part in parts])
+        return lines
+
+
+def _trends(readings: Sequence[System]) -> dict[str, list[float | None]]:
+    """Shares of 1: the first GPU that the run uses, if any, and the host."""
+    trends = {}
+    if readings and (first := next((gpu for gpu in readings[-1].gpus if gpu.in_use), None)):
+        own = [gpu for reading in readings for gpu in reading.gpus if gpu.index == first.index]
+        trends[f"GPU {first.index}"] = [_share(gpu.percent, 100) for gpu in own]
+        trends["GPU memory"] = [_share(gpu.memory_used, gpu.memory_total) for gpu in own]
+    trends["CPU"] = [_share(reading.cpu_percent, 100) for reading in readings]
+    trends["memory"] = [_share(reading.memory_used, reading.memory_total) for reading in readings]
+    return trends
 
 
 def _hint(timings: Sequence[Timing], seconds: dict[str, float], total: float) -> str:
@@ -159,15 +159,11 @@ def _rank_rows(ranks: Ranks, width: int) -> list[list[Line]]:
 
 
 def _trend(title: str, values: Sequence[float | None], width: int, height: int) -> list[Line]:
-    """Recent readings as bars from 0 to 100%, the newest at the right."""
-    shown, rows = values[-(width - 4) :], height - 2
-    eighths = [0 if value is None else max(round(min(value, 1) * rows * 8), 1) for value in shown]
-    body = [
-        [
-            gap(width - 4 - len(shown)),
-            Span("".join(_BLOCKS[min(max(bar - 8 * row, 0), 8)] for bar in eighths), "raw"),
-        ]
-        for row in reversed(range(rows))
-    ]
+    """Recent readings from 0 to 100%, a cell each, the newest at the right. Missing ones leave a gap."""
+    canvas = Canvas(max(width - 4, 1), height - 2)
+    if shown := list(values[-canvas.width :]):
+        tops = np.array(shown, float).repeat(DOTS_ACROSS).clip(0, 1) * canvas.top
+        x = np.arange(-len(tops), 0.0) + canvas.width * DOTS_ACROSS
+        canvas.area(x, tops, "curve2" if "memory" in title else "curve0")
     latest = _MISSING if not values or values[-1] is None else [Span(f"{values[-1]:.0%}")]
-    return box(title, body, width, height, caption=latest, foot=[Span("now", "muted")])
+    return box(title, canvas.rows(), width, height, caption=latest, foot=[Span("now", "muted")])

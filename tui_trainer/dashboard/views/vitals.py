@@ -27,11 +27,39 @@ def draw_vitals(session: Session, width: int, height: int) -> list[Line]:
             width, [max(len(t.titles[-1]) + 2, width_of(t.value), width_of(t.detail), 16) + 4 for t in tiles]
         )
         return beside([_boxed(tile, size) for tile, size in zip(tiles, sizes, strict=True)])
-    roomy = [max(len(tile.titles[0]), width_of(tile.value + tile.extra), 9) + 2 for tile in tiles]
-    tight = [max(len(tile.titles[-1]), width_of(tile.value)) + 2 for tile in tiles]
-    sizes = shares(width - 2, roomy if sum(roomy) <= width else tight)
-    blocks = [_bare(tile, size) for tile, size in zip(tiles, sizes, strict=True)]
-    return beside([[[gap(2)], [gap(2)]], *blocks])
+    return _strip(tiles, width) if height == 3 else _bare(tiles, width)
+
+
+def _columns(tiles: list[Tile], width: int, spacing: int) -> list[tuple[Line, Line, int]]:
+    """Each tile's title, value and width. Extras, then long titles, are let in while there is room."""
+    sizes = [max(len(tile.titles[-1]), width_of(tile.value), 8) + spacing for tile in tiles]
+    extras = [(index, width_of(tile.value + tile.extra)) for index, tile in enumerate(tiles)]
+    titles = [(index, len(tile.titles[0])) for index, tile in enumerate(tiles)]
+    for index, wanted in (titles[0], *extras, *titles):
+        more = wanted + spacing - sizes[index]
+        sizes[index] += more if 0 < more <= width - sum(sizes) else 0
+    return [
+        (
+            _title(tile, size - spacing),
+            first_fitting([tile.value + tile.extra, tile.value], size - spacing),
+            size,
+        )
+        for tile, size in zip(tiles, shares(width, sizes), strict=True)
+    ]
+
+
+def _strip(tiles: list[Tile], width: int) -> list[Line]:
+    """One box, with the titles along its upper edge."""
+    top, values = [Span("╭─", "frame")], [gap()]
+    for title, value, size in _columns(tiles, width - 3, 3):
+        top += [gap(), *title, gap(), Span("─" * (size - width_of(title) - 2), "frame")]
+        values += fit(value, size)
+    return [[*top, Span("╮", "frame")], *box("", [[*values[:-1], Span(values[-1].text[:-2])]], width, 3)[1:]]
+
+
+def _bare(tiles: list[Tile], width: int) -> list[Line]:
+    blocks = [[fit(title, size), fit(value, size)] for title, value, size in _columns(tiles, width, 2)]
+    return [[gap(), *line[:-1]] for line in beside(blocks)]
 
 
 def _title(tile: Tile, width: int) -> Line:
@@ -40,11 +68,6 @@ def _title(tile: Tile, width: int) -> Line:
 
 def _boxed(tile: Tile, width: int) -> list[Line]:
     return box(_title(tile, width - 6)[0].text, [tile.value, tile.detail], width, 4)
-
-
-def _bare(tile: Tile, width: int) -> list[Line]:
-    value = first_fitting([tile.value + tile.extra, tile.value], width - 1)
-    return [fit(_title(tile, width - 1), width), fit(value, width)]
 
 
 def _muted(text: str) -> Line:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from tui_trainer.dashboard.actions import VIEWS, Action
+from tui_trainer.dashboard.actions import VIEWS, Action, actions_in
 from tui_trainer.dashboard.lines import (
     Line,
     Span,
@@ -18,6 +18,7 @@ from tui_trainer.dashboard.lines import (
     wrapped,
 )
 from tui_trainer.dashboard.session import Session
+from tui_trainer.dashboard.theme import overlay_role
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import duration
 
@@ -31,6 +32,7 @@ STATE_ROLES = {
     "failed": "bad",
     "lost": "bad",
 }
+_SHORT_TITLES = ("Main", "Charts", "Comp", "Model", "Sys", "Saves", "Conf", "Log")
 _DOT = Span(" · ", "frame")
 
 
@@ -44,7 +46,7 @@ def state_line(session: Session, width: int) -> Line:
     epoch, step, time = _epoch(status), _count("step", status.step, status.total_steps), _time(status)
     device = [Span(f"{status.device} {status.precision}", "muted")] if status.device and width >= 140 else []
     stages = [(device, epoch, step, time), (epoch, step, time), (epoch or step, time), (time,)]
-    right = first_fitting([joined(parts, _DOT) for parts in stages], room - 13 * bool(status.total_steps))
+    right = first_fitting([joined(parts, _DOT) for parts in stages], room - 11 * bool(status.total_steps))
     if status.total_steps and (bar := room - width_of(right) - 7) >= 4:
         share = status.step / status.total_steps
         left += [gap(2), *meter(share, bar, role), Span(f" {int(min(share, 1) * 100):3d}%", "bold")]
@@ -73,21 +75,19 @@ def _time(status: Status) -> Line:
 
 
 def tabs_line(current: str, width: int) -> Line:
-    def tabs(letters: int | None, padding: str) -> Line:
-        line = [] if padding else [gap()]
-        for number, name in enumerate(VIEWS, 1):
-            key, title = str(number), name.capitalize()
-            if name == current:
-                line.append(Span(f" {number} {title} ", "bold accent selected", key))
-            else:
-                ending = "" if VIEWS[number:][:1] == (current,) and not padding else " "
-                line += [
-                    Span(padding + key, "accent", key),
-                    Span(f" {title[:letters]}".rstrip() + ending, "muted", key),
-                ]
-        return line[1:] if current == VIEWS[0] and not padding else line
+    def tabs(titles: Sequence[str], ending: str) -> Line:
+        line = []
+        for number, (name, title) in enumerate(zip(VIEWS, titles, strict=True), 1):
+            roles = ("bold accent selected",) * 2 if name == current else ("accent", "muted")
+            line += [
+                Span(f" {number}", roles[0], str(number)),
+                Span(f" {title}{ending}", roles[1], str(number)),
+            ]
+        return line
 
-    return first_fitting([tabs(None, " "), tabs(None, ""), tabs(4, ""), tabs(3, ""), tabs(0, " ")], width)
+    full = [name.capitalize() for name in VIEWS]
+    shorter = [title.replace("Checkpoints", "Saves") for title in full]
+    return first_fitting([tabs(full, " "), tabs(shorter, " "), tabs(_SHORT_TITLES, "")], width)
 
 
 def banner_lines(session: Session, width: int, most: int) -> list[Line]:
@@ -110,12 +110,33 @@ def banner_lines(session: Session, width: int, most: int) -> list[Line]:
 def keys_line(actions: Sequence[Action], width: int, last: Sequence[Action] = ()) -> Line:
     """As many hints as fit, and in any case those in `last`."""
     ending = joined(_hints(last), gap(2))
-    line: Line = []
-    for hint in _hints(actions):
-        if width_of(line) + width_of(hint) + width_of(ending) + 4 > width:
-            break
-        line += [gap(2 if line else 1), *hint]
-    return spread(line, [*ending, gap()], width)
+    return spread([gap(), *_fitting(_hints(actions), width - width_of(ending) - 4)], [*ending, gap()], width)
+
+
+def footer_lines(session: Session, own: Sequence[Action], width: int, height: int) -> list[Line]:
+    """The run's keys, under those of the view. The answer to a key takes the upper row for a while."""
+    labels = {
+        "pause": "continue" if session.status.state == "paused" else "pause",
+        "detach": "detach" if session.trains_here else "",
+        "quit": "close" if session.link.attached else "quit",
+    }
+    usable = [action for action in actions_in("run") if session.steerable or not action.steers]
+    usable = [action._replace(label=labels.get(action.call, action.label)) for action in usable]
+    last = [*(action for action in usable if action.call == "quit"), *actions_in("screen")]
+    steering = [action for action in usable if action not in last]
+    notice = session.notices.line()
+    if height == 1:
+        return [notice_line(notice, width) if notice else keys_line([*own, *steering], width, last)]
+    lower, upper = keys_line(steering, width, last), _fitting(_hints(own), width - 2)
+    shown = {span.key for span in lower + upper}
+    rest = _hints([action for action in steering if action.key not in shown])
+    legend = [[Span(f"━ {other.label}", overlay_role(index))] for index, other in enumerate(session.overlays)]
+    extra = _fitting(legend or rest, width - width_of(upper) - 5)
+    return [notice_line(notice, width) if notice else spread([gap(), *upper], [*extra, gap()], width), lower]
+
+
+def _fitting(hints: list[Line], width: int) -> Line:
+    return first_fitting([joined(hints[:count], gap(2)) for count in range(len(hints), -1, -1)], width)
 
 
 def _hints(actions: Sequence[Action]) -> list[Line]:

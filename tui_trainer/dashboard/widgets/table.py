@@ -7,7 +7,7 @@ from typing import NamedTuple
 from textual import events
 from textual.message import Message
 
-from tui_trainer.dashboard.lines import Line, Span, box, fit, gap, joined, note, width_of
+from tui_trainer.dashboard.lines import Line, Span, box, fit, gap, joined, note, spread, width_of
 from tui_trainer.dashboard.widgets.panel import Panel
 
 _GAP = 2
@@ -29,18 +29,19 @@ class Rows:
     row: Callable[[int], Sequence[Line]]
     empty: str = ""
     caption: Line = field(default_factory=list)
+    airy: int = 0
 
 
-def tabulate(columns: Sequence[Column], rows: Sequence[Sequence[Line]], width: int) -> list[Line]:
-    """The header, if any column has a title, and the rows."""
+def tabulate(columns: Sequence[Column], rows: Sequence[Sequence[Line]], width: int, airy: int) -> list[Line]:
+    """The header, if any column has a title, and the rows. Columns part by up to `airy` more cells."""
     if any(column.title for column in columns):
         rows = [[[Span(column.title, column.role)] for column in columns], *rows]
     widths = {index: max((width_of(row[index]) for row in rows), default=0) for index in range(len(columns))}
     widths = _narrowed(columns, {index: size for index, size in widths.items() if size}, width)
+    spare = width - sum(widths.values()) - _GAP * (len(widths) - 1)
+    between = gap(_GAP + min(max(spare // len(columns), 0), airy))
     return [
-        joined(
-            (fit(row[index], size, right=columns[index].right) for index, size in widths.items()), gap(_GAP)
-        )
+        joined((fit(row[index], size, right=columns[index].right) for index, size in widths.items()), between)
         for row in rows
     ]
 
@@ -71,32 +72,41 @@ class Table(Panel):
         *,
         selects: bool = False,
         follows: bool = False,
+        framed: bool = True,
         id: str | None = None,
     ) -> None:
-        """`source` is given the width inside the frame. With `follows` the end stays in sight."""
+        """`source` is given the width inside the frame. With `follows` the end stays in sight.
+
+        Without a frame, as in a dialog, the title is the first row and the caption the last.
+        """
         super().__init__(id=id)
         self.cursor = self.top = 0
         self.following = follows
         self._source, self._selects, self._follows = source, selects, follows
+        self._framed = framed
         self._count, self._page, self._first_row = 0, 1, 1
 
     def draw(self, width: int, height: int) -> list[Line]:
-        rows = self._source(width - 4)
+        inner = width - 4 * self._framed
+        rows = self._source(inner)
         self._first_row = 1 + any(column.title for column in rows.columns)
         self._count, self._page = rows.count, max(height - 1 - self._first_row, 1)
         self._settle()
         shown = range(self.top, min(self.top + self._page, rows.count))
-        if not shown:
-            return box(
-                rows.title, note(rows.empty, width - 4, height - 2), width, height, caption=rows.caption
-            )
-        body = tabulate(rows.columns, [rows.row(index) for index in shown], width - 4)
-        if self._selects:
-            at = self._first_row - 1 + self.cursor - self.top
-            body[at] = [Span(span.text, f"{span.role} selected") for span in fit(body[at], width - 4)]
+        body = self._body(rows, shown, inner) if shown else note(rows.empty, inner, height - 2)
         place = f"{shown.start + 1:,}–{shown.stop:,} of {rows.count:,}"
         foot = [Span(place, "muted")] if len(shown) < rows.count else []
-        return box(rows.title, body, width, height, caption=rows.caption, foot=foot)
+        if self._framed:
+            return box(rows.title, body, width, height, caption=rows.caption, foot=foot)
+        filler: list[Line] = [[] for _ in range(height - 2 - len(body))]
+        return [[Span(rows.title, "bold")], *body, *filler, spread(rows.caption, foot, width)]
+
+    def _body(self, rows: Rows, shown: range, width: int) -> list[Line]:
+        body = tabulate(rows.columns, [rows.row(index) for index in shown], width, rows.airy)
+        if self._selects:
+            at = self._first_row - 1 + self.cursor - self.top
+            body[at] = [Span(span.text, f"{span.role} selected") for span in fit(body[at], width)]
+        return body
 
     def move(self, rows: int) -> None:
         if self._selects:

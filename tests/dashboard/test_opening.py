@@ -1,0 +1,138 @@
+import pytest
+
+from tests.dashboard.fakes import CONFIG, FakeHost, FakeRun, dashboard, piloted
+from tui_trainer.config import load_config
+
+YAML = "data: {train: Digits}\nmodel: MLP\nloss: CrossEntropyLoss\noptimizer: {lr: 0.001}\n"
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "unrelated.yaml").write_text("services: {}\n")
+    (tmp_path / "job.yaml").write_text(YAML)
+    return tmp_path / "job.yaml"
+
+
+@pytest.fixture
+def job(tmp_path, config):
+    return FakeRun(tmp_path / "runs/job/001", load_config([config]).flat).start().train(2)
+
+
+@pytest.fixture
+def host(tmp_path):
+    return FakeHost(FakeRun(tmp_path / ".elsewhere/next/007"))
+
+
+async def open_(user, text, *keys):
+    await user.press("o")
+    await user.sees("Open a config")
+    user.app.screen.query_one("Input").value = text
+    await user.press("enter", *keys)
+
+
+@piloted
+async def test_an_edited_config_shows_its_differences_and_applies_the_live_ones(job, config, host):
+    async with dashboard(job, host=host) as user:
+        await open_(user, "job.yaml")
+        await user.sees("job.yaml does not differ from this run")
+        config.write_text(YAML.replace("0.001", "1.0e-5") + "seed: 3\n")
+        await open_(user, "job.yaml")
+        await user.sees("job.yaml differs from this run")
+        rows = [row.strip("│ ").split() for row in user.text.split("\n")]
+        assert ["optimizer.lr", "0.001", "1e-05", "live"] in rows
+        assert ["seed", "0", "3", "new", "run"] in rows
+        await user.press("a")
+        await user.until(lambda: job.asked == ["set optimizer.lr=1e-05"])
+    assert host.launched == []
+
+
+@piloted
+async def test_a_new_run_starts_only_once_this_one_is_saved(job, config, host):
+    config.write_text(YAML + "seed: 3\n")
+    async with dashboard(job, host=host) as user:
+        await open_(user, "job.yaml")
+        await user.click("save, then new run")
+        await user.sees("saving this run first")
+        assert (job.asked, host.launched) == (["quit"], [])
+        job.turn("interrupted")
+        await user.sees("starting  digits")
+        assert host.launched == [config] and user.app.link.folder.path.name == "007"
+
+
+@piloted
+async def test_a_broken_config_leaves_the_run_alone(job, config, host):
+    config.write_text(YAML + "trian: {epochs: 3}\n")
+    async with dashboard(job, host=host) as user:
+        await open_(user, "job.yaml")
+        await user.sees("That cannot be opened")
+        assert "trian" in user.text
+    assert (job.asked, host.launched) == ([], [])
+
+
+@piloted
+async def test_a_checkpoint_of_the_live_run_is_a_rewind(run, host):
+    run.folder.best.symlink_to(run.folder.checkpoint(200).name)
+    async with dashboard(run, host=host) as user:
+        await open_(user, "best.pt")
+        await user.sees("Rewind to step 200?")
+        await user.press("y")
+        await user.until(lambda: run.asked == ["rewind 200"])
+
+
+@piloted
+async def test_a_typed_path_opens_and_an_attached_run_goes_on(run, host, tmp_path):
+    run.attached = True
+    (tmp_path / ".elsewhere/weights.pt").touch()
+    async with dashboard(run, host=host) as user:
+        await open_(user, ".elsewhere/wei")
+        await user.until(lambda: host.launched == [tmp_path / ".elsewhere/weights.pt"])
+    assert run.asked == []
+
+
+@piloted
+async def test_an_ended_run_continues_from_a_checkpoint(run, host):
+    async with dashboard(run.turn("interrupted"), host=host) as user:
+        await user.press("6")
+        await user.sees("continue from it")
+        await user.press("down", "enter", "y")
+        await user.until(lambda: host.launched == [run.folder.checkpoint(200)])
+
+
+@pytest.mark.parametrize(
+    ("keys", "target"),
+    [(["enter"], None), (["down", "enter"], "job.yaml"), (["end", "c"], "runs/job/001")],
+)
+@piloted
+async def test_the_start_screen_trains_and_continues(job, host, tmp_path, keys, target):
+    job.turn("interrupted")
+    async with dashboard(None, host=host) as user:
+        await user.sees("interrupted")
+        assert "unrelated.yaml" not in user.text
+        await user.press(*keys)
+        await user.sees("starting  digits")
+    assert host.launched == [target and tmp_path / target]
+
+
+@piloted
+async def test_the_start_screen_compares_marked_runs_and_escape_returns(run, tmp_path):
+    other = FakeRun(tmp_path / "runs/digits/002", CONFIG | {"seed": 1}).start().train(1).turn("finished")
+    run.turn("interrupted")
+    async with dashboard(None) as user:
+        await user.sees("runs/digits/002")
+        await user.press("down", "space", "down", "space", "enter")
+        await user.sees("━ digits/002")
+        assert user.app.link.folder == run.folder
+        assert user.app.session.overlays[0].folder == other.folder
+        await user.press("escape")
+        await user.sees("Train, continue or compare")
+        await user.press("escape", "q")
+    assert (user.app.link, user.app.return_value) == (None, "quit")
+
+
+@piloted
+async def test_a_refused_launch_stays_on_the_start_screen(config):
+    async with dashboard(None, host=FakeHost(refusal="job.yaml:2: model: [nope] is unknown")) as user:
+        await open_(user, "job.yaml")
+        await user.sees("job.yaml:2: model: [nope] is unknown")
+        await user.press("escape")
+        await user.sees("nothing was opened")
