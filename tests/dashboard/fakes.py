@@ -259,8 +259,12 @@ class User:
     async def press(self, *keys):
         await self.pilot.press(*keys)
 
+    def burst(self, *keys):
+        for key in keys:
+            self.app.simulate_key(key)
+
     async def until(self, condition, what="the condition"):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 10
         while not condition():
             assert time.monotonic() < deadline, f"waited in vain for {what}:\n{self.text}"
             if self.app.is_running and hasattr(screen := self.app.screen_stack[-1], "action_answer_key"):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.dashboard.fakes import CONFIG, FakeHost, FakeRun, dashboard, piloted
@@ -38,9 +40,8 @@ async def test_an_edited_config_shows_its_differences_and_applies_the_live_ones(
         config.write_text(YAML.replace("0.001", "1.0e-5") + "seed: 3\n")
         await open_(user, "job.yaml")
         await user.sees("job.yaml differs from this run")
-        rows = [row.strip("│ ").split() for row in user.text.split("\n")]
-        assert ["optimizer.lr", "0.001", "1e-05", "live"] in rows
-        assert ["seed", "0", "3", "new", "run"] in rows
+        assert re.search(r"optimizer.lr +0.001 +1e-05 +live", user.text)
+        assert re.search(r"seed +0 +3 +new run", user.text)
         await user.press("a")
         await user.until(lambda: job.asked == ["set optimizer.lr=1e-05"])
     assert host.launched == []

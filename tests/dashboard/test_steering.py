@@ -49,9 +49,20 @@ async def test_x_stops_only_after_y(run):
 async def test_capital_l_sets_a_rate_or_undoes_and_refuses_nonsense(run):
     async with dashboard(run) as user:
         await user.press("L", "0", "enter")
-        await user.sees("must be finite and above 0")
+        await user.sees("must be finite")
         await user.press("backspace", *"2x", "enter", "L", *"undo", "enter")
         await user.until(lambda: run.asked == ["lr 2x", "lr undo"])
+
+
+@piloted
+async def test_keys_that_arrive_in_one_burst_keep_their_order(run):
+    async with dashboard(run) as user:
+        user.burst("s", "L", *"2x", "enter")
+        await user.until(lambda: run.asked == ["save", "lr 2x"])
+        user.burst("8", "slash", *"lps")
+        await user.sees("0 lines with lps")
+        user.burst("escape", "x", "y")
+        await user.until(lambda: run.asked == ["save", "lr 2x", "stop"])
 
 
 @piloted
@@ -158,7 +169,8 @@ async def test_the_footer_dialogs_and_palette_take_the_mouse(run):
         await user.click("x stop")
         await user.click("y  stop")
         await user.until(lambda: len(run.asked) == 2)
-        await user.press("ctrl+p", *"eval")
+        await user.press("ctrl+p", *"now")
+        await user.no_longer_sees("Save a checkpoint")
         await user.click("Evaluate now")
         await user.until(lambda: run.asked == ["lr 0.5x", "stop", "eval"])
 

@@ -108,7 +108,5 @@ def actions_in(*scopes: str) -> list[Action]:
 
 
 def bindings(*scopes: str) -> list[BindingType]:
-    return [
-        Binding(action.keys, action.call, action.help, show=False, priority=action.scope == "app")
-        for action in actions_in(*scopes)
-    ]
+    """With priority, a key's action ends before the next key is read: a slow link delivers them in bursts."""
+    return [Binding(action.keys, action.call, show=False, priority=True) for action in actions_in(*scopes)]

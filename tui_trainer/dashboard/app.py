@@ -98,18 +98,18 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
         if self._came_from_start:
             self.call_later(self.show, None)
 
-    def action_open(self, path: str | None = None) -> None:
+    async def action_open(self, path: str | None = None) -> None:
         if path is None:
-            self.opener.pick()
+            await self.opener.pick()
         else:
             self.opener.open(Path(path))
 
-    def action_help(self) -> None:
-        self.push_screen(Help(sections_of(self.screen)))
+    async def action_help(self) -> None:
+        await self.push_screen(Help(sections_of(self.screen)))
 
-    def action_palette(self) -> None:
+    async def action_palette(self) -> None:
         if sections := sections_of(self.screen):
-            self.push_screen(
+            await self.push_screen(
                 palette(sections), lambda action: self.simulate_key(action.key) if action else None
             )
 

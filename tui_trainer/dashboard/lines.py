@@ -113,7 +113,7 @@ def shares(total: int, weights: Sequence[float]) -> list[int]:
 
 def edge(corners: str, left: Line, right: Line, width: int, role: str = "frame") -> Line:
     """The top or bottom of a box, with a caption near either end."""
-    left = [gap(), *crop(left, width - 6), gap()] if left else []
+    left = [gap(), *crop(left, width - 6), gap()] if left and width > 6 else []
     right = [gap(), *right, gap()] if right and width_of(left) + width_of(right) + 6 <= width else []
     rule = "─" * (width - 4 - width_of(left) - width_of(right))
     return [Span(corners[0] + "─", role), *left, Span(rule, role), *right, Span("─" + corners[1], role)]

@@ -28,7 +28,7 @@ class Opener:
         self._app = app
         self._busy = False
 
-    def pick(self) -> None:
+    async def pick(self) -> None:
         own = [self._app.session.folder] if self._app.session else []
         picker = Picker(
             "Open a config or a checkpoint",
@@ -37,7 +37,7 @@ class Opener:
             hint="type to filter, or type a path",
             typed=lambda text: [_item(path) for path in catalog.completions(text)] if text else [],
         )
-        self._app.push_screen(picker, lambda path: self.open(path) if path else None)
+        await self._app.push_screen(picker, lambda path: self.open(path) if path else None)
 
     def open(self, path: Path | None) -> None:
         """None is the demo."""
@@ -52,7 +52,7 @@ class Opener:
             await job()
         except (Refusal, OSError) as error:
             self._app.say("nothing was opened", refusal=True)
-            self._app.push_screen(Question("That cannot be opened", str(error), {}))
+            await self._app.push_screen(Question("That cannot be opened", str(error), {}))
         finally:
             self._busy = self.launching = False
 

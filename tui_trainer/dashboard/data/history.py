@@ -130,8 +130,6 @@ class History:
             self.abandoned.append({name: _after(self.buckets(name), shared_until) for name in self.series})
         # A bucket that spans the cut holds values of both lines, so its steps are read again.
         everything = [self.seconds, *self.series.values()]
-        for series in everything:
-            series.fold()
         stride = max(series.stride for series in everything)
         boundary = shared_until // stride * stride
         for series in everything:

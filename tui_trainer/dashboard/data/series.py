@@ -40,7 +40,7 @@ class Series:
     """Steps come in rising order. Buckets are `stride` steps wide, and double when there are too many."""
 
     def __init__(self) -> None:
-        self.stride = 1
+        self._stride = 1
         self._buckets = NO_BUCKETS
         self._steps, self._values = array("d"), array("d")  # cheap to add to, and folded in when needed
 
@@ -61,16 +61,21 @@ class Series:
         self._steps, self._values = array("d"), array("d")
         buckets = np.concatenate((self._buckets, self._at_stride(fresh)), axis=1)
         while (buckets := self._at_stride(buckets)).shape[1] > CAPACITY:
-            self.stride *= 2
+            self._stride *= 2
         self._buckets = buckets
 
     def _at_stride(self, buckets: Floats) -> Floats:
-        return merged(buckets, np.floor(buckets[FIRST] / self.stride))
+        return merged(buckets, np.floor(buckets[FIRST] / self._stride))
 
     @property
     def buckets(self) -> Floats:
         self.fold()
         return self._buckets
+
+    @property
+    def stride(self) -> int:
+        self.fold()
+        return self._stride
 
     def drop_from(self, step: int) -> None:
         self._buckets = self.buckets[:, self.buckets[FIRST] < step]

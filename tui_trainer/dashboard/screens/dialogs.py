@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import BindingType
+from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.screen import ModalScreen
 from textual.widgets import Input
@@ -36,7 +36,11 @@ def text_field(value: str = "", placeholder: str = "") -> Input:
 class Dialog(ModalScreen[T | None]):
     """Escape, or a click beside it, closes it without an answer."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [("escape", "cancel", "Go back")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "cancel", priority=True)]
+
+    def on_mount(self) -> None:
+        for field in self.query(Input):
+            self.set_focus(field)  # now, for what has been typed ahead
 
     def action_cancel(self) -> None:
         self.close(None)

@@ -49,11 +49,15 @@ class RunScreen(SteeringScreen):
         self.set_interval(_TICK_SECONDS, self.action_update)
         self.call_after_refresh(self._start)
 
-    async def _start(self) -> None:
+    def _start(self) -> None:
         from tui_trainer.dashboard.chart import plot
 
         self.run_worker(plot.load, thread=True)
-        await self.action_view(self.view_name)
+        self.app.call_later(self._first_view)  # in line with the keys, which may have chosen one already
+
+    async def _first_view(self) -> None:
+        if self.view is None and self.is_attached:
+            await self.action_view(self.view_name)
 
     def on_worker_state_changed(self) -> None:
         self.action_update()
@@ -135,8 +139,9 @@ class RunScreen(SteeringScreen):
         await self._views["charts"].run_action(f"show({name!r})")
 
     async def action_back(self) -> None:
+        self.set_focus(self.view)
         await self.query(Input).remove()
-        if self.view is None or self.view.back():
+        if self.view is not None and self.view.back():
             return
         if self.view_name != VIEWS[0]:
             await self.action_view(VIEWS[0])

@@ -132,8 +132,8 @@ class StartScreen(ListKeys, Screen[None]):
             self._marked = rest if entry.folder in self._marked else [*rest, entry.folder]
             self.action_answer_key()
 
-    def action_open(self) -> None:
-        self._opener.pick()
+    async def action_open(self) -> None:
+        await self._opener.pick()
 
 
 def _refreshed(entry: Entry) -> Entry:

@@ -34,9 +34,9 @@ class SteeringScreen(Screen[None]):
             self.refuse(refusal)
         return refusal is None
 
-    def confirm(self, question: Question, *words: str) -> None:
+    async def confirm(self, question: Question, *words: str) -> None:
         if self.may_steer():
-            self.app.push_screen(question, lambda key: self.send(*words) if key else None)
+            await self.app.push_screen(question, lambda key: self.send(*words) if key else None)
 
     def action_send(self, command: str) -> None:
         self.send(*command.split())
@@ -50,18 +50,18 @@ class SteeringScreen(Screen[None]):
             paused = {"pause": True, "continue": False}.get(command.action, paused)
         self.send("continue" if paused else "pause")
 
-    def action_stop(self) -> None:
+    async def action_stop(self) -> None:
         text = "It evaluates, writes the final weights and counts as finished."
-        self.confirm(Question("Stop the run early?", text, {"y": "stop"}), "stop")
+        await self.confirm(Question("Stop the run early?", text, {"y": "stop"}), "stop")
 
-    def action_set_rate(self) -> None:
+    async def action_set_rate(self) -> None:
         if self.may_steer():
             title = f"Set the learning rate, now {rate(self.session.status.lr)}"
             text = "A rate such as 1e-4, a factor such as 2x, or undo for the last change."
             prompt = Prompt(title, text, lambda typed: parse_command(["lr", typed], "key"))
-            self.app.push_screen(prompt, lambda typed: self.send("lr", typed) if typed else None)
+            await self.app.push_screen(prompt, lambda typed: self.send("lr", typed) if typed else None)
 
-    def action_rewind(self) -> None:
+    async def action_rewind(self) -> None:
         if not self.may_steer():
             return
         status = self.session.status
@@ -84,14 +84,16 @@ class SteeringScreen(Screen[None]):
             Column(),
         ]
         picker = Picker("Rewind to a checkpoint", columns, lambda: items)
-        self.app.push_screen(picker, lambda step: None if step is None else self.send("rewind", str(step)))
+        await self.app.push_screen(
+            picker, lambda step: None if step is None else self.send("rewind", str(step))
+        )
 
-    def action_rewind_to(self, step: int) -> None:
+    async def action_rewind_to(self, step: int) -> None:
         undone = plural(max(self.session.status.step - step, 0), "step")
         text = f"That undoes {undone}. Their curve stays visible, dimmed."
-        self.confirm(Question(f"Rewind to step {step:,}?", text, {"y": "rewind"}), "rewind", str(step))
+        await self.confirm(Question(f"Rewind to step {step:,}?", text, {"y": "rewind"}), "rewind", str(step))
 
-    def action_compare(self) -> None:
+    async def action_compare(self) -> None:
         session = self.session
         overlaid = [overlay.folder for overlay in session.overlays]
 
@@ -107,7 +109,7 @@ class SteeringScreen(Screen[None]):
                 session.toggle_overlay(folder)
                 await self.run_action("view('compare')")
 
-        self.app.push_screen(Picker("Overlay a run", [Column(), *catalog.RUN_COLUMNS], find), chosen)
+        await self.app.push_screen(Picker("Overlay a run", [Column(), *catalog.RUN_COLUMNS], find), chosen)
 
     async def action_open(self) -> None:
         await self.app.run_action("open")
@@ -122,6 +124,6 @@ class SteeringScreen(Screen[None]):
 
         if self.session.trains_here and self.session.status.state != "starting":
             text = "The run is saved at this step, and the same command continues it."
-            self.app.push_screen(Question("Save and quit?", text, {"y": "quit"}), confirmed)
+            await self.app.push_screen(Question("Save and quit?", text, {"y": "quit"}), confirmed)
         else:
             await confirmed("y")

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from textual import events
 from textual.app import ComposeResult
 from textual.containers import Container
 
@@ -160,12 +159,12 @@ class ChartsView(ChartView):
     def action_whole(self) -> None:
         self.closeup.reset()
 
-    def on_click(self, event: events.Click) -> None:
-        if event.widget in self._cells and (index := self._first + self._cells.index(event.widget)) < len(
-            self._names
-        ):
-            self.enlarged = index == self._index
-            self._select(index - self._index)
+    def on_chart_panel_clicked(self, message: ChartPanel.Clicked) -> None:
+        """The first click selects, and the second enlarges."""
+        if message.panel in self._cells and message.panel.drawing.lines:
+            offset = self._first + self._cells.index(message.panel) - self._index
+            self.enlarged = offset == 0
+            self._select(offset)
 
     def on_mouse_scroll_up(self) -> None:
         self.action_move(-1)

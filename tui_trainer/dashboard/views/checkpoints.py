@@ -82,6 +82,6 @@ class CheckpointsView(ListKeys, View):
                 await self.app.run_action(f"open({str(self.session.folder.checkpoint(info.step))!r})")
 
         text = "Training starts again from there. Later steps stay visible, dimmed."
-        self.app.push_screen(
+        await self.app.push_screen(
             Question(f"Continue from step {info.step:,}?", text, {"y": "continue"}), confirmed
         )

@@ -60,7 +60,7 @@ class ConfigView(ListKeys, View):
                     self.changed()
 
             text = "The run takes it between two steps, or says why it cannot."
-            self.app.push_screen(Prompt(f"Set {key}", text, _require_text, as_yaml(value)), typed)
+            await self.app.push_screen(Prompt(f"Set {key}", text, _require_text, as_yaml(value)), typed)
 
 
 def _require_text(text: str) -> None:

@@ -1,6 +1,5 @@
 """The first view: numbers, three charts, the epoch table and recent events."""
 
-from textual import events
 from textual.app import ComposeResult
 from textual.containers import Container
 
@@ -55,11 +54,10 @@ class OverviewView(ListKeys, ChartView):
             chart.empty = self.session.status.activity or "starting"
         return chart
 
-    async def on_click(self, event: events.Click) -> None:
-        if isinstance(event.widget, ChartPanel):
-            metric = self._main() if event.widget.id == "main" else str(event.widget.id)
-            for name in self._names(metric)[:1]:
-                await self.screen.run_action(f"enlarge({name!r})")
+    async def on_chart_panel_clicked(self, message: ChartPanel.Clicked) -> None:
+        metric = self._main() if message.panel.id == "main" else str(message.panel.id)
+        for name in self._names(metric)[:1]:
+            await self.screen.run_action(f"enlarge({name!r})")
 
     def _epochs(self, width: int) -> Rows:
         facts, status = self.session.history.facts, self.session.status

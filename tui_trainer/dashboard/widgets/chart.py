@@ -1,6 +1,10 @@
 """A panel that holds one chart, and redraws it only when its numbers or its look have changed."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from textual import events
+from textual.message import Message
 
 from tui_trainer.dashboard.chart import plot
 from tui_trainer.dashboard.chart.draw import Chart, Drawing, Ink, draw_chart
@@ -9,6 +13,10 @@ from tui_trainer.dashboard.widgets.panel import Panel
 
 
 class ChartPanel(Panel):
+    @dataclass
+    class Clicked(Message):
+        panel: "ChartPanel"
+
     def __init__(self, source: Callable[[], Chart | None], *, id: str | None = None) -> None:
         super().__init__(id=id)
         self.drawing = Drawing([])
@@ -25,6 +33,9 @@ class ChartPanel(Panel):
         else:
             self.drawing = Drawing(box(chart.title, [], width, height))
         return self.drawing.lines
+
+    def on_click(self, event: events.Click) -> None:
+        self.post_message(self.Clicked(self))
 
     def _ink(self) -> Ink:
         return "ascii" if self.app.has_class("-ascii") else "plain" if self.app.no_color else "colour"
