@@ -132,6 +132,7 @@ class Steered(Event):
     rolled_back_to: int | None
     epoch: int  # epochs completed
     settled: bool  # False while the evaluation of this step was still to come
+    rolled_back_from: int | None = None
 
 
 class Answered(Event):

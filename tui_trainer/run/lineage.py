@@ -7,7 +7,6 @@ from pathlib import Path
 from tui_trainer.run.events import Event, Segment
 from tui_trainer.run.journal import JournalReader, read_events
 
-
 Point = tuple[int | None, float]  # a segment, and the last of its events that counts
 
 

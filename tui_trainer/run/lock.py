@@ -9,7 +9,7 @@ _held: set["FileLock"] = set()
 
 
 class FileLock:
-    """An exclusive `flock`. It ends with the process, however that ends."""
+    """An exclusive `flock` on a file or a directory. It ends with the process, however that ends."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -18,7 +18,9 @@ class FileLock:
 
     def acquire(self, patience: float) -> bool:
         """False if another process still holds it after `patience` seconds."""
-        self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor = os.open(
+            self.path, os.O_RDONLY if self.path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666
+        )
         _held.add(self)
         deadline = time.monotonic() + patience
         while True:

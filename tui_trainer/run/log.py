@@ -4,6 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
+from tui_trainer.errors import Refusal
 from tui_trainer.run import events, text
 from tui_trainer.run.events import Event, Level
 from tui_trainer.run.journal import AppendOnlyFile
@@ -54,6 +55,8 @@ def describe(event: Event) -> tuple[Level, str] | None:
             return "warning", f"step {event.step}: the loss spiked to {loss}, from about {typical}"
         case events.Diagnosed():
             return "warning", event.text
+        case events.StateChanged(exit_code=Refusal.exit_code):
+            return "error", event.reason
         case events.StateChanged() if event.exit_code is not None:
             level: Level = "error" if event.state in ("failed", "diverged") else "info"
             return level, f"{event.state} at step {event.step}: {event.reason}"

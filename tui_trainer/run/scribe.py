@@ -1,4 +1,4 @@
-"""The thread between a live run and its folder: it writes the journal and the status, and fetches commands."""
+"""The thread between a live run and its folder: it writes the journal and status, and fetches commands."""
 
 import contextlib
 import threading

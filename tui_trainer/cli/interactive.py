@@ -1,0 +1,176 @@
+"""Runs the dashboard in a real terminal. Whatever becomes of either, a run in this process goes on."""
+
+import contextlib
+import locale
+import shlex
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tui_trainer.cli.background import Tether
+from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.terminal import Terminal
+from tui_trainer.cli.training import report_launch, report_settled
+from tui_trainer.dashboard.app import Dashboard
+from tui_trainer.errors import Refusal
+from tui_trainer.launch.capture import Capture, point_at_nothing
+from tui_trainer.launch.choosing import choose
+from tui_trainer.launch.headless import connect, gave_up, see_through
+from tui_trainer.launch.launch import Launch
+from tui_trainer.launch.request import DEMO, Claim, Request, Settled
+from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.summary import summary
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.link import FolderLink, Link
+from tui_trainer.run.outcome import left_by
+
+_ROUND_SECONDS = 0.1
+
+
+class LocalHost:
+    """Launches runs in this process, for the dashboard."""
+
+    def __init__(self, capture: Capture, signals: Signals, tether: Tether | None) -> None:
+        self.current: Launch | None = None
+        self.signals, self.tether = signals, tether
+        self._capture = capture
+
+    def launch(self, target: Path | None, *, fresh: bool = False) -> Link:
+        if self.current is not None:
+            self.current.wait()
+        if target is None:
+            request = Request([DEMO], fresh=True)
+        elif target.is_dir() or target.suffix == ".pt":
+            request = Request(resume=target)
+        else:
+            request = Request([target], fresh=fresh)
+        chosen = choose(request)
+        return FolderLink(chosen.folder) if isinstance(chosen, Settled) else self.start(chosen)
+
+    def start(self, claim: Claim) -> Launch:
+        self.current = Launch(claim)
+        connect(self.current, self._capture, self.signals)
+        return self.current
+
+    def detach_refusal(self) -> str | None:
+        return (
+            None if self.tether else "a run that fit() started lives in its program, and cannot be detached"
+        )
+
+
+class _WatchedDashboard(Dashboard):
+    CSS_PATH = str(Path(sys.modules[Dashboard.__module__].__file__ or "").with_name("dashboard.tcss"))
+
+    def __init__(self, host: LocalHost, terminal: Terminal, *arguments: Any, **options: Any) -> None:
+        super().__init__(host, *arguments, driver_class=terminal.driver_class(), **options)
+        self._local, self._terminal = host, terminal
+
+    def on_mount(self) -> None:  # Textual calls the base class's too
+        self.set_interval(_ROUND_SECONDS, self._look_around)
+
+    def _look_around(self) -> None:
+        signals = self._local.signals
+        self._terminal.gone |= signals.hung_up
+        if self._terminal.gone or signals.leave is not None:
+            self.exit()
+        elif self._terminal.needs_repaint():
+            self.screen.refresh()
+
+
+def train_with_dashboard(request: Request | None, *, ascii_only: bool) -> int:
+    """None opens the start screen."""
+    tether = Tether()
+    with Signals(restore=False) as signals:
+        chosen = None if request is None else choose(request)
+        if isinstance(chosen, Settled):
+            return report_settled(chosen)
+        return _exit_code(run_dashboard(chosen, signals, tether, ascii_only=ascii_only), signals)
+
+
+def attach_command(runs: Sequence[Path], *, read_only: bool, ascii_only: bool) -> int:
+    first, *others = map(RunFolder.existing, runs)
+    link = FolderLink(first, read_only=read_only)
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise Refusal("attach needs a terminal; `tui-trainer status` works without one")
+    tether = Tether()  # `o` may start a run here
+    with Signals(restore=False) as signals:
+        launch = run_dashboard(link, signals, tether, others, ascii_only=ascii_only)
+        if launch is None:
+            show(summary(link.folder, link.status()))
+        return _exit_code(launch, signals)
+
+
+def run_dashboard(
+    subject: Claim | Link | None,
+    signals: Signals,
+    tether: Tether | None,
+    others: Sequence[RunFolder] = (),
+    *,
+    ascii_only: bool = False,
+) -> Launch | None:
+    """Returns the last run that trained in this process, once it is over."""
+    terminal, capture = Terminal(), Capture()
+    host = LocalHost(capture, signals, tether)
+    ascii_only |= "utf" not in locale.getpreferredencoding(False).lower()
+    with capture, _no_debugger():
+        link = host.start(subject) if isinstance(subject, Claim) else subject
+        choice, crash = _show(_WatchedDashboard(host, terminal, link, others, ascii_only=ascii_only))
+        launch = host.current
+        if not terminal.close():
+            point_at_nothing(capture.out, capture.err)
+        if launch is not None and launch.ending is None:
+            _go_on_without(launch, host, capture, choice, crash)
+            see_through(launch, signals)
+        elif crash is not None:
+            capture.tell(crash)
+    capture.release()
+    if launch is not None:
+        launch.wait()
+    return launch
+
+
+def _show(app: Dashboard) -> tuple[str | None, str | None]:
+    """How the user left it, and its traceback if it raised."""
+    try:
+        choice, error = app.run(), app._exception
+    except Exception as raised:
+        choice, error = None, raised
+    return choice, None if error is None else "".join(traceback.format_exception(error)).rstrip()
+
+
+def _go_on_without(
+    launch: Launch, host: LocalHost, capture: Capture, choice: str | None, crash: str | None
+) -> None:
+    attach = f"tui-trainer attach {shlex.quote(str(launch.folder))}"
+    if crash is not None:
+        launch.say(f"the dashboard failed, and training goes on without it:\n{crash}")
+        capture.tell(
+            f"{crash}\nThe dashboard failed. Training goes on: Ctrl+C saves and quits, and {attach} shows it."
+        )
+    elif choice == "detach" and host.tether is not None:
+        capture.tell(f"{launch.folder} goes on training. Watch it with: {attach}")
+        point_at_nothing(capture.out, capture.err)
+        host.tether.cut()
+    elif choice == "quit":  # while it was starting, or stuck in a step
+        launch.abandon(gave_up("key", launch))
+    elif host.signals.leave is None:
+        launch.say("the terminal has gone, and training goes on without it")
+
+
+def _exit_code(launch: Launch | None, signals: Signals) -> int:
+    if launch is not None:
+        return report_launch(launch, cause_was_shown=False)
+    return 0 if signals.leave is None else left_by(signals.leave).exit_code
+
+
+@contextlib.contextmanager
+def _no_debugger() -> Iterator[None]:
+    """The dashboard has the keyboard."""
+    previous = sys.breakpointhook
+    sys.breakpointhook = lambda *_, **__: complain("breakpoint() was passed over: it works with --headless")
+    try:
+        yield
+    finally:
+        sys.breakpointhook = previous

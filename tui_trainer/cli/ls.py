@@ -1,0 +1,65 @@
+"""`ls`: a table of runs."""
+
+from pathlib import Path
+
+from rich.cells import cell_len, set_cell_size
+
+from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.status import print_json, status_object
+from tui_trainer.errors import Refusal
+from tui_trainer.run import text
+from tui_trainer.run.folder import Identity, RunFolder, find_runs
+from tui_trainer.run.listing import differing_keys
+from tui_trainer.run.status import Status, read_snapshot
+from tui_trainer.run.watch import read_statuses
+
+_KEYS_SHOWN = 8
+
+
+def ls_command(directory: Path | None, *, as_json: bool) -> int:
+    if directory is not None and not directory.expanduser().is_dir():
+        raise Refusal(f"{directory} is not a folder")
+    identities: dict[RunFolder, Identity] = {}
+    for folder in find_runs((directory or Path("runs")).expanduser()):
+        try:
+            read_snapshot(folder)
+            identities[folder] = folder.read_identity()
+        except Refusal as refusal:
+            complain(f"warning: {refusal}")
+    runs = list(zip(identities, read_statuses(list(identities)), strict=True))
+    differences = {
+        folder: _differences(identity, list(identities.values())) for folder, identity in identities.items()
+    }
+    if as_json:
+        print_json(
+            [status_object(folder, status) | {"differs": differences[folder]} for folder, status in runs]
+        )
+    elif runs:
+        header = ["RUN", "STATE", "STEP", "EPOCH", "BEST", "TIME", "DIFFERS IN"]
+        show(_table([header, *(_row(folder, status, differences[folder]) for folder, status in runs)]))
+    else:
+        show(f"no runs in {directory or 'runs'}")
+    return 0
+
+
+def _differences(identity: Identity, everyone: list[Identity]) -> dict[str, object]:
+    """Against the runs of the same name. One that is alone under its name is compared with all."""
+    namesakes = [other for other in everyone if other.name == identity.name]
+    keys = differing_keys([other.config for other in (namesakes if len(namesakes) > 1 else everyone)])
+    return {key: identity.config[key] for key in keys if key in identity.config and key != "name"}
+
+
+def _row(folder: RunFolder, status: Status, differences: dict[str, object]) -> list[str]:
+    best = "-" if status.best is None else f"{status.best.name} {text.number(status.best.value)}"
+    pairs = [f"{key}={'null' if value is None else value}" for key, value in differences.items()]
+    more = [f"(+{len(pairs) - _KEYS_SHOWN})"] * (len(pairs) > _KEYS_SHOWN)
+    cells = [folder, status.state, status.step, status.epoch, best, text.duration(status.seconds)]
+    return [
+        " ".join(text.printable(str(cell)).split("\n"))
+        for cell in (*cells, " ".join(pairs[:_KEYS_SHOWN] + more))
+    ]
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)

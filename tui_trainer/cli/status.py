@@ -1,0 +1,68 @@
+"""`status`: where one run stands."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tui_trainer.cli.output import show
+from tui_trainer.run import strict_json, text
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.status import Status
+from tui_trainer.run.watch import read_status
+
+_INTERNAL = ("answers", "heartbeat", "locked")
+
+
+def status_command(run: Path, *, as_json: bool) -> int:
+    folder = RunFolder.existing(run)
+    folder.read_identity()  # refuses a newer format
+    status = read_status(folder)
+    if as_json:
+        print_json(status_object(folder, status))
+    else:
+        rows = [(label, value) for label, value in _rows(folder, status) if value]
+        width = max(len(label) for label, _ in rows)
+        show("\n".join(f"{label:<{width}}  {value}" for label, value in rows))
+    return 0
+
+
+def status_object(folder: RunFolder, status: Status) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(status)
+    return {"run": str(folder)} | {key: value for key, value in fields.items() if key not in _INTERNAL}
+
+
+def print_json(value: object) -> None:
+    """With all but ASCII escaped, so that no locale or terminal can alter the text."""
+
+    show(json.dumps(json.loads(strict_json.encode(value)), indent=2))
+
+
+def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
+    def of(done: int, total: int | None) -> str:
+        return f"{done}" if total is None else f"{done} of {total}"
+
+    best, skips, detail = status.best, status.skips, status.reason or status.activity
+    causes = {"loss": skips.loss, "gradient": skips.gradient, "norm": skips.norm, "overflow": skips.overflow}
+    skipped = ", ".join(f"{count} {cause}" for cause, count in causes.items() if count)
+    speed = status.samples_per_second
+    return [
+        ("run", str(folder)),
+        ("state", f"{status.state}: {detail}" if detail else status.state),
+        *(("warning", words) for words in status.alerts.values()),
+        ("process", f"{status.pid} on {status.host}" if status.live else None),
+        ("step", of(status.step, status.total_steps)),
+        ("epoch", of(status.epoch, status.total_epochs)),
+        ("time", text.duration(status.seconds)),
+        ("time left", None if status.seconds_left is None else text.duration(status.seconds_left)),
+        ("speed", None if speed is None else f"{speed:,.0f} samples/s"),
+        ("lr", text.rate(status.lr)),
+        *((name, text.number(value)) for name, value in status.metrics.items() if name != "lr"),
+        ("best", best and f"{best.name} {text.number(best.value)} at step {best.step}"),
+        ("skipped steps", f"{status.skipped_steps} ({skipped})" if skipped else "0"),
+        ("diagnosis", status.diagnosis and status.diagnosis.text),
+        ("rollbacks", str(status.rollbacks or "")),
+        ("set live", " ".join(f"{key}={value}" for key, value in status.settings.items())),
+        ("checkpoint", None if status.checkpoint_step is None else f"step {status.checkpoint_step}"),
+    ]

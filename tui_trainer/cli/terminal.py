@@ -1,0 +1,99 @@
+"""Textual on a terminal that may stall, vanish or send garbage, while descriptors 0 to 2 lead elsewhere."""
+
+import codecs
+import os
+import select
+import signal
+import sys
+from typing import Any
+
+from textual._xterm_parser import XTermParser
+from textual.app import App
+from textual.drivers.linux_driver import LinuxDriver
+
+from tui_trainer.launch.capture import keep_copy, point_at_nothing
+from tui_trainer.sinks.outlet import Outlet
+
+_BACKLOG_BYTES = 1 << 17
+_LONGEST_MODE_SWITCH = 32  # characters; anything longer is drawing, which a repaint replaces
+_STALLED_SECONDS = 2.0
+_DRIVER_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
+
+
+class Terminal:
+    """Stands in for the file that Textual draws on. Writing never waits: on a stalled link frames are dropped."""
+
+    def __init__(self) -> None:
+        self.keys, self.screen = keep_copy(0), keep_copy(1)
+        point_at_nothing(0)  # the user's code must not take the dashboard's keys
+        self.gone = False
+        self._outlet = Outlet()
+        self._dropped = False
+
+    def write(self, text: str) -> None:
+        if len(text) > _LONGEST_MODE_SWITCH and (self._dropped or self._outlet.backlog > _BACKLOG_BYTES):
+            self._dropped = True
+        else:
+            self._outlet.write(self.screen, text.encode(errors="replace"))
+
+    def flush(self) -> None:
+        pass
+
+    def needs_repaint(self) -> bool:
+        """True once, when a stalled link has caught up."""
+        caught_up = self._dropped and not self._outlet.backlog
+        self._dropped &= not caught_up
+        return caught_up
+
+    def close(self) -> bool:
+        """False if the terminal is gone or stalled, so that printing to it is useless or would hang."""
+        for number in _DRIVER_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        self._outlet.close(_STALLED_SECONDS)
+        usable = not self.gone and not self._outlet.backlog
+        point_at_nothing(self.keys, self.screen)
+        return usable
+
+    def driver_class(self) -> type[LinuxDriver]:
+        return type("Driver", (_Driver,), {"terminal": self})
+
+
+class _Driver(LinuxDriver):
+    terminal: Terminal
+
+    def __init__(self, app: App[Any], **options: Any) -> None:
+        super().__init__(app, **options)
+        self._file = self.terminal  # type: ignore[assignment]
+        self.fileno, self.input_tty = self.terminal.keys, True
+        # Textual would swap in streams that have no descriptor, which breaks child processes.
+        app._capture_stdout, app._capture_stderr = sys.stdout, sys.stderr  # type: ignore[assignment]
+
+    def _get_terminal_size(self) -> tuple[int, int]:
+        try:
+            columns, rows = os.get_terminal_size(self.terminal.screen)
+        except OSError:
+            columns = rows = 0
+        return columns or 80, rows or 24
+
+    def _sigcont_application(self, *_: object) -> None:
+        """A hang-up sends SIGCONT too, and must not start the screen a second time."""
+        if self._must_signal_resume:
+            super()._sigcont_application()
+
+    def run_input_thread(self) -> None:
+        parser, decoder = XTermParser(), codecs.getincrementaldecoder("utf-8")("ignore")
+        while not self.exit_event.is_set():
+            if select.select([self.fileno], [], [], 0.1)[0]:
+                try:
+                    data = os.read(self.fileno, 4096)
+                except BlockingIOError:
+                    continue
+                except OSError:
+                    data = b""
+                if not data:
+                    self.terminal.gone = True
+                    return
+                for message in parser.feed(text) if (text := decoder.decode(data)) else ():
+                    self.process_message(message)
+            for message in parser.tick():
+                self.process_message(message)

@@ -1,0 +1,89 @@
+"""The commands that train."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tui_trainer.cli import background
+from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.words import split_words
+from tui_trainer.errors import Refusal
+from tui_trainer.launch.choosing import choose
+from tui_trainer.launch.headless import run_headless
+from tui_trainer.launch.launch import Launch
+from tui_trainer.launch.replaying import claim_replay
+from tui_trainer.launch.request import DEMO, Claim, Request, Settled
+from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.summary import settled_outcome, summary
+from tui_trainer.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    from tui_trainer.cli.main import TrainFlags
+
+
+def train_command(words: Sequence[str], flags: "TrainFlags") -> int:
+    sources, overrides = split_words(words)
+    if len(sources) == 1 and not sources[0].suffix and not sources[0].exists():
+        raise Refusal(f"{sources[0]} is neither a command nor a config file; see tui-trainer --help")
+    return _train(Request(sources, overrides, flags.run_dir, flags.resume, flags.fresh), flags)
+
+
+def demo_command(words: Sequence[str], flags: "TrainFlags") -> int:
+    sources, overrides = split_words(words)
+    fresh = flags.fresh or (flags.resume is None and flags.run_dir is None)
+    return _train(Request([DEMO, *sources], overrides, flags.run_dir, flags.resume, fresh), flags)
+
+
+def replay_command(run: Path, run_dir: Path) -> int:
+    return _headless(lambda: claim_replay(RunFolder.existing(run), run_dir))
+
+
+def _train(request: Request, flags: "TrainFlags") -> int:
+    has_screen = not flags.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    if flags.detach:
+        return _detached(request, has_screen=has_screen, ascii_only=flags.ascii)
+    if not has_screen:
+        return _headless(lambda: choose(request))
+    from tui_trainer.cli.interactive import train_with_dashboard  # Textual takes a while to load
+
+    return train_with_dashboard(None if request == Request([], []) else request, ascii_only=flags.ascii)
+
+
+def _detached(request: Request, *, has_screen: bool, ascii_only: bool) -> int:
+    started = background.start(lambda watch: _headless(lambda: choose(request), watch))
+    if not isinstance(started, RunFolder):
+        return started
+    if not has_screen:
+        show(str(started))
+        return 0
+    from tui_trainer.cli.interactive import attach_command
+
+    return attach_command([started.path], read_only=False, ascii_only=ascii_only)
+
+
+def _headless(
+    choose_run: Callable[[], Claim | Settled], watch: Callable[[Launch], None] = lambda _: None
+) -> int:
+    with Signals(restore=False) as signals:
+        chosen = choose_run()
+        if isinstance(chosen, Settled):
+            return report_settled(chosen)
+        return report_launch(run_headless(chosen, signals, watch), cause_was_shown=True)
+
+
+def report_settled(settled: Settled) -> int:
+    words, code = settled_outcome(settled)
+    (complain if code else show)(words)
+    return code
+
+
+def report_launch(launch: Launch, *, cause_was_shown: bool) -> int:
+    assert launch.ending is not None
+    if launch.trace is not None and not cause_was_shown:
+        complain(launch.trace)
+    if launch.accepted:
+        show(summary(launch.folder, launch.status()))
+    if not cause_was_shown and (not launch.accepted or launch.ending.state == "failed"):
+        complain(f"error: {launch.ending.reason}")
+    return launch.ending.exit_code

@@ -1,0 +1,1 @@
+"""Checkpoints: what they hold, when they are written, and which are kept."""

@@ -1,0 +1,77 @@
+"""One checkpoint file."""
+
+import errno
+import io
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import torch
+
+from tui_trainer.errors import Refusal
+from tui_trainer.run.events import CheckpointInfo
+from tui_trainer.run.files import replacing
+from tui_trainer.run.folder import require_known_format
+
+Checkpoint = dict[str, Any]
+
+
+class Damaged(Refusal):
+    """The file was cut short, or changed after it was written."""
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Runs no code from the file. Raises `Refusal`."""
+    content = read_tensors(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise Refusal(f"{path} is not a tui-trainer checkpoint. To start from bare weights, use WarmStart.")
+    require_known_format(content["format"], path)
+    if not content.keys() >= {"step", "model", "state", "info"}:
+        raise Refusal(f"{path} is not a tui-trainer checkpoint: it has no training state")
+    return content
+
+
+def read_tensors(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            flipped = archive.testzip()  # torch itself would load a flipped bit
+        if flipped is None:
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise Refusal(f"cannot read {path}: {error.strerror}") from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = "it is cut short" if isinstance(error, zipfile.BadZipFile) else "it cannot be loaded safely"
+        raise Damaged(f"{path} is damaged or not a checkpoint: {cause}") from None
+    raise Damaged(f"{path} is damaged: its checksum does not match")
+
+
+def info_of(checkpoint: Checkpoint, path: Path) -> CheckpointInfo:
+    return msgspec.convert(checkpoint["info"] | {"size": path.stat().st_size}, CheckpointInfo)
+
+
+def write_tensors(path: Path, content: object) -> None:
+    """Whole or not at all. Raises OSError."""
+    with replacing(path) as file:
+        recording = _Recording(file)
+        try:
+            torch.save(content, recording)  # type: ignore[arg-type]
+        except RuntimeError as error:
+            raise recording.error or OSError(errno.EIO, str(error)) from None
+
+
+class _Recording(io.RawIOBase):
+    """Torch turns a failed write into a RuntimeError that no longer says "no space left"."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise

@@ -1,0 +1,143 @@
+"""The checkpoints in a run folder. All that lie directly in `checkpoints/` are on the surviving line."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from tui_trainer.engine.checkpoints.file import Checkpoint, Damaged, info_of, read_checkpoint, write_tensors
+from tui_trainer.errors import Refusal
+from tui_trainer.run.events import CheckpointInfo, Checkpoints, Segment
+from tui_trainer.run.files import copy_whole, link_whole, remove_unfinished
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import read_events
+from tui_trainer.run.lineage import Lineage
+from tui_trainer.run.reporter import Reporter
+
+
+class Store:
+    """For the leading rank alone, and for one thread at a time."""
+
+    def __init__(self, folder: RunFolder, reporter: Reporter) -> None:
+        self._folder = folder
+        self._reporter = reporter
+        self._announced: set[int] = set()
+        self.ever_saved = False
+        known: dict[int, CheckpointInfo] = {}
+        for event in read_events(folder.journal, Checkpoints):
+            self.ever_saved |= bool(event.saved)
+            known = {step: info for step, info in known.items() if step not in event.removed}
+            known |= {info.step: info for info in event.saved}
+        self._announced = set(known)
+        self.infos = {step: known[step] for step in folder.checkpoint_steps() if step in known}
+
+    def newest(self, *, healthy: bool = False) -> tuple[Checkpoint, Path] | None:
+        """The newest that loads. None only for a run that has never saved."""
+        steps = self._folder.checkpoint_steps()
+        for step in reversed(steps):
+            path = self._folder.checkpoint(step)
+            try:
+                checkpoint = read_checkpoint(path)
+            except Damaged as damage:
+                self._reporter.say(f"{damage}; trying the one before", "warning")
+                continue
+            if checkpoint["info"]["healthy"] or not healthy:
+                return checkpoint, path
+        if steps or self.ever_saved:
+            raise Refusal(
+                f"{self._folder} has no usable checkpoint to continue from; --fresh starts a new run"
+            )
+        return None
+
+    def go_to(self, checkpoint: Checkpoint, path: Path) -> None:
+        """Make this the newest checkpoint. A crash at any point leaves one line of whole checkpoints."""
+        folder, info = self._folder, info_of(checkpoint, path)
+        folder.checkpoints.mkdir(exist_ok=True)
+        for directory in (folder.path, folder.checkpoints):
+            remove_unfinished(directory)
+        line = Lineage(read_events(folder.journal, Segment), (info.segment, info.seq))
+        home, path = folder.checkpoint(info.step), path.resolve()
+        at_home = path == home.resolve()
+        for step in reversed(folder.checkpoint_steps()):
+            other = None if step > info.step else self._info(step)
+            on_line = other is not None and (at_home or line.survives(other.segment, other.seq))
+            if not on_line or (step == info.step and not at_home):
+                self._move_aside(step)
+        self.infos = {step: self.infos[step] for step in folder.checkpoint_steps() if step in self.infos}
+        if not at_home:
+            self._bring_best(info, path, line)
+            copy_whole(path, home)
+        pinned = info.pinned if info.step not in self.infos else self.infos[info.step].pinned
+        self.infos[info.step] = msgspec.structs.replace(info, pinned=pinned)
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        """Raises OSError, and then nothing has changed."""
+        path = self._folder.checkpoint(checkpoint["step"])
+        path.parent.mkdir(exist_ok=True)
+        write_tensors(path, checkpoint)
+        info = self.infos[checkpoint["step"]] = info_of(checkpoint, path)
+        self._announce([info])
+
+    def keep_only(self, steps: set[int]) -> None:
+        if unwanted := self.infos.keys() - steps:
+            for step in unwanted:
+                self._folder.checkpoint(step).unlink(missing_ok=True)
+                del self.infos[step]
+            self._announce([])
+
+    def pin(self, step: int, pinned: bool) -> None:
+        self.infos[step] = msgspec.structs.replace(self.infos[step], pinned=pinned)
+        self._announce([self.infos[step]])
+
+    def announce_all(self, best_step: int | None = None) -> None:
+        self._announce(list(self.infos.values()), best_step)
+
+    def _announce(self, saved: list[CheckpointInfo], best_step: int | None = None) -> None:
+        folder, last_step = self._folder, max(self.infos)
+        best_step = self.infos[last_step].best_step if best_step is None else best_step
+        best_step = best_step if best_step in self.infos else None
+        with contextlib.suppress(OSError):  # they are derived, and the next save or launch repairs them
+            link_whole(folder.last, folder.checkpoint(last_step))
+            if best_step is None:
+                folder.best.unlink(missing_ok=True)
+            else:
+                link_whole(folder.best, folder.checkpoint(best_step))
+        removed, self._announced = sorted(self._announced - self.infos.keys()), set(self.infos)
+        event = Checkpoints(saved=saved, removed=removed, best_step=best_step)
+        self._reporter.emit(event, saved[0].step if len(saved) == 1 else None)
+
+    def _info(self, step: int) -> CheckpointInfo | None:
+        """A crash may have come between a file's appearing and the journal's telling of it."""
+        if step not in self.infos:
+            path = self._folder.checkpoint(step)
+            with contextlib.suppress(Refusal):
+                self.infos[step] = info_of(read_checkpoint(path), path)
+        return self.infos.get(step)
+
+    def _move_aside(self, step: int) -> None:
+        path, info = self._folder.checkpoint(step), self.infos.pop(step, None)
+        aside = self._folder.checkpoints / "abandoned" / f"segment-{info.segment if info else 0:03d}"
+        aside.mkdir(parents=True, exist_ok=True)
+        names = (path.name if not copy else f"{path.stem}-{copy}.pt" for copy in range(1 << 30))
+        path.rename(next(aside / name for name in names if not (aside / name).exists()))
+
+    def _bring_best(self, info: CheckpointInfo, path: Path, line: Lineage) -> None:
+        step = info.best_step
+        if step is None or step == info.step or step in self.infos:
+            return
+        for candidate in _files_of_step(path, self._folder.checkpoint(step).name):
+            with contextlib.suppress(Refusal):
+                best = info_of(read_checkpoint(candidate), candidate)
+                if best.best_step == step and line.survives(best.segment, best.seq):
+                    copy_whole(candidate, self._folder.checkpoint(step))
+                    self.infos[step] = best
+                    return
+        self._reporter.say(
+            f"the best checkpoint so far, of step {step}, was not found beside {path}", "warning"
+        )
+
+
+def _files_of_step(beside: Path, name: str) -> Iterator[Path]:
+    run = RunFolder.around(beside)
+    return beside.parent.glob(name) if run is None else run.checkpoints.rglob(name)

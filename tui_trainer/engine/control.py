@@ -1,0 +1,135 @@
+"""Carries out commands between two steps, and answers each one."""
+
+import contextlib
+
+from tui_trainer.config import parse_settings
+from tui_trainer.engine.checkpoints.keeper import Keeper
+from tui_trainer.engine.checkpoints.store import Store
+from tui_trainer.engine.epochs import Epochs
+from tui_trainer.engine.inbox import Interrupted
+from tui_trainer.engine.job import Job
+from tui_trainer.engine.steering import Steering
+from tui_trainer.engine.timeline import Timeline
+from tui_trainer.errors import Refusal
+from tui_trainer.run import text
+from tui_trainer.run.commands import Command, parse_command, parse_rate
+from tui_trainer.run.events import StateChanged
+
+_PAUSE_SECONDS = 0.1
+
+
+class Control:
+    """`stop` and `quit` are only noted. They are answered when the run has ended."""
+
+    def __init__(
+        self, job: Job, keeper: Keeper, steering: Steering, timeline: Timeline, epochs: Epochs
+    ) -> None:
+        self._job, self._keeper, self._steering = job, keeper, steering
+        self._timeline, self._epochs = timeline, epochs
+        self._paused = False
+        self._restriction: tuple[set[str], str] | None = None
+        self.stop: Command | None = None
+        self.quit: Command | None = None
+
+    def only_allow(self, actions: set[str], refusal: str) -> None:
+        self._restriction = actions, refusal
+
+    def serve(self) -> None:
+        """Returns when there is nothing more to do and the run is not paused, or at a `quit`."""
+        inbox = self._job.inbox
+        inbox.refresh()
+        while True:
+            while inbox.pending and self.quit is None:
+                self.carry_out(inbox.pending.popleft())
+            if not self._paused or self.quit or self.stop:
+                return
+            self._keeper.save_if_due()
+            inbox.wait(_PAUSE_SECONDS)
+            self._job.progress.restart_clock()
+
+    def carry_out(self, command: Command) -> None:
+        try:
+            parse_command([command.action, *command.arguments], command.source)
+            if self._restriction is not None and command.action not in self._restriction[0]:
+                raise Refusal(self._restriction[1])
+            answer = self._do(command)
+        except Refusal as refusal:
+            self._job.reporter.answer(command, str(refusal), ok=False)
+        else:
+            if answer is not None:
+                self._job.reporter.answer(command, answer)
+
+    def _do(self, command: Command) -> str | None:
+        match command.action:
+            case "save":
+                self._keeper.save(asked_by=command)
+            case "lr":
+                return self._change_rate(command.arguments[0])
+            case "set":
+                return self._change_settings(command.arguments)
+            case "pause" | "continue":
+                return self._pause(command.action == "pause")
+            case "eval":
+                return self.evaluate_now()
+            case "rewind":
+                self._timeline.rewind(int(command.arguments[0]))
+                return f"back at step {self._job.progress.step}"
+            case "pin" | "unpin":
+                return self._keeper.with_store(
+                    lambda store: _pin(store, int(command.arguments[0]), command.action)
+                )
+            case "stop":
+                if self.stop is not None:
+                    return "the run is already stopping"
+                self.stop = command
+            case "quit":
+                self.quit = command
+        return None
+
+    def _change_rate(self, argument: str) -> str:
+        job, steering = self._job, self._steering
+        before = job.rate.at(job.progress.step + 1)
+        if argument == "undo":
+            steering.undo_rate()
+        else:
+            number, is_factor = parse_rate(argument)
+            if not is_factor and not before:
+                raise Refusal("the scheduler's rate is 0, and no factor can raise that")
+            steering.scale_rate(number if is_factor else number / before)
+        steering.publish()
+        return f"the rate went from {text.rate(before)} to {text.rate(job.reporter.next_lr)}"
+
+    def _change_settings(self, pairs: tuple[str, ...]) -> str:
+        values = parse_settings(pairs)
+        self._steering.change_settings(values)
+        self._steering.publish()
+        return ", ".join(
+            f"{key} is now {'null' if value is None else value}" for key, value in values.items()
+        )
+
+    def _pause(self, paused: bool) -> str:
+        job = self._job
+        if paused == self._paused:
+            return "the run is already paused" if paused else "the run is not paused"
+        self._paused = paused
+        job.progress.clock()
+        job.reporter.emit(StateChanged(state="paused" if paused else "running"))
+        return f"{'paused at' if paused else 'going on from'} step {job.progress.step}"
+
+    def evaluate_now(self) -> str:
+        if not self._job.data.val:
+            raise Refusal("there is no data.val to evaluate")
+        with contextlib.suppress(Interrupted):
+            values = self._epochs.evaluate("request", self._job.data.val)
+            self._keeper.unsaved = True
+            return text.figures(values)
+        raise Refusal("the evaluation gave way to quit")
+
+
+def _pin(store: Store, step: int, action: str) -> str:
+    if step not in store.infos:
+        raise Refusal(
+            f"step {step} has no checkpoint; these steps do: {', '.join(map(str, sorted(store.infos)))}"
+        )
+    store.pin(step, action == "pin")
+    return f"step {step} is {'kept for good' if action == 'pin' else 'rotated like any other'}"

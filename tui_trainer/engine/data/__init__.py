@@ -1,0 +1,1 @@
+"""From data sets to batches, at a position that a checkpoint can save."""

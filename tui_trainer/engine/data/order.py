@@ -1,0 +1,128 @@
+"""Each pass over a data set has one order for all ranks, which follows from the seed and the pass."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tui_trainer.engine.data.feed import Loading
+from tui_trainer.engine.seeding import derive, seed_host
+
+
+class Cursor(NamedTuple):
+    """Counts samples, or batches where the data set or a batch sampler forms them."""
+
+    passes: int
+    offset: int
+    length: int  # of this pass, fixed when it began
+
+
+class Ticket(NamedTuple):
+    """All that a loader worker needs to know to make one batch."""
+
+    indices: Any  # a tensor or a list
+    purpose: tuple[object, ...]  # what its seed is derived from
+    padding: bool
+    after: Cursor
+
+
+class Order:
+    def __init__(self, dataset: Any, loading: Loading) -> None:
+        self._dataset = dataset
+        self._loading = loading
+        self._sampler = loading.sampler if loading.batch_sampler is None else loading.batch_sampler
+        self._ready_made = loading.batch_sampler is not None or loading.batch_size is None
+        self.stride = loading.ranks * (1 if self._ready_made else loading.batch_size or 1)
+        self._cached: tuple[tuple[int, int], Any] | None = None
+
+    def begin(self, passes: int) -> Cursor:
+        sampler = self._sampler
+        if sampler is None:
+            length = len(self._dataset)
+        elif hasattr(sampler, "order"):
+            length = sampler.length(self._dataset)
+        else:
+            length = len(self._items(passes, 0))  # a sampler's own `__len__` may be a guess
+        return Cursor(passes, 0, length)
+
+    def forget(self) -> None:
+        self._cached = None
+
+    def batches(self, cursor: Cursor) -> int:
+        return math.ceil(self.end(cursor) / self.stride)
+
+    def end(self, cursor: Cursor) -> int:
+        loading = self._loading
+        end = cursor.length - (cursor.length % self.stride if loading.drop_last else 0)
+        return end if loading.max_batches is None else min(end, loading.max_batches * self.stride)
+
+    def tickets(self, cursor: Cursor) -> Iterator[Ticket]:
+        """From `cursor` on, through one pass after another."""
+        while True:
+            while cursor.offset < self.end(cursor):
+                ticket = self.ticket(cursor)
+                yield ticket
+                cursor = ticket.after
+            cursor = self.begin(cursor.passes + 1)
+            if not self.end(cursor):
+                return
+
+    def ticket(self, cursor: Cursor) -> Ticket:
+        loading = self._loading
+        passes, start, length = cursor
+        stop = min(start + self.stride, length)
+        number = 0 if loading.repeat else passes
+        chosen = self._slice(self._items(number, length), start, stop, length)
+        mine = chosen if loading.ranks == 1 else chosen[loading.rank :: loading.ranks]
+        padding = loading.rank >= stop - start
+        indices = chosen if padding else mine
+        if self._ready_made:
+            indices = _as_list(indices[0]) if loading.batch_sampler is not None else indices[:1]
+        purpose = (loading.seed, "fetch", loading.key, number, start, loading.rank)
+        return Ticket(indices, purpose, padding, Cursor(passes, stop, length))
+
+    def _slice(self, items: Any, start: int, stop: int, length: int) -> Any:
+        """A data set that has shrunk fills the rest of its pass from what it still has."""
+        if self._sampler is None:
+            chosen = torch.arange(start, stop) if items is None else items[start:stop]
+            return chosen if len(self._dataset) >= length else chosen % len(self._dataset)
+        available = self._sampler.length(self._dataset) if hasattr(self._sampler, "order") else len(items)
+        if stop <= available:
+            chosen = items[start:stop]
+            return chosen if isinstance(chosen, Tensor) else _as_list(chosen)
+        places = (place % available for place in range(start, stop))
+        return [_as_list(items[place : place + 1])[0] for place in places]
+
+    def _items(self, passes: int, length: int) -> Any:
+        """None stands for counting up, which takes no memory."""
+        loading, sampler = self._loading, self._sampler
+        key = (0 if loading.repeat else passes, length if sampler is None else 0)
+        if self._cached is None or self._cached[0] != key:
+            seed = derive(loading.seed, "order", loading.key, key[0])
+            items: Any
+            if sampler is None:
+                generator = torch.Generator().manual_seed(seed)
+                items = torch.randperm(length, generator=generator) if loading.shuffle else None
+            elif hasattr(sampler, "order"):
+                items = sampler.order(self._dataset, seed)
+            else:
+                items = _listed(sampler, key[0], seed)
+            self._cached = key, items
+        return self._cached[1]
+
+
+def _listed(sampler: Any, passes: int, seed: int) -> list[Any]:
+    """One pass of a torch sampler, with all the randomness that it may use made repeatable."""
+    seed_host(seed)
+    for part in (sampler, getattr(sampler, "sampler", None)):
+        if part is not None and hasattr(part, "set_epoch"):
+            part.set_epoch(passes)
+        if isinstance(generator := getattr(part, "generator", None), torch.Generator):
+            generator.manual_seed(seed)
+    return list(sampler)
+
+
+def _as_list(indices: Any) -> list[Any]:
+    return list(indices.tolist() if hasattr(indices, "tolist") else indices)

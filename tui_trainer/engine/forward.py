@@ -1,0 +1,164 @@
+"""One batch through the model and the loss, the same in training, evaluation and diagnosis."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tui_trainer.engine.batches import batch_length, map_tensors
+from tui_trainer.engine.hardware import Hardware
+from tui_trainer.errors import Refusal
+from tui_trainer.losses import RESERVED_KEYS, AdaptedLoss
+
+_TARGET_KEYS = ("labels", "label", "target", "targets", "y")
+
+
+@dataclass(slots=True)
+class Context:
+    """What a step function, a loss or a callback may know about the batch at hand."""
+
+    step: int  # the one under way, from 1
+    epoch: int  # likewise
+    training: bool
+    split: str  # `train`, `val`, `val/NAME`, `test`, ...
+    batch_index: int  # within the epoch, or within the set being evaluated
+    device: torch.device
+    run_dir: Path
+    loss: Any  # the configured one
+    module: nn.Module  # the model, neither compiled nor wrapped
+
+
+@dataclass(slots=True)
+class Result:
+    """What one batch gave."""
+
+    loss: Any  # a mean over `count`; None if an evaluation gave none
+    count: Any  # samples or tokens: a number or a tensor
+    samples: int
+    output: Any
+    target: Any
+    scalars: dict[str, Any]
+
+
+StepFunction = Callable[[Any, Any, Context], Any]
+
+
+class Forward(nn.Module):
+    """Holds all that has parameters, so that DDP sees one call a batch whatever the step function does."""
+
+    def __init__(self, model: nn.Module, step: StepFunction, loss: Any, hardware: Hardware) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(part for part in (model, step, loss) if isinstance(part, nn.Module))
+        self._calls = (model, step, hardware)  # in a tuple, so as not to register the modules twice
+
+    def use_model(self, model: Any) -> None:
+        self._calls = (model, *self._calls[1:])
+
+    def forward(self, batch: Any, context: Context, model: Any = None) -> dict[str, Any]:
+        own_model, step, hardware = self._calls
+        with hardware.autocast():
+            returned = step(own_model if model is None else model, batch, context)
+        return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+
+
+def read_result(returned: dict[str, Any], batch: Any, context: Context) -> Result:
+    loss = returned.get("loss")
+    if context.training and not isinstance(loss, Tensor):
+        raise Refusal(f"the step function must return a tensor, or a dict with one as `loss`, not {loss!r}")
+    if loss is not None and (not isinstance(loss, Tensor) or loss.ndim):
+        loss = torch.as_tensor(one_number("loss", loss))
+    samples = batch_length(batch) or 1
+    scalars = {key: one_number(key, value) for key, value in returned.items() if key not in RESERVED_KEYS}
+    count = returned.get("count", samples)
+    return Result(loss, count, samples, returned.get("output"), returned.get("target"), scalars)
+
+
+def detached(result: Result) -> Result:
+    """For metrics and callbacks, which must not keep the graph alive."""
+    output = result.output
+    output = output.detach() if isinstance(output, Tensor) else map_tensors(output, _detach)
+    loss = None if result.loss is None else result.loss.detach()
+    return Result(loss, result.count, result.samples, output, result.target, result.scalars)
+
+
+def _detach(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def one_number(key: str, value: Any) -> Any:
+    """A float, or a tensor without dimensions that stays on its device."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise Refusal(
+                f"`{key}` must be one number, the batch's mean, but has the shape {list(value.shape)}"
+            )
+        return value.reshape(()) if key == "loss" else value.detach().reshape(())
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise Refusal(f"`{key}` must be a number, not {type(value).__name__}") from None
+
+
+class DefaultStep:
+    """`loss(model(x), y)`, or the loss that the model returns itself."""
+
+    def __init__(self, module: nn.Module, loss: AdaptedLoss | None, model_input: str) -> None:
+        self._loss = loss
+        self._model_input = model_input
+        parameters = inspect.signature(module.forward).parameters
+        self._names = set(parameters)
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    def __call__(self, model: Any, batch: Any, context: Context) -> dict[str, Any]:
+        output, target = self._call_model(model, batch)
+        if self._loss is not None:
+            return {"output": _scores(output), "target": target} | self._loss(
+                _scores(output), target, batch, context
+            )
+        if isinstance(output, Tensor) and output.numel() == 1:
+            return {"loss": output}
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if loss is None:
+            raise Refusal("the config has neither `loss` nor `step`, and the model did not return a loss")
+        return {"loss": loss} | _language_model_view(context.module, _scores(output), target)
+
+    def _call_model(self, model: Any, batch: Any) -> tuple[Any, Any]:
+        how = self._model_input
+        if isinstance(batch, list | tuple):
+            target = batch[1] if len(batch) > 1 else batch[0]
+            return model(batch if how == "batch" else batch[0]), target
+        if not isinstance(batch, Mapping):
+            return model(batch), batch
+        target_key = next((key for key in _TARGET_KEYS if key in batch), None)
+        target = None if target_key is None else batch[target_key]
+        if how == "first":
+            return model(next(iter(batch.values()))), target
+        # A loss of ours needs the target, and the model then does not.
+        inputs = {key: item for key, item in batch.items() if self._loss is None or key != target_key}
+        if how == "kwargs" or (how == "auto" and (self._takes_any or inputs.keys() <= self._names)):
+            return model(**inputs), target
+        return model(batch), target
+
+
+def _scores(output: Any) -> Any:
+    """Hugging Face models wrap their scores in an object."""
+    logits = (
+        None if isinstance(output, Tensor) or hasattr(output, "_fields") else getattr(output, "logits", None)
+    )
+    return output if logits is None else logits
+
+
+def _language_model_view(module: nn.Module, scores: Any, labels: Any) -> dict[str, Any]:
+    """A model that scores tokens averages over those with a label, and a causal one predicts the next."""
+    if not (isinstance(scores, Tensor) and isinstance(labels, Tensor)):
+        return {"output": scores, "target": labels}
+    if scores.ndim != 3 or scores.shape[:2] != labels.shape or labels.is_floating_point():
+        return {"output": scores, "target": labels}
+    names = [kind.__name__ for kind in type(getattr(module, "get_base_model", lambda: module)()).__mro__]
+    if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
+        scores, labels = scores[:, :-1], labels[:, 1:]
+    return {"output": scores, "target": labels, "count": (labels != -100).count_nonzero()}

@@ -1,0 +1,69 @@
+"""The gradients of a step: their norm, clipping, and fp16's loss scale."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Of a sparse gradient, its values."""
+    found = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            if gradient.is_sparse:
+                parameter.grad = gradient = gradient.coalesce()
+                gradient = gradient.values()
+            found.append(gradient)
+    return found
+
+
+def total_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
+    if not gradients:
+        return torch.zeros((), device=device)
+    norms = torch._foreach_norm(gradients)
+    if norms[0].device != norms[-1].device:  # a model that spreads itself over several GPUs
+        norms = tuple(norm.to(device) for norm in norms)
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
+    return norm
+
+
+def clip(gradients: list[Tensor], norm: Tensor, max_norm: float | None, max_value: float | None) -> None:
+    """By norm first and then by value, with the arithmetic of `torch.nn.utils`."""
+    if max_norm is not None and gradients:
+        factor = torch.clamp(max_norm / (norm + 1e-6), max=1.0)
+        torch._foreach_mul_(gradients, factor)
+    if max_value is not None and gradients:
+        torch._foreach_clamp_min_(gradients, -max_value)
+        torch._foreach_clamp_max_(gradients, max_value)
+
+
+class LossScale:
+    """`GradScaler` reads the device again, hides its skips and has no floor, so we apply its rule here."""
+
+    _GROWTH_STEPS = 2000
+    _FIRST, _HIGHEST = 2.0**16, 2.0**24
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self.value = self._FIRST if enabled else 1.0
+        self._good_steps = 0
+
+    def back_off(self) -> bool:
+        """False at the floor, where a non-finite gradient is no longer the scale's doing."""
+        if self.value <= 1:
+            return False
+        self.value, self._good_steps = self.value / 2, 0
+        return True
+
+    def held(self) -> None:
+        self._good_steps += self._enabled
+        if self._good_steps == self._GROWTH_STEPS:
+            self.value, self._good_steps = min(self.value * 2, self._HIGHEST), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "good_steps": self._good_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value, self._good_steps = state["value"], state["good_steps"]

@@ -1,0 +1,88 @@
+"""Calls the callbacks. A method that none of them defines costs nothing."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from tui_trainer.config import Config
+from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.forward import Context, Result, one_number
+from tui_trainer.engine.seeding import Seeder
+
+if TYPE_CHECKING:
+    from tui_trainer.engine.handle import Run
+
+_METHODS = [name for name in vars(Callback) if not name.startswith("_")]
+_NO_CONTEXT = contextlib.nullcontext()
+
+
+class Hook:
+    """One method of the protocol, on all callbacks that define it."""
+
+    def __init__(self, name: str, callbacks: Mapping[str, Any], run: "Run", seeder: Seeder) -> None:
+        self._name, self._run, self._seeder = name, run, seeder
+        self._methods: list[tuple[str, Callable[..., Any]]] = [
+            (key, getattr(callback, name))
+            for key, callback in callbacks.items()
+            if hasattr(callback, name) and getattr(type(callback), name, None) is not getattr(Callback, name)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._methods)
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._methods:
+            for _ in self.results(*arguments):
+                pass
+
+    def results(self, *arguments: Any, place: tuple[object, ...] | None = None) -> Iterator[Any]:
+        """The seed leaves out the rank, so that all ranks' weights change alike."""
+        for key, method in self._methods:
+            self._seeder.reseed("callback", key, self._name, *(place or (self._run.step,)))
+            yield method(self._run, *arguments)
+
+
+class Hooks:
+    def __init__(self, config: Config, callbacks: dict[str, Any], run: "Run", seeder: Seeder) -> None:
+        for name, callback in callbacks.items():
+            if not any(hasattr(callback, method) for method in (*_METHODS, "state_dict")):
+                raise config.error(
+                    f"callbacks.{name}", f"has none of a callback's methods: {', '.join(_METHODS)}"
+                )
+        self.callbacks = callbacks
+        self.setup, self.start, self.epoch_start, self.before_update = (
+            Hook(name, callbacks, run, seeder) for name in ("setup", "start", "epoch_start", "before_update")
+        )
+        self.step_end, self.epoch_end, self.finish = (
+            Hook(name, callbacks, run, seeder) for name in ("step_end", "epoch_end", "finish")
+        )
+        self._around_step = Hook("around_step", callbacks, run, seeder)
+        self._after_batch = Hook("after_batch", callbacks, run, seeder)
+
+    @property
+    def may_log(self) -> bool:
+        """Whether a callback could log a name that no evaluation shows."""
+        return any((self.epoch_start, self.step_end, self.epoch_end, self._after_batch))
+
+    def around_step(self) -> AbstractContextManager[Any]:
+        return self._entered() if self._around_step else _NO_CONTEXT
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for manager in self._around_step.results():
+                stack.enter_context(manager)
+            yield
+
+    def after_batch(self, batch: Any, result: Result, context: Context) -> None:
+        if self._after_batch:
+            place = (context.step if context.training else 0, context.split, context.batch_index)
+            for scalars in self._after_batch.results(batch, result, context, place=place):
+                result.scalars.update({key: one_number(key, value) for key, value in (scalars or {}).items()})
+
+    def models(self) -> dict[str, nn.Module]:
+        offering = (callback for callback in self.callbacks.values() if hasattr(callback, "models"))
+        return {name: model for callback in offering for name, model in callback.models().items()}

@@ -1,0 +1,134 @@
+"""The model's summary, and statistics of each layer taken at a step now and then."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tui_trainer.engine.batches import named_tensors, read_numbers
+from tui_trainer.engine.job import Job
+from tui_trainer.run.events import LayerReading, LayerStats, ModelSummary, ModuleInfo
+
+_SECONDS_BETWEEN = 5.0
+_TIME_SHARE = 0.002
+_MOST_LAYERS = 300
+_MOST_ELEMENTS = 1 << 14  # of each tensor: a copy of all weights might not fit on the GPU
+_DEAD_ZERO_SHARE = 0.99
+_EXPLODING = 1e4
+
+
+def summarise(model: nn.Module) -> ModelSummary:
+    def count(module: nn.Module, trainable: bool) -> int:
+        return sum(
+            parameter.numel() for parameter in module.parameters() if parameter.requires_grad == trainable
+        )
+
+    return ModelSummary(
+        modules=[
+            ModuleInfo(name, type(module).__name__, count(module, True), count(module, False))
+            for name, module in model.named_modules()
+        ]
+    )
+
+
+class LayerWatch:
+    """It only reads, so when it looks has no effect on the run."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.due = 0.0 if job.settings.log.layers and job.ranks.leads else math.inf  # by `time.monotonic`
+        layers = [
+            (name, module)
+            for name, module in job.model.named_modules()
+            if not any(module.children()) or next(module.parameters(recurse=False), None) is not None
+        ]
+        self._layers = dict(layers[:: math.ceil(len(layers) / _MOST_LAYERS) or 1])
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one step."""
+        before = {name: _sample_weights(module) for name, module in self._layers.items()}
+        activations: dict[str, Tensor] = {}
+        with contextlib.ExitStack() as hooks:
+            for name, module in self._layers.items():
+                if not self._job.settings.compile and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_hook(_recorder(activations, name)))
+            yield
+        began = time.monotonic()
+        try:
+            readings = [
+                _read(name, self._layers[name], before[name], activations.get(name)) for name in before
+            ]
+        except RuntimeError as error:  # tensors from inside vmap, say
+            self._job.reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
+            self.due = math.inf
+            return
+        self._job.reporter.emit(LayerStats(layers=readings), self._job.progress.step + 1)
+        now = time.monotonic()
+        self.due = now + max(_SECONDS_BETWEEN, 2 * (now - began) / _TIME_SHARE)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """An odd stride reaches all columns."""
+    flat = tensor.detach().reshape(-1)
+    return flat[:: (len(flat) // _MOST_ELEMENTS) | 1].to(torch.float32, copy=True)
+
+
+def _own_weights(module: nn.Module) -> list[Tensor]:
+    return [
+        weights
+        for weights in module.parameters(recurse=False)
+        if weights.is_floating_point() and weights.numel()
+    ]
+
+
+def _sample_weights(module: nn.Module) -> Tensor | None:
+    own = _own_weights(module)
+    return torch.cat([_sample(weights) for weights in own]) if own else None
+
+
+def _recorder(activations: dict[str, Tensor], name: str) -> Any:
+    def record(module: nn.Module, inputs: Any, output: Any) -> None:
+        first = next((tensor for _, tensor in named_tensors(output)), None)
+        if (
+            first is not None
+            and first.is_floating_point()
+            and first.layout is torch.strided
+            and first.numel() > 1
+        ):
+            with contextlib.suppress(RuntimeError):
+                activations[name] = _sample(first)
+
+    return record
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    norm: Tensor = torch.stack([tensor.detach().norm().float() for tensor in tensors]).norm()
+    return norm
+
+
+def _read(name: str, module: nn.Module, before: Tensor | None, activation: Tensor | None) -> LayerReading:
+    figures: dict[str, Tensor] = {}
+    own, after = _own_weights(module), _sample_weights(module)
+    if before is not None and after is not None:
+        figures["weight_norm"] = _norm(own)
+        if gradients := [weights.grad for weights in own if weights.grad is not None]:
+            figures["grad_norm"] = _norm(gradients)
+            figures["update_ratio"] = (after - before).norm() / torch.maximum(
+                before.norm(), after.norm()
+            ).clamp(min=1e-12)
+    if activation is not None:
+        figures["activation_std"], figures["activation_mean"] = torch.std_mean(activation)
+        figures["zero_share"] = (activation == 0).float().mean()
+    values = dict(zip(figures, read_numbers(list(figures.values())), strict=True))
+    sizes = [values.get(key, 0.0) for key in ("grad_norm", "activation_std", "activation_mean")]
+    flag: Any = None
+    if not all(abs(size) < _EXPLODING for size in sizes) or not math.isfinite(values.get("weight_norm", 0.0)):
+        flag = "exploding"
+    elif values.get("zero_share", 0.0) >= _DEAD_ZERO_SHARE or values.get("grad_norm") == 0:
+        flag = "dead"
+    return LayerReading(name, **values, flag=flag)

@@ -1,0 +1,50 @@
+"""The learning rate: the scheduler's own, times the warm-up, times all that has been steered."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tui_trainer.config.schema import Settings
+from tui_trainer.engine.optimizers import Optimization
+from tui_trainer.engine.schedule import Schedule
+
+
+class LearningRate:
+    def __init__(self, optimization: Optimization, schedule: Schedule) -> None:
+        self.manual = 1.0  # outlives rewinds, so it is saved with the steering
+        self.scripted = 1.0  # by callbacks, which do the same again after a rewind
+        self._optimizer = optimization.optimizer
+        self._schedule = schedule
+        scales = (group.settings.lr_scale for group in optimization.groups)
+        self._scales = [1.0 if scale is None else scale for scale in scales]
+        self._configured = self._configured_at_start = float(self._optimizer.defaults.get("lr", 1.0))
+        self._warmup_steps = 0
+
+    def configure(self, settings: Settings) -> None:
+        stated = settings.optimizer.get("lr") if isinstance(settings.optimizer, Mapping) else None
+        self._configured = float(
+            stated if isinstance(stated, int | float) else self._optimizer.defaults.get("lr", 1.0)
+        )
+        self._warmup_steps = settings.train.warmup_steps
+
+    def at(self, step: int) -> float:
+        """The first group's rate for a step, counted from 1."""
+        return self._schedule.rates[0] * self._scales[0] * self._factor(step)
+
+    def apply(self, step: int) -> float:
+        factor = self._factor(step)
+        groups = self._optimizer.param_groups
+        for group, rate, scale in zip(groups, self._schedule.rates, self._scales, strict=True):
+            group["lr"] = rate * scale * factor
+        return float(groups[0]["lr"])
+
+    def _factor(self, step: int) -> float:
+        factor = self.manual * self.scripted
+        if self._configured != self._configured_at_start and self._configured_at_start:
+            factor *= self._configured / self._configured_at_start
+        return factor * (step / self._warmup_steps) if step < self._warmup_steps else factor
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"configured_at_start": self._configured_at_start, "scripted": self.scripted}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._configured_at_start, self.scripted = state["configured_at_start"], state["scripted"]

@@ -1,0 +1,41 @@
+"""Repeats what was done to a run by hand, each change at its step."""
+
+from collections import deque
+
+from tui_trainer.engine.control import Control
+from tui_trainer.engine.job import Job
+from tui_trainer.engine.origin import Script
+from tui_trainer.engine.steering import Steering
+from tui_trainer.run.commands import Command
+from tui_trainer.run.events import Evaluated, Steered
+
+
+class Replay:
+    def __init__(self, script: Script, job: Job, steering: Steering, control: Control) -> None:
+        self._script, self._job, self._steering, self._control = script, job, steering, control
+        self._cues = deque(script.cues)
+        self._ended = False
+        control.only_allow(
+            {"save", "quit", "pause", "continue", "pin", "unpin"}, "a replay takes no steering"
+        )
+
+    def play(self) -> None:
+        """Called before and after each step's evaluation."""
+        progress, script = self._job.progress, self._script
+        while self._cues and self._is_due(cue := self._cues[0]):
+            self._cues.popleft()
+            if isinstance(cue, Steered):
+                self._steering.take_over(cue)
+                self._steering.publish()
+            elif cue.step == progress.step:
+                self._control.evaluate_now()
+        at_end = (progress.step, progress.epoch) >= (script.last_step, script.last_epoch)
+        if at_end and not progress.owed and not self._ended:
+            self._ended = True
+            setattr(self._control, script.last_action, Command(script.last_action, source="the replay"))
+
+    def _is_due(self, cue: Steered | Evaluated) -> bool:
+        progress = self._job.progress
+        if isinstance(cue, Evaluated):
+            return (cue.step, True) <= (progress.step, not progress.owed)
+        return (cue.step, cue.epoch, cue.settled) <= (progress.step, progress.epoch, not progress.owed)

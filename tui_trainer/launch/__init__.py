@@ -1,0 +1,1 @@
+"""Wires a config, a run folder, the engine and the sinks together, for the command line and for `fit`."""

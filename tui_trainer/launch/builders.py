@@ -1,0 +1,12 @@
+"""Tells the config package which short names there are."""
+
+from pathlib import Path
+
+from tui_trainer import builtin
+from tui_trainer.config import Builder, Config
+
+_NAMESPACES = ("torch.nn", "torch.optim", "torch.optim.lr_scheduler")
+
+
+def make_builder(config: Config, source_copies: Path | None = None) -> Builder:
+    return Builder(config, builtin.SHORT_NAMES, _NAMESPACES, source_copies)

@@ -1,0 +1,33 @@
+"""What to tell the user about an exception that ended a run."""
+
+import traceback
+from pathlib import Path
+
+import tui_trainer
+from tui_trainer.errors import Refusal
+from tui_trainer.run.outcome import FAILED, Ending
+
+_PACKAGE = Path(tui_trainer.__file__).parent
+# These refuse unfit settings and data with a ValueError, as the parts that users write do.
+_PARTS = tuple(str(_PACKAGE / name) for name in ("builtin", "callbacks", "losses.py"))
+
+
+def explain(error: BaseException) -> tuple[Ending, str | None]:
+    """The ending, and the traceback if one would help."""
+    report = traceback.TracebackException.from_exception(error)
+    is_ours = isinstance(error, ValueError) and report.stack[-1].filename.startswith(_PARTS)
+    if isinstance(error, Refusal) or is_ours:
+        return Ending("failed", str(error), getattr(error, "exit_code", Refusal.exit_code)), None
+    theirs = [frame for frame in report.stack if not frame.filename.startswith((f"{_PACKAGE}/", "<frozen"))]
+    if theirs and theirs[-1] is report.stack[-1]:  # otherwise the fault may be ours, and all frames matter
+        report.stack[:] = theirs
+    message = next((line for line in reversed(str(error).splitlines()) if line.strip()), "")
+    reason = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    if _is_out_of_memory(error):
+        reason = f"out of memory ({reason})"
+    return Ending("failed", reason, FAILED), "".join(report.format()).rstrip()
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return by_type or "can't allocate memory" in str(error)

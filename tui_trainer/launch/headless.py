@@ -1,0 +1,56 @@
+"""Sees a launch through without a dashboard."""
+
+from collections.abc import Callable
+
+from tui_trainer.launch.capture import Capture
+from tui_trainer.launch.launch import Launch
+from tui_trainer.launch.request import Claim
+from tui_trainer.launch.signals import Signals
+from tui_trainer.run.commands import Command
+from tui_trainer.run.outcome import Ending, left_by
+from tui_trainer.sinks.console import Console
+
+_ROUND_SECONDS = 0.1
+_STALLED_SECONDS = 3.0
+
+
+def run_headless(claim: Claim, signals: Signals, watch: Callable[[Launch], None] = lambda _: None) -> Launch:
+    """Returns when the launch is over. `watch` is called again and again until then."""
+    capture = Capture()
+    console = Console(capture.out, capture.err)
+    capture.on_bytes = lambda data, is_error: console.pass_on(data, error=is_error)
+
+    def show(launch: Launch) -> None:
+        console.show_progress(launch.status())
+        watch(launch)
+
+    try:
+        with capture:
+            launch = Launch(claim, (console.write_events,))
+            connect(launch, capture, signals)
+            see_through(launch, signals, show)
+    finally:
+        console.close(_STALLED_SECONDS)
+        capture.release()
+    return launch
+
+
+def connect(launch: Launch, capture: Capture, signals: Signals) -> None:
+    capture.on_lines, signals.send = launch.write_output, launch.send
+    if signals.leave is not None and launch.ending is None:  # it came before there was anyone to tell
+        launch.send(Command("quit", source=signals.leave))
+
+
+def see_through(
+    launch: Launch, signals: Signals, each_round: Callable[[Launch], None] = lambda _: None
+) -> None:
+    while not launch.wait(_ROUND_SECONDS):
+        if signals.leave is not None and (signals.force or not launch.accepted):
+            launch.abandon(gave_up(signals.leave, launch))
+        each_round(launch)
+
+
+def gave_up(source: str, launch: Launch) -> Ending:
+    ending = left_by(source)
+    when = "and did not wait for the step to end" if launch.accepted else "before training began"
+    return ending._replace(reason=f"{ending.reason} {when}")

@@ -1,0 +1,186 @@
+"""One launch of a run in this process: the engine on a thread of its own, and all that reads its events."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+
+import msgspec
+
+from tui_trainer.errors import Refusal
+from tui_trainer.launch import folders
+from tui_trainer.launch.builders import make_builder
+from tui_trainer.launch.failures import explain
+from tui_trainer.launch.provenance import launched
+from tui_trainer.launch.request import Claim
+from tui_trainer.run.commands import Command
+from tui_trainer.run.events import Event, StateChanged
+from tui_trainer.run.log import RunLog
+from tui_trainer.run.outcome import Ending
+from tui_trainer.run.recorder import Recorder
+from tui_trainer.run.status import Status, encode_status, write_status
+from tui_trainer.sinks.epochs_csv import EpochsCsv
+from tui_trainer.sinks.relay import Relay, Sink
+
+Listener = Callable[[list[Event]], None]
+
+
+class Launch:
+    """Also the `Link` that a dashboard in this process holds."""
+
+    attached = False
+    read_only = False
+
+    def __init__(self, claim: Claim, listeners: tuple[Listener, ...] = ()) -> None:
+        """`listeners` must return at once."""
+        self.folder, self.config = claim.folder, claim.config
+        self.ending: Ending | None = None
+        self.error: BaseException | None = None
+        self.trace: str | None = None  # of `error`, where it would help the user
+        self.accepted = False  # False for good if it is refused, and then the folder is as it was before
+        self._claim = claim
+        self._began = time.monotonic()
+        self._builder = make_builder(claim.config, claim.folder.source)
+        self._relays: list[Relay] = []
+        self._closing = threading.Lock()
+        self._over, self._closed = threading.Event(), threading.Event()
+        try:
+            self._recorder = Recorder(claim.folder, _starting_status(claim), claim.config.redact)
+            with folders.writing_to(claim.folder.log):
+                self._log = RunLog(claim.folder.log)
+        except Refusal:
+            claim.lock.release()
+            raise
+        self._recorder.activity = "loading torch"
+        self._recorder.scribe.listeners += [self._log.write_events, *listeners]
+        self._recorder.scribe.start()
+        threading.Thread(target=self._work, name="engine", daemon=True).start()
+
+    def status(self) -> Status:
+        return self._recorder.status()
+
+    def send(self, command: Command) -> None:
+        """Safe in a signal handler."""
+        if self.ending is not None:
+            raise Refusal(f"the run has ended: its state is {self.ending.state}")
+        self._recorder.commands.put(command)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """True once the launch is over and its folder is complete and unlocked."""
+        return self._closed.wait(seconds)
+
+    def write_output(self, lines: str) -> None:
+        """What the user's code printed."""
+        self._log.write(self.config.redact(lines))
+
+    def say(self, text: str) -> None:
+        self._recorder.say(text, "warning")
+
+    def abandon(self, ending: Ending) -> None:
+        """End the launch without the engine, which is stuck or has nothing to save. The process must exit next."""
+        self._close(ending)
+
+    def _work(self) -> None:
+        claim, recorder = self._claim, self._recorder
+        try:
+            recorder.emit(launched(self.config, recorder.status()))
+            for level, text in claim.notes:
+                recorder.say(text, level)
+            if not claim.lock.supported:
+                recorder.say("this file system has no locks: do not start this run twice at once", "warning")
+            ending = self._train()
+        except BaseException as error:
+            self.error = error
+            ending, trace = explain(error)
+            if trace is not None:
+                self.trace = self.config.redact(trace)
+                recorder.say(trace, "error")
+                with contextlib.suppress(OSError):
+                    self._accept()  # a fault in the user's code is the run's outcome, not a refusal
+        self._close(ending)
+
+    def _train(self) -> Ending:
+        from tui_trainer.engine.building import Site  # torch takes seconds to load, so only now
+        from tui_trainer.engine.ranks import Ranks
+        from tui_trainer.engine.training import train
+
+        site = Site(
+            config=self.config,
+            builder=self._builder,
+            folder=self.folder,
+            reporter=self._recorder,
+            ranks=Ranks(),
+            launched=self._began,
+        )
+        sinks: dict[str, Sink] = {"epochs.csv": EpochsCsv(self.folder)}
+        return train(site, self._claim.origin, lambda: self._begin(sinks))
+
+    def _begin(self, sinks: dict[str, Sink]) -> None:
+        recorder = self._recorder
+        with folders.writing_to(self.folder.path):
+            self._accept()
+        self._relays = [Relay(name, sink, recorder.alert) for name, sink in sinks.items()]
+        recorder.scribe.listeners += [relay.offer for relay in self._relays]
+        if self.config.settings.log.system:
+            from tui_trainer.launch.system import watch_system
+
+            arguments = (self.folder.path, recorder.emit, self._over)
+            threading.Thread(target=watch_system, args=arguments, name="system", daemon=True).start()
+
+    def _accept(self) -> None:
+        with self._closing:
+            if not self.accepted and not self._over.is_set():
+                folders.record_config(self._claim)
+                folders.record_sources(self._claim, self._builder.user_files())
+                self._recorder.scribe.open_journal()
+                self.accepted = True
+
+    def _close(self, ending: Ending) -> None:
+        with self._closing:
+            if self._over.is_set():
+                return
+            self._over.set()
+            claim, recorder = self._claim, self._recorder
+            self.ending = ending._replace(reason=self.config.redact(ending.reason))
+            if self.accepted:
+                with contextlib.suppress(OSError):  # files that were imported only while it trained
+                    late = (
+                        file for file in self._builder.user_files() if str(file) not in claim.identity.sources
+                    )
+                    folders.record_sources(claim, late)
+            recorder.emit(StateChanged(state=ending.state, reason=ending.reason, exit_code=ending.exit_code))
+            recorder.scribe.write_events()
+            for relay in self._relays:
+                relay.close()
+            recorder.scribe.close()
+            if not self.accepted:
+                _undo(claim)
+            claim.lock.release()
+            self._closed.set()
+
+
+def _starting_status(claim: Claim) -> Status:
+    return msgspec.structs.replace(
+        claim.previous or Status(),
+        name=claim.config.settings.name,
+        state="starting",
+        reason="",
+        exit_code=None,
+        launch=uuid.uuid4().hex[:12],
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        locked=claim.lock.supported,
+        alerts={},
+        answers=[],
+    )
+
+
+def _undo(claim: Claim) -> None:
+    with contextlib.suppress(OSError):
+        if claim.previous is None:
+            folders.discard(claim)
+        else:
+            write_status(claim.folder, encode_status(claim.previous))

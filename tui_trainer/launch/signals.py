@@ -1,0 +1,54 @@
+"""Turns signals into commands. A handler does no more than that."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from tui_trainer.errors import Refusal
+from tui_trainer.run.commands import Command
+
+_PATIENCE_SECONDS = 5.0
+
+
+class Signals:
+    """A context. Off the main thread, where Python allows no handlers, it does nothing."""
+
+    def __init__(self, *, restore: bool = True) -> None:
+        """A process that ends with the run does not `restore`, lest a late signal change its exit code."""
+        self._restore = restore
+        self.send: Callable[[Command], None] | None = None
+        self.leave: str | None = None  # the first signal that asked the process to end
+        self.force = False  # a Ctrl+C long after that: the step seems to hang
+        self.hung_up = False
+        self._asked = 0.0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items() if self._restore else ():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, _: object) -> None:
+        name = signal.Signals(number).name
+        if number == signal.SIGHUP:
+            self.hung_up = True
+        elif number == signal.SIGUSR1:
+            self._send(Command("save", source=name))
+        elif self.leave is None:
+            self._send(Command("quit", source=name))
+            self.leave, self._asked = name, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._asked >= _PATIENCE_SECONDS:
+            self.force = True  # never SIGTERM: SLURM sends it twice, and the save must go on
+
+    def _send(self, command: Command) -> None:
+        if self.send is not None:
+            with contextlib.suppress(Refusal):
+                self.send(command)

@@ -1,0 +1,104 @@
+"""The lines of a headless run, and on a terminal its progress bar."""
+
+import locale
+import os
+import threading
+import time
+
+from tui_trainer.run import text
+from tui_trainer.run.events import Event
+from tui_trainer.run.log import describe, timestamp
+from tui_trainer.run.status import Status
+from tui_trainer.sinks.outlet import Outlet
+
+_BACKLOG_BYTES = 8 << 20
+_QUIET_SECONDS = 30.0  # after which a log file gets a line of progress
+_ERASE_LINE = b"\r\x1b[K"
+_BAR_CELLS = 20
+
+
+class Console:
+    """All its methods return at once, from any thread."""
+
+    def __init__(self, out: int, err: int) -> None:
+        self._out, self._err = out, err
+        self._on_terminal = os.isatty(out) and os.environ.get("TERM") != "dumb"
+        self._outlet = Outlet()
+        self._lock = threading.Lock()
+        self._bar: str | None = None  # on the screen now
+        self._mid_line = False  # the user's code has begun a line, such as a debugger's prompt
+        self._last_line = time.monotonic()
+        self._last_step: int | None = None
+
+    def write_events(self, batch: list[Event]) -> None:
+        for event in batch:
+            if (told := describe(event)) is not None:
+                level, words = told
+                label = "" if level == "info" else f"{level}: "
+                self.write_line(f"{timestamp(event)[11:]} {label}{words}", error=level != "info")
+
+    def write_line(self, line: str, *, error: bool = False) -> None:
+        data = _encoded("\n" * self._mid_line + text.printable(line) + "\n")
+        self.pass_on(data, error=error)
+        self._last_line = time.monotonic()
+
+    def pass_on(self, data: bytes, *, error: bool) -> None:
+        """What does not fit while the reader is stalled is still in `train.log`."""
+        with self._lock:
+            if self._outlet.backlog < _BACKLOG_BYTES:
+                self._erase_bar()
+                self._outlet.write(self._err if error else self._out, data)
+                self._mid_line = not data.endswith(b"\n")
+
+    def show_progress(self, status: Status) -> None:
+        if not self._on_terminal:
+            if status.state == "running" and time.monotonic() - self._last_line >= _QUIET_SECONDS:
+                self.write_line(f"{time.strftime('%H:%M:%S')} {_progress(status)}")
+            return
+        bar = text.printable(f"{_meter(status)}{_progress(status)}")[: self._columns() - 1]
+        with self._lock:
+            is_stuck = status.step == self._last_step and self._bar is None and status.state == "running"
+            if bar != self._bar and not (self._mid_line or is_stuck or self._outlet.backlog):
+                self._outlet.write(self._out, _ERASE_LINE + _encoded(bar))
+                self._bar, self._last_step = bar, status.step
+
+    def close(self, patience: float) -> None:
+        with self._lock:
+            self._erase_bar()
+        self._outlet.close(patience)
+
+    def _erase_bar(self) -> None:
+        if self._bar is not None:
+            self._outlet.write(self._out, _ERASE_LINE)
+            self._bar = None
+
+    def _columns(self) -> int:
+        try:
+            return os.get_terminal_size(self._out).columns or 80
+        except OSError:
+            return 80
+
+
+def _encoded(words: str) -> bytes:
+    return words.encode(locale.getpreferredencoding(False), errors="backslashreplace")
+
+
+def _meter(status: Status) -> str:
+    if not status.total_steps or status.state == "starting":
+        return ""
+    filled = min(_BAR_CELLS, _BAR_CELLS * status.step // status.total_steps)
+    return f"[{'#' * filled}{'.' * (_BAR_CELLS - filled)}] "
+
+
+def _progress(status: Status) -> str:
+    if status.state == "starting":
+        return status.activity or "starting"
+    parts = [f"step {status.step}" + (f"/{status.total_steps}" if status.total_steps else "")]
+    if status.state == "paused" or status.activity:
+        parts.append(status.activity or "paused")
+    parts.append(f"loss {text.number(status.metrics.get('train/loss'))}")
+    if status.seconds_left is not None:
+        parts.append(f"{text.duration(status.seconds_left)} left")
+    if status.samples_per_second is not None:
+        parts.append(f"{status.samples_per_second:,.0f} samples/s")
+    return "  ".join(parts)

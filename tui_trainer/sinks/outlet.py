@@ -1,0 +1,51 @@
+"""Writes to a terminal or a pipe without ever making the caller wait, however slow or dead it is."""
+
+import os
+import select
+import threading
+from collections import deque
+
+
+class Outlet:
+    def __init__(self) -> None:
+        self.backlog = 0  # bytes
+        self._pieces: deque[tuple[int, bytes]] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        threading.Thread(target=self._work, name="outlet", daemon=True).start()
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        with self._changed:
+            self._pieces.append((descriptor, data))
+            self.backlog += len(data)
+            self._changed.notify_all()
+
+    def close(self, patience: float) -> None:
+        """Waits for the backlog to go out, unless none of it moves for `patience` seconds."""
+        with self._changed:
+            while self.backlog and self._changed.wait(patience):
+                pass
+            self._closed = True
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pieces or self._closed)
+                if self._closed:
+                    return
+                descriptor, data = self._pieces.popleft()
+            _write_all(descriptor, data)
+            with self._changed:
+                self.backlog -= len(data)
+                self._changed.notify_all()
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+        except OSError:  # a terminal that hung up, or a closed pipe
+            return
