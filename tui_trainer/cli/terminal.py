@@ -21,7 +21,7 @@ _DRIVER_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
 class Terminal:
-    """Stands in for the file that Textual draws on. Writing never waits: on a stalled link frames are dropped."""
+    """The file that Textual draws on. Writing never waits: on a stalled link frames are dropped."""
 
     def __init__(self) -> None:
         self.keys, self.screen = keep_copy(0), keep_copy(1)

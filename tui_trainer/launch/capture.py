@@ -100,7 +100,7 @@ class Capture:
 
 
 def keep_copy(descriptor: int) -> int:
-    """A duplicate that forked loader workers do not hold on to, as that would keep a terminal or a pipe open."""
+    """A duplicate that forked loader workers let go of, lest they keep a terminal or a pipe open."""
     try:
         copy = os.dup(descriptor)
     except OSError:  # it was closed before we started

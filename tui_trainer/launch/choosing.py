@@ -163,7 +163,8 @@ def _applicable(changes: list[Change], config: Config, origin: Origin) -> list[C
         first, others = fixed[0], "".join(f", nor can {change.key}" for change in fixed[1:])
         raise config.error(
             first.key,
-            f"was {first.old!r} in this run, and cannot change within a run{others}. Start a new run for that.",
+            f"was {first.old!r} in this run, and cannot change within a run{others}. "
+            "Start a new run for that.",
         )
     return changes
 

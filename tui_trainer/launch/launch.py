@@ -16,13 +16,13 @@ from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.failures import explain
 from tui_trainer.launch.provenance import launched
 from tui_trainer.launch.request import Claim
+from tui_trainer.launch.sinks import make_sinks
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Event, StateChanged
 from tui_trainer.run.log import RunLog
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.recorder import Recorder
 from tui_trainer.run.status import Status, encode_status, write_status
-from tui_trainer.sinks.epochs_csv import EpochsCsv
 from tui_trainer.sinks.relay import Relay, Sink
 
 Listener = Callable[[list[Event]], None]
@@ -80,7 +80,7 @@ class Launch:
         self._recorder.say(text, "warning")
 
     def abandon(self, ending: Ending) -> None:
-        """End the launch without the engine, which is stuck or has nothing to save. The process must exit next."""
+        """End without the engine, which is stuck or has nothing to save. The process must exit next."""
         self._close(ending)
 
     def _work(self) -> None:
@@ -115,7 +115,7 @@ class Launch:
             ranks=Ranks(),
             launched=self._began,
         )
-        sinks: dict[str, Sink] = {"epochs.csv": EpochsCsv(self.folder)}
+        sinks = make_sinks(self.config, self._builder, self.folder)
         return train(site, self._claim.origin, lambda: self._begin(sinks))
 
     def _begin(self, sinks: dict[str, Sink]) -> None:

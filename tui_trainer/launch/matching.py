@@ -62,7 +62,8 @@ def passed_over(runs: list[tuple[RunFolder, Identity]], config: Config) -> list[
         elif config.has_live_objects:
             why = "the config holds live objects"
         elif identity.fingerprint != config.fingerprint:
-            why = f"its config differs in {', '.join(change.key for change in diff(identity.config, config.flat))}"
+            keys = (change.key for change in diff(identity.config, config.flat))
+            why = f"its config differs in {', '.join(keys)}"
         else:
             why = f"{', '.join(edited_sources(identity))} changed since"
         return [("info", f"passed over the unfinished {folder}, as {why}; --resume {folder} continues it")]

@@ -29,7 +29,8 @@ def summary(folder: RunFolder, status: Status) -> str:
         lines.append(f"Watch it with: tui-trainer attach {quoted}")
     elif status.state == "diverged":
         lines.append(
-            f"Go back to its last healthy checkpoint with: tui-trainer --resume {quoted} nan.rollbacks={status.rollbacks + 3}"
+            f"Go back to its last healthy checkpoint with: "
+            f"tui-trainer --resume {quoted} nan.rollbacks={status.rollbacks + 3}"
         )
     elif status.state != "finished" or status.reason.startswith(STOPPED_BY):
         lines.append(f"Continue with: tui-trainer --resume {quoted}")

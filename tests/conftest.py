@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.process import Commands
+
+# Two tests run side by side, and results are bit-identical only at equal thread counts.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def empty_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """The installed command. Whatever it started is ended with the test."""
+    commands = Commands(tmp_path)
+    yield commands
+    commands.end_all()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -1,0 +1,33 @@
+"""Small parts for configs, as a user would write them."""
+
+import random
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def points(count=22, seed=0):
+    """Four features and one of three classes each."""
+    generator = torch.Generator().manual_seed(seed)
+    inputs = torch.randn(count, 4, generator=generator)
+    return torch.utils.data.TensorDataset(inputs, inputs[:, :3].argmax(1))
+
+
+class Augmented(torch.utils.data.Dataset):
+    """Draws from all three global generators."""
+
+    def __init__(self, count=22, seed=0):
+        self.points = points(count, seed)
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        inputs, label = self.points[index]
+        return inputs + 0.05 * (torch.randn(4) + random.random() + np.random.rand()), label
+
+
+def net(dropout=0.0, batch_norm=False):
+    norm = nn.BatchNorm1d(8) if batch_norm else nn.Identity()
+    return nn.Sequential(nn.Linear(4, 8), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3))
