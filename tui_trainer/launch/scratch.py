@@ -1,0 +1,79 @@
+"""A job without a run: built in a temporary folder, in this process alone. Importing this loads torch."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+
+from tui_trainer.config import Config
+from tui_trainer.engine.building import Site, built_job
+from tui_trainer.engine.checkpoints import content
+from tui_trainer.engine.checkpoints.file import Checkpoint
+from tui_trainer.engine.job import Job
+from tui_trainer.engine.ranks import Ranks
+from tui_trainer.launch.builders import make_builder
+from tui_trainer.run.events import Alert, Event, Message
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.reporter import Reporter
+
+
+class Transcript(Reporter):
+    """Keeps what a job reports in memory. `warn` hears of each warning at once."""
+
+    def __init__(self, warn: Callable[[str], None] = lambda _: None) -> None:
+        super().__init__()
+        self.events: list[Event] = []
+        self.steps: dict[int, Mapping[str, float]] = {}
+        self._warn = warn
+
+    def emit(self, event: Event, step: int | None = None) -> None:
+        self.events.append(event)
+        is_warning = isinstance(event, Alert) or (isinstance(event, Message) and event.level != "info")
+        if is_warning and (text := getattr(event, "text", None)):
+            self._warn(text)
+
+    def log_step(
+        self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
+    ) -> None:
+        self.steps[step] = values
+
+
+@contextlib.contextmanager
+def scratch_site(
+    config: Config, reporter: Reporter | None = None, source_copies: Path | None = None
+) -> Iterator[Site]:
+    """`source_copies` is a run's `source` folder, for the user's files that are gone."""
+    with tempfile.TemporaryDirectory(prefix="tui-trainer-", ignore_cleanup_errors=True) as directory:
+        yield Site(
+            config=config,
+            builder=make_builder(config, source_copies),
+            folder=RunFolder(Path(directory)),
+            reporter=reporter or Reporter(),
+            ranks=Ranks(),
+            launched=time.monotonic(),
+        )
+
+
+@contextlib.contextmanager
+def scratch_job(
+    config: Config,
+    reporter: Reporter | None = None,
+    *,
+    checkpoint: Checkpoint | None = None,
+    only: Collection[str] | None = None,
+    source_copies: Path | None = None,
+) -> Iterator[Job]:
+    """Ready for its next step or an evaluation: at the start, or with the checkpoint's state.
+
+    `only` names the parts to load, as `content.load` takes them.
+    """
+    with (
+        scratch_site(config, reporter, source_copies) as site,
+        built_job(site, fresh=checkpoint is None) as job,
+    ):
+        if checkpoint is not None:
+            content.load(job, checkpoint, only)
+            job.configure(config)
+        job.hooks.start()
+        yield job
