@@ -31,3 +31,25 @@ class Augmented(torch.utils.data.Dataset):
 def net(dropout=0.0, batch_norm=False):
     norm = nn.BatchNorm1d(8) if batch_norm else nn.Identity()
     return nn.Sequential(nn.Linear(4, 8), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3))
+
+
+def scored(model, batch, context, scores):
+    """A step function that also logs the epoch's entry of `scores`."""
+    return {"loss": context.loss(model(batch[0]), batch[1]), "score": float(scores[context.epoch - 1])}
+
+
+class Annealed:
+    """A step function with a state."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, model, batch, context):
+        self.calls += context.training
+        return {"loss": context.loss(model(batch[0]) * 0.9**self.calls, batch[1]), "calls": self.calls}
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]

@@ -38,6 +38,13 @@ def small_job(**keys):
     } | keys
 
 
+def scripted(values, **keys):
+    """A job of one step an epoch, whose `val/score` follows the list."""
+    config = small_job(step=part("scored", scores=values), monitor={"name": "val/score", "mode": "max"})
+    config["data"] |= {"batch_size": 22}
+    return config | {"metrics": [], "train": {"epochs": len(values)}} | keys
+
+
 def write_config(config, path="job.yaml"):
     Path(path).write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
     return Path(path).absolute()

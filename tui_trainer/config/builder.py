@@ -21,7 +21,7 @@ from tui_trainer.config.targets import NotFound, Targets
 
 Injector = Callable[[Any, dict[str, Any]], Mapping[str, Any]]
 
-_GETS_FIRST_ARGUMENT = re.compile(r"optimizer|scheduler|groups\..+\.optimizer")
+_GETS_FIRST_ARGUMENT = re.compile(r"optimizer|groups\..+\.optimizer")
 _BUILD_ORDER = "vars, data, model, optimizer, scheduler"
 _BAD_ARGUMENT_ERRORS = (ValueError, TypeError, AssertionError, FileNotFoundError)
 

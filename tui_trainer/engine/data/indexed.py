@@ -34,7 +34,8 @@ class IndexedFeed(Feed):
         if self._cursor.offset >= self._end:
             return None
         if self.loading.workers and not self._fetcher.takes_whole_batches:
-            self._prefetched = self._prefetched or self._start_workers()
+            if self._prefetched is None:
+                self._prefetched = self._start_workers()
             batch, ticket = next(self._prefetched), self._issued.popleft()
         else:
             ticket = self._order.ticket(self._cursor)
