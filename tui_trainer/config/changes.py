@@ -9,7 +9,7 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
-from tui_trainer.config.config import is_under
+from tui_trainer.config.config import Config, is_under
 from tui_trainer.config.errors import ConfigError, did_you_mean
 from tui_trainer.config.fields import TARGET
 from tui_trainer.config.keys import SETTINGS_BY_KEY
@@ -39,6 +39,7 @@ _LIVE_KEYS = (
     *(key for key in SETTINGS_BY_KEY if key.startswith(("stop.", "checkpoint.", "nan."))),
 )
 _LIVE_NUMBER = re.compile(r"(loss\.weights\.|scheduler\.)(?!_\w+_$)[^.]+")
+_ABOVE_ZERO = re.compile(r"optimizer\.lr|scheduler\.step_size")
 _RELAUNCH_SECTIONS = (
     *("device", "devices", "deterministic", "compile", "tags", "log", "name", "final_weights"),
     *("data.workers", "data.on_device", "data.batch_size", "data.test", "evaluation", "distributed", "speed"),
@@ -120,6 +121,15 @@ def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
     return settings
 
 
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    """Live settings on top of a config. None takes an argument away from its component."""
+    absent = {key for key, value in settings.items() if value is None and key not in SETTINGS_BY_KEY}
+    if deletions := [f"~{key}" for key in absent if key in config.flat]:
+        config = config.with_overrides(deletions)
+    values = {key: value for key, value in settings.items() if key not in absent}
+    return config.with_values(values) if values else config
+
+
 def _live_value(key: str, text: str) -> Scalar:
     value = read_scalar(text)
     field = SETTINGS_BY_KEY.get(key)
@@ -136,4 +146,9 @@ def _live_value(key: str, text: str) -> Scalar:
     number = read_number(text.strip("'\""))
     if number is None or not math.isfinite(number):
         raise ConfigError(f"{key}: must be a finite number, not {text!r}")
+    # A component checks its arguments when it is built, if at all, and these are set on a built one.
+    if _ABOVE_ZERO.fullmatch(key) and number <= 0:
+        raise ConfigError(f"{key}: must be above 0, not {text}")
+    if key.startswith(("optimizer.", "scheduler.")) and number < 0:
+        raise ConfigError(f"{key}: must not be negative, as {text} is")
     return number

@@ -23,18 +23,22 @@ class BufferBackup:
         ):
             self._list_buffers()
         elif self._live:
-            torch._foreach_copy_(self._copies, self._live)
+            with torch.no_grad():
+                torch._foreach_copy_(self._copies, self._live)
 
     @torch.no_grad()
     def restore(self) -> None:
         for table, name, buffer in self._entries:
             table[name] = buffer
         for live, copy in zip(self._live, self._copies, strict=True):
-            if not torch.equal(live, copy):  # an expanded constant could not be written to
-                live.resize_as_(copy).copy_(copy)
+            if live.shape != copy.shape or live.requires_grad:
+                live.data = copy.clone()
+            elif 0 not in live.stride() or not torch.equal(live, copy):  # an expanded constant is read-only
+                live.copy_(copy)
 
     def _list_buffers(self) -> None:
         self._entries = [(table, name, buffer) for table in self._tables for name, buffer in table.items()]
         buffers = (buffer for _, _, buffer in self._entries if buffer is not None)
-        self._live = [buffer.detach() for buffer in buffers if buffer.layout is torch.strided]
-        self._copies = [buffer.clone() for buffer in self._live]
+        # The buffers themselves: an alias would miss `buffer.data = ...`.
+        self._live = [buffer for buffer in buffers if buffer.layout is torch.strided]
+        self._copies = [buffer.detach().clone() for buffer in self._live]

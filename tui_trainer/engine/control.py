@@ -1,10 +1,10 @@
 """Carries out commands between two steps, and answers each one."""
 
 import contextlib
+from collections.abc import Callable
 
 from tui_trainer.config import parse_settings
 from tui_trainer.engine.checkpoints.keeper import Keeper
-from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.engine.job import Job
@@ -27,12 +27,9 @@ class Control:
         self._job, self._keeper, self._steering = job, keeper, steering
         self._timeline, self._epochs = timeline, epochs
         self._paused = False
-        self._restriction: tuple[set[str], str] | None = None
+        self.vet: Callable[[Command], None] = lambda _: None  # may raise `Refusal`
         self.stop: Command | None = None
         self.quit: Command | None = None
-
-    def only_allow(self, actions: set[str], refusal: str) -> None:
-        self._restriction = actions, refusal
 
     def serve(self) -> None:
         """Returns when there is nothing more to do and the run is not paused, or at a `quit`."""
@@ -50,8 +47,7 @@ class Control:
     def carry_out(self, command: Command) -> None:
         try:
             parse_command([command.action, *command.arguments], command.source)
-            if self._restriction is not None and command.action not in self._restriction[0]:
-                raise Refusal(self._restriction[1])
+            self.vet(command)
             answer = self._do(command)
         except Refusal as refusal:
             self._job.reporter.answer(command, str(refusal), ok=False)
@@ -72,12 +68,10 @@ class Control:
             case "eval":
                 return self.evaluate_now()
             case "rewind":
-                self._timeline.rewind(int(command.arguments[0]))
+                self._timeline.rewind(self._saved_step(command.arguments[0]))
                 return f"back at step {self._job.progress.step}"
             case "pin" | "unpin":
-                return self._keeper.with_store(
-                    lambda store: _pin(store, int(command.arguments[0]), command.action)
-                )
+                return self._pin(self._saved_step(command.arguments[0]), command.action == "pin")
             case "stop":
                 if self.stop is not None:
                     return "the run is already stopping"
@@ -85,6 +79,16 @@ class Control:
             case "quit":
                 self.quit = command
         return None
+
+    def _saved_step(self, argument: str) -> int:
+        steps = self._keeper.with_store(lambda store: {str(step): step for step in sorted(store.infos)})
+        if (step := steps.get(argument.lstrip("0") or "0")) is None:
+            raise Refusal(f"step {argument} has no checkpoint; these steps do: {', '.join(steps) or 'none'}")
+        return step
+
+    def _pin(self, step: int, pinned: bool) -> str:
+        self._keeper.with_store(lambda store: store.pin(step, pinned))
+        return f"step {step} is {'kept for good' if pinned else 'rotated like any other'}"
 
     def _change_rate(self, argument: str) -> str:
         job, steering = self._job, self._steering
@@ -124,12 +128,3 @@ class Control:
             self._keeper.unsaved = True
             return text.figures(values)
         raise Refusal("the evaluation gave way to quit")
-
-
-def _pin(store: Store, step: int, action: str) -> str:
-    if step not in store.infos:
-        raise Refusal(
-            f"step {step} has no checkpoint; these steps do: {', '.join(map(str, sorted(store.infos)))}"
-        )
-    store.pin(step, action == "pin")
-    return f"step {step} is {'kept for good' if action == 'pin' else 'rotated like any other'}"

@@ -12,6 +12,7 @@ _FLOOR = 0.05
 class Health:
     def __init__(self) -> None:
         self.in_a_row = 0
+        self.explained = False  # whether this streak has had its diagnosis
         self.spike_steps = 0
         self.level = 0.0  # a moving mean of the loss, without the spikes
         self.first_loss = 0.0
@@ -24,7 +25,9 @@ class Health:
     def begins_spike(self, loss: float, factor: float | None) -> bool:
         """Takes in one finite loss."""
         if factor is not None and self.seen >= _SETTLING_STEPS:
-            margin = (factor - 1) * max(abs(self.level), _FLOOR * abs(self.first_loss))
+            # A run that is blowing up still has some lower losses, and those must not pass for its recovery.
+            limit = factor**0.5 if self.spike_steps else factor
+            margin = (limit - 1) * max(abs(self.level), _FLOOR * abs(self.first_loss))
             if margin and loss - self.level > margin:
                 self.spike_steps += 1
                 if self.spike_steps <= _LONGEST_SPIKE:

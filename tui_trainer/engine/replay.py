@@ -6,6 +6,7 @@ from tui_trainer.engine.control import Control
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.origin import Script
 from tui_trainer.engine.steering import Steering
+from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Evaluated, Steered
 
@@ -15,9 +16,7 @@ class Replay:
         self._script, self._job, self._steering, self._control = script, job, steering, control
         self._cues = deque(script.cues)
         self._ended = False
-        control.only_allow(
-            {"save", "quit", "pause", "continue", "pin", "unpin"}, "a replay takes no steering"
-        )
+        control.vet = _refuse_steering
 
     def play(self) -> None:
         """Called before and after each step's evaluation."""
@@ -39,3 +38,12 @@ class Replay:
         if isinstance(cue, Evaluated):
             return (cue.step, True) <= (progress.step, not progress.owed)
         return (cue.step, cue.epoch, cue.settled) <= (progress.step, progress.epoch, not progress.owed)
+
+
+def _refuse_steering(command: Command) -> None:
+    if command.action in ("save", "pin", "unpin"):
+        return
+    if command.source == "callback":
+        raise Refusal("a replay follows the journal, which has what came of this")
+    if command.action not in ("quit", "pause", "continue"):
+        raise Refusal("a replay takes no steering")

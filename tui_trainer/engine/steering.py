@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from tui_trainer.config import diff
+from tui_trainer.config.changes import with_settings
+from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
 from tui_trainer.engine.job import Job
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Steered
@@ -71,14 +75,23 @@ class Steering:
             job.hooks.callbacks.get(name), "done"
         ):
             raise Refusal(f"there is no callback {name} with a `done` attribute")
-        before = job.config
+        if any(key.startswith("scheduler.") for key in values) and job.settings.scheduler is None:
+            raise Refusal("this run has no scheduler")
+        before, settings = job.config, self.settings
+        weights = snapshot(job.loss.state_dict()) if hasattr(job.loss, "state_dict") else None
         try:
-            self._configure(self.settings | dict(values))
+            self._configure(settings | dict(values))
+            if not 0 <= job.rate.at(job.progress.step + 1) < float("inf"):
+                raise Refusal("that would take the rate out of the range of numbers")
         except (Refusal, ValueError, TypeError, ArithmeticError) as error:
+            if weights is not None:
+                job.loss.load_state_dict(restored(weights))
             job.configure(before)
+            self.settings = settings
             raise Refusal(str(error)) from None
+        if "nan.detect_anomaly" in values:
+            torch.set_anomaly_enabled(job.settings.nan.detect_anomaly)
 
     def _configure(self, settings: dict[str, Any]) -> None:
-        launch_config = self._job.launch_config
-        self._job.configure(launch_config.with_values(settings) if settings else launch_config)
+        self._job.configure(with_settings(self._job.launch_config, settings))
         self.settings = settings

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from tui_trainer.engine.checkpoints import content
-from tui_trainer.engine.checkpoints.file import Checkpoint, Damaged, read_checkpoint
+from tui_trainer.engine.checkpoints.file import Checkpoint, read_checkpoint
 from tui_trainer.engine.checkpoints.keeper import Keeper
 from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.guard import Trouble
@@ -45,10 +45,9 @@ def find_departure(store: Store, folder: RunFolder, origin: Origin) -> Departure
             launch_config = event.config
         elif isinstance(event, Steered):
             steered, config_then = event, launch_config
-    is_older = origin.checkpoint is not None and checkpoint["step"] < max(
-        folder.checkpoint_steps(), default=0
-    )
-    return Departure(checkpoint, path, "rewind" if is_older else "resume", steered, config_then)
+    newest = folder.checkpoint(max(folder.checkpoint_steps(), default=0))
+    is_other = origin.checkpoint is not None and not (newest.exists() and newest.samefile(path))
+    return Departure(checkpoint, path, "rewind" if is_other else "resume", steered, config_then)
 
 
 class Timeline:
@@ -88,14 +87,11 @@ class Timeline:
         self._keeper.went_back()
         self._go_on()
 
-    def rewind(self, step: int, cause: SegmentCause = "rewind") -> None:
-        """Raises `Refusal` if there is no such checkpoint, and then nothing has changed."""
-        steps = self._keeper.with_store(lambda store: sorted(store.infos))
-        if step not in steps:
-            raise Refusal(f"step {step} has no checkpoint; these steps do: {', '.join(map(str, steps))}")
+    def rewind(self, step: int) -> None:
+        """Raises `Refusal` if the checkpoint cannot be read, and then nothing has changed."""
         checkpoint = self._keeper.read(step)
         self._load(checkpoint)
-        self.enter(checkpoint, self._job.folder.checkpoint(step), cause)
+        self.enter(checkpoint, self._job.folder.checkpoint(step), "rewind")
 
     def roll_back(self, trouble: Trouble) -> bool:
         """False if there are no rollbacks left, or nowhere to go."""
@@ -104,8 +100,8 @@ class Timeline:
         for step in self._resorts() if steering.rollbacks < settings.rollbacks else ():
             try:
                 checkpoint = self._keeper.read(step)
-            except Damaged as damage:
-                job.reporter.say(str(damage), "warning")
+            except Refusal as refusal:  # damaged, or deleted by hand
+                job.reporter.say(str(refusal), "warning")
                 continue
             steering.rollbacks += 1
             steering.rolled_back_to, steering.rolled_back_from = step, failed_at
@@ -113,8 +109,8 @@ class Timeline:
             self._load(checkpoint)
             self.enter(checkpoint, job.folder.checkpoint(step), "rollback")
             job.reporter.say(
-                f"rollback {steering.rollbacks} of {settings.rollbacks}: at step {failed_at} {trouble}; "
-                f"back to step {step}, at a rate of {text.rate(job.reporter.next_lr)}",
+                f"rollback {steering.rollbacks} of {settings.rollbacks}, from step {failed_at} "
+                f"to step {step} and a rate of {text.rate(job.reporter.next_lr)}: {trouble}",
                 "warning",
             )
             return True

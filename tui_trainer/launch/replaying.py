@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from tui_trainer.config import Config, Reach, diff, load_config, reach
+from tui_trainer.config import Change, Config, Reach, diff, load_config, load_config_text, reach
+from tui_trainer.config.changes import with_settings
 from tui_trainer.engine.origin import Origin, Script
 from tui_trainer.errors import Refusal
 from tui_trainer.launch import folders
@@ -28,75 +29,93 @@ _AFFECTING = (
     "speed.",
     "distributed.",
 )
+# A running optimizer no longer knows the defaults that its config replaced.
+_FORGOTTEN_DEFAULTS = ("optimizer.lr", "optimizer.weight_decay")
 
-
-Cue = tuple[Steered | Evaluated, dict[str, Any]]  # with the config of its launch
+Flat = dict[str, Any]
+Cue = tuple[Steered | Evaluated, Launched]
 
 
 def claim_replay(run: RunFolder, run_dir: Path) -> Claim:
-    state, lineage = read_status(run).state, Lineage(read_events(run.journal, Segment))
-    cues: list[Cue] = []
-    config, step, epoch, from_start = {}, 0, 0, False
-    for event in JournalReader(run.journal, [Launched, Segment, Steered, Evaluated, Scalars, EpochEnded]):
-        if isinstance(event, Launched):
-            config = event.config
-        elif lineage.survives(event.segment, event.seq):
-            step = max(step, event.step)
-            epoch = event.epoch if isinstance(event, EpochEnded) and event.complete else epoch
-            from_start |= isinstance(event, Segment) and event.cause == "start"
-            if isinstance(event, Steered) or (isinstance(event, Evaluated) and event.cause == "request"):
-                cues.append((event, config))
-    if not from_start or not cues:
-        raise Refusal(f"{run} cannot be replayed: its journal does not reach back to the first step")
-
-    base = _as_at_start(load_config([run.config]), cues[0][1])
-    last_action: Any = "stop" if state == "finished" else "quit"
-    script = Script([_on_top_of(base, *cue) for cue in cues], step, epoch, last_action)
+    state = read_status(run).state
+    cues, step, epoch = _surviving_line(run)
+    latest = load_config([run.config])
+    base = with_settings(latest, _settings_between(latest, cues[0][1].config))
+    script = Script(
+        [_on_top_of(base, cue, launch, run) for cue, launch in cues],
+        step,
+        epoch,
+        "stop" if state == "finished" else "quit",
+    )
     claim = choose_for(base, Request(run_dir=run_dir, fresh=True))
     assert isinstance(claim, Claim)
     with folders.writing_to(run_dir):
         folders.inherit_sources(run, claim.folder)
     claim.origin = Origin(script=script)
-    claim.notes += [("info", f"replaying {run} up to step {step}"), *_doubts(run, base, cues)]
+    launches = list({launch.launch: launch for _, launch in cues}.values())
+    claim.notes += [("info", f"replaying {run} up to step {step}"), *_doubts(run, base, launches)]
     return claim
 
 
-def _as_at_start(latest: Config, first: dict[str, Any]) -> Config:
-    """The latest config, whose files are where they are now, with the first launch's live settings."""
-    values = _live_values(latest, first)
-    added_later = [f"~{key}" for key in values if key not in first]
-    kept = {key: value for key, value in values.items() if key in first}
-    return latest.with_overrides(added_later).with_values(kept | {"quit_after_minutes": None})
+def _surviving_line(run: RunFolder) -> tuple[list[Cue], int, int]:
+    """What was done to the run, each with its launch; and the step and the epoch that it came to."""
+    lineage = Lineage(read_events(run.journal, Segment))
+    cues: list[Cue] = []
+    launch, step, epoch, from_start = None, 0, 0, False
+    for event in JournalReader(run.journal, [Launched, Segment, Steered, Evaluated, Scalars, EpochEnded]):
+        if isinstance(event, Launched):
+            launch = event
+        elif launch is not None and lineage.survives(event.segment, event.seq):
+            step = max(step, event.step)
+            epoch = event.epoch if isinstance(event, EpochEnded) and event.complete else epoch
+            from_start |= isinstance(event, Segment) and event.cause == "start"
+            if isinstance(event, Steered) or (isinstance(event, Evaluated) and event.cause == "request"):
+                cues.append((event, launch))
+    if not from_start or not cues:
+        raise Refusal(f"{run} cannot be replayed: its journal does not reach back to the first step")
+    return cues, step, epoch
 
 
-def _on_top_of(base: Config, cue: Steered | Evaluated, config: dict[str, Any]) -> Steered | Evaluated:
+def _on_top_of(
+    base: Config, cue: Steered | Evaluated, launch: Launched, run: RunFolder
+) -> Steered | Evaluated:
+    """The same cue, for a job that was launched with `base`."""
     if isinstance(cue, Evaluated):
         return cue
-    settings = _live_values(base, config) | cue.settings
-    settings.pop("quit_after_minutes", None)
-    return msgspec.structs.replace(cue, settings=settings)
+    wanted = dict(launch.config)
+    if cue.settings:  # one key may bear on others, as through `${...}`
+        config = load_config_text(launch.config_text, run.config)
+        effects = diff(config.flat, with_settings(config, cue.settings).flat)
+        wanted |= {change.key: change.new for change in effects} | cue.settings
+    return msgspec.structs.replace(cue, settings=_settings_between(base, wanted))
 
 
-def _live_values(base: Config, config: dict[str, Any]) -> dict[str, Any]:
-    """What turns `base` into `config`, as far as a running job could."""
-    values = {change.key: change.new for change in diff(base.flat, config) if reach(change) is Reach.LIVE}
-    for key, value in values.items():
-        if "${env:" in str(value):
-            raise Refusal(f"{key} came from the environment, which held another value then than it does now")
-    return values
-
-
-def _doubts(run: RunFolder, base: Config, cues: list[Cue]) -> list[Note]:
-    changes = [
+def _settings_between(config: Config, wanted: Flat) -> Flat:
+    """What turns `config` into `wanted`, as far as a running job could. A replay has no time limit."""
+    wanted = wanted | {"quit_after_minutes": None}
+    settings: Flat = {}
+    while changes := [
         change
-        for config in {id(config): config for _, config in cues}.values()
-        for change in diff(config, base.flat)
-    ]
-    keys = {
-        change.key
-        for change in changes
-        if reach(change) is Reach.FIXED
-        or (reach(change) is Reach.RELAUNCH and change.key.startswith(_AFFECTING))
-    }
+        for change in diff(with_settings(config, settings).flat, wanted)
+        if reach(change) is Reach.LIVE and change.key not in settings
+    ]:
+        for change in changes:
+            if "${env:" in str(change.new):
+                raise Refusal(f"{change.key} came from the environment, which holds another value now")
+            settings[change.key] = change.new
+    return settings
+
+
+def _doubts(run: RunFolder, base: Config, launches: list[Launched]) -> list[Note]:
+    changes = (change for launch in launches for change in diff(base.flat, launch.config))
+    keys = {change.key for change in changes if _is_beyond_replay(change)}
+    first = launches[0].versions
+    keys |= {name for launch in launches for name in first if launch.versions.get(name) != first[name]}
     causes = ", ".join([*sorted(keys), *edited_sources(run.read_identity())])
     return [("warning", f"the replay may not be exact, as {causes} changed along the way")] if causes else []
+
+
+def _is_beyond_replay(change: Change) -> bool:
+    if reach(change) is Reach.LIVE:
+        return change.key in _FORGOTTEN_DEFAULTS and change.new is None
+    return reach(change) is Reach.FIXED or change.key.startswith(_AFFECTING)
