@@ -1,3 +1,34 @@
-"""A PyTorch trainer with a terminal dashboard."""
+"""A PyTorch trainer with a terminal dashboard. These names are its whole Python interface."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+__all__ = ["Callback", "Context", "FitResult", "Refusal", "Result", "Run", "TrainingFailed", "fit"]
+
+if TYPE_CHECKING:
+    from tui_trainer.cli.fitting import FitResult, TrainingFailed, fit
+    from tui_trainer.engine.callback import Callback
+    from tui_trainer.engine.forward import Context, Result
+    from tui_trainer.engine.handle import Run
+    from tui_trainer.errors import Refusal
+else:
+    # Each is imported when first used, since most commands need no torch and must start at once.
+    _MODULES = {
+        "Callback": "engine.callback",
+        "Context": "engine.forward",
+        "FitResult": "cli.fitting",
+        "Refusal": "errors",
+        "Result": "engine.forward",
+        "Run": "engine.handle",
+        "TrainingFailed": "cli.fitting",
+        "fit": "cli.fitting",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

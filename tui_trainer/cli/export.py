@@ -1,29 +1,78 @@
-"""`export`: a run's history in a file of its own."""
+"""`export`: a run's history or its weights, in a file of their own."""
 
 import io
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tui_trainer.cli.output import show
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
-from tui_trainer.run.files import replacing
+from tui_trainer.run.files import replacing, write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.history import write_history
 
+_WEIGHT_ENDINGS = (".pt", ".pth", ".safetensors")
 
-def export_command(run: Path, file: Path) -> int:
-    folder, file = RunFolder.existing(run), file.expanduser()
-    folder.read_identity()  # refuses a newer format
-    if file.suffix.lower() != ".csv":
-        raise Refusal(f"{file} must end in .csv")
-    if file.resolve() == folder.epochs.resolve():
-        raise Refusal(f"{file} is one of the run's own files")
+
+def export_command(run: Path, file: Path, weights: str | None = None) -> int:
+    file = file.expanduser()
+    ending = file.suffix.lower()
+    if ending != ".csv" and ending not in _WEIGHT_ENDINGS:
+        raise Refusal(f"{file} must end in .csv for the history, or in .pt or .safetensors for weights")
+    if ending == ".csv" and weights is not None:
+        raise Refusal("--weights goes with a file that ends in .pt or .safetensors")
+    _refuse_own_file(file, run.expanduser())
     try:
-        with replacing(file) as raw:
-            lines = io.TextIOWrapper(raw, encoding="utf-8", newline="")
-            rows = write_history(folder.journal, lines)
-            lines.detach()
+        written = _export_history(run, file) if ending == ".csv" else _export_weights(run, file, weights)
     except OSError as error:
         raise Refusal(f"cannot write {file}: {error.strerror}") from None
-    show(f"wrote {text.plural(rows, 'row')} to {file}")
+    show(f"wrote {written} to {file}")
     return 0
+
+
+def _refuse_own_file(file: Path, source: Path) -> None:
+    """Of any run, not just the one that is exported."""
+    place = file.parent.resolve() / file.name
+    folder = RunFolder(place.parent)
+    if RunFolder.around(place) or (folder.holds_run() and place in (folder.epochs, folder.model)):
+        raise Refusal(f"{file} is one of a run's own files")
+    if place == source.resolve():
+        raise Refusal(f"{file} is the checkpoint itself")
+
+
+def _export_history(run: Path, file: Path) -> str:
+    folder = RunFolder.existing(run)
+    folder.read_identity()  # refuses a newer format
+    with replacing(file) as raw:
+        lines = io.TextIOWrapper(raw, encoding="utf-8", newline="")
+        rows = write_history(folder.journal, lines)
+        lines.detach()
+    return text.plural(rows, "row")
+
+
+def _export_weights(source: Path, file: Path, which: str | None) -> str:
+    from tui_trainer.cli.weights import find_weights  # the history needs no torch
+    from tui_trainer.engine.checkpoints.file import write_tensors
+
+    weights = find_weights(source, which)
+    if file.suffix.lower() == ".safetensors":
+        write_whole(file, _as_safetensors(weights.checkpoint["model"]))
+    else:
+        write_tensors(file, weights.checkpoint["model"])
+    return str(weights)
+
+
+def _as_safetensors(state: Mapping[str, Any]) -> bytes:
+    """The format cannot share memory, and a strict load wants every key: tied weights are written twice."""
+    import torch
+    from safetensors.torch import save
+
+    tensors, seen = {}, set()
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_quantized:
+            raise Refusal(f"{name} is not a dense tensor, so safetensors cannot hold it; export to .pt")
+        memory = value.untyped_storage().data_ptr()
+        tensors[name] = value.clone().contiguous() if memory in seen else value.contiguous()
+        seen.add(memory)
+    return save(tensors, metadata={"format": "pt"})

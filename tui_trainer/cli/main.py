@@ -7,7 +7,7 @@ import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -28,6 +28,12 @@ app = App(
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
 Ascii = Annotated[bool, Parameter(name="--ascii", help="Draw the dashboard with ASCII characters only.")]
 Run = Annotated[Path, Parameter(help="A run folder. For runs/NAME, its newest run.")]
+Saved = Annotated[Path, Parameter(help="A run folder, or a checkpoint file.")]
+Weights = Annotated[
+    str | None,
+    Parameter(help="final, best, last, a step, or averaged. By default final, or last before the run's end."),
+]
+Words = Annotated[str, Parameter(help="Config files, and overrides as KEY=VALUE or ~KEY. Later ones win.")]
 
 
 @Parameter(name="*")
@@ -44,12 +50,7 @@ class TrainFlags:
 
 
 @app.default
-def train(
-    *words: Annotated[
-        str, Parameter(help="Config files, and overrides as KEY=VALUE or ~KEY. Later ones win.")
-    ],
-    flags: TrainFlags | None = None,
-) -> int:
+def train(*words: Words, flags: TrainFlags | None = None) -> int:
     from tui_trainer.cli.training import train_command
 
     return train_command(words, flags or TrainFlags())
@@ -120,11 +121,73 @@ def ls(
 
 
 @app.command
-def export(run: Run, file: Annotated[Path, Parameter(help="Ends in .csv for the history.")], /) -> int:
-    """Write a run's history to a file."""
+def export(
+    run: Saved,
+    file: Annotated[Path, Parameter(help="Ends in .csv for the history, .pt or .safetensors for weights.")],
+    /,
+    *,
+    weights: Weights = None,
+) -> int:
+    """Write a run's history or its weights to a file."""
     from tui_trainer.cli.export import export_command
 
-    return export_command(run, file)
+    return export_command(run, file, weights)
+
+
+@app.command(name="eval")
+def evaluate(
+    run: Saved,
+    /,
+    *overrides: Annotated[str, Parameter(help="KEY=VALUE or ~KEY.")],
+    sets: Annotated[
+        list[str] | None,
+        Parameter(
+            name="--set", help="train, val, val/NAME or test; may be repeated. By default val and test."
+        ),
+    ] = None,
+    weights: Weights = None,
+    as_json: Json = False,
+) -> int:
+    """Score a run's weights on its data sets."""
+    from tui_trainer.cli.evaluating import eval_command
+
+    return eval_command(run, overrides, sets or (), weights, as_json=as_json)
+
+
+@app.command
+def check(
+    *words: Words,
+    steps: Annotated[int | None, Parameter(help="Train this many steps; by default up to 20.")] = None,
+    samples: Annotated[Path | None, Parameter(help="Write inputs as PNG or WAV into this folder.")] = None,
+    sample_rate: Annotated[int | None, Parameter(help="Of the WAV files, in Hz.")] = None,
+) -> int:
+    """Try a config for a few steps and report, leaving no run behind."""
+    from tui_trainer.cli.check.command import check_command
+
+    return check_command(words, steps=steps, samples=samples, sample_rate=sample_rate)
+
+
+@app.command
+def init(name: Annotated[str, Parameter(help="For NAME.yaml and NAME.py.")] = "starter", /) -> int:
+    """Write a starter config and its Python file into this folder."""
+    from tui_trainer.cli.starting import init_command
+
+    return init_command(name)
+
+
+@app.command
+def schema() -> int:
+    """Print the config's JSON Schema, for editors."""
+    from tui_trainer.cli.starting import schema_command
+
+    return schema_command()
+
+
+@app.command
+def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Parameter(help="Your shell.")], /) -> int:
+    """Print a script that gives your shell completion."""
+    print(app.generate_completion(shell=shell))
+    return 0
 
 
 @app.command

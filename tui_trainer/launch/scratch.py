@@ -13,8 +13,9 @@ from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.ranks import Ranks
 from tui_trainer.launch.builders import make_builder
-from tui_trainer.run.events import Alert, Event, Message
+from tui_trainer.run.events import Event
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.log import describe
 from tui_trainer.run.reporter import Reporter
 
 
@@ -29,9 +30,8 @@ class Transcript(Reporter):
 
     def emit(self, event: Event, step: int | None = None) -> None:
         self.events.append(event)
-        is_warning = isinstance(event, Alert) or (isinstance(event, Message) and event.level != "info")
-        if is_warning and (text := getattr(event, "text", None)):
-            self._warn(text)
+        if (told := describe(event)) is not None and told[0] != "info":
+            self._warn(told[1])
 
     def log_step(
         self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]

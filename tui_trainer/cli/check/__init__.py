@@ -1,0 +1,1 @@
+"""`check`: builds a job, tries it, reports, and leaves nothing behind."""

@@ -1,0 +1,129 @@
+"""Times the loader, the step and the evaluation apart, and estimates the run's length from them."""
+
+import contextlib
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from tui_trainer.cli.check.describing import table
+from tui_trainer.engine.data.feed import Feed
+from tui_trainer.engine.data.sets import make_feed, preview
+from tui_trainer.engine.evaluation import evaluate
+from tui_trainer.engine.job import Job
+from tui_trainer.engine.stepper import Stepper
+from tui_trainer.engine.window import Window
+from tui_trainer.run import text
+
+_EVALUATED_BATCHES = 10
+_MOST_REPEATS = 30
+_PATIENCE_SECONDS = 2.0
+_PREFETCHED_PER_WORKER = 2
+
+
+class Scored(NamedTuple):
+    values: dict[str, float]  # of the validation sets' first batches
+    whole_seconds: float | None  # that all of their batches would take
+
+
+def evaluate_briefly(job: Job) -> Scored:
+    values: dict[str, float] = {}
+    whole: float | None = 0.0
+    for name, feed in job.data.val.items():
+        batches = feed.batches_per_pass()
+        taken = min(batches or _EVALUATED_BATCHES, _EVALUATED_BATCHES)
+        loading = dataclasses.replace(feed.loading, max_batches=taken)
+        with contextlib.closing(make_feed(feed.dataset, loading, lambda _: None)) as shortened:
+            began = time.perf_counter()
+            values |= evaluate(job, {name: shortened})
+            seconds = time.perf_counter() - began
+        whole = None if whole is None or batches is None else whole + seconds * batches / taken
+    evaluate(job, {name: preview(feed) for name, feed in job.data.test.items()})
+    return Scored(values, whole)
+
+
+def speed_lines(job: Job, in_loop: float | None, evaluating: float | None) -> list[str]:
+    """`in_loop` is a step's seconds as the loop took it, and `evaluating` those of one evaluation."""
+    loading, stepping = _time_loader(job), _time_step(job)
+    workers = job.settings.data.workers
+    # The loop's first steps may have lived on prefetched batches.
+    together = max(in_loop or loading + stepping, loading, stepping)
+    rows = [
+        ("loader alone", f"{_brief(loading)} a step, with data.workers={workers}"),
+        ("step alone", f"{_brief(stepping)}, on a batch that is already loaded"),
+        ("together", f"{_brief(together)} a step"),
+    ]
+    if job.data.val and evaluating is not None:
+        rows.append(("evaluation", f"{_brief(evaluating)} each time"))
+    rows.append(("whole run", _estimate(job, together, evaluating)))
+    advice = ["The loader takes longer than the step: try more data.workers."] * (loading > stepping)
+    return table(rows) + advice
+
+
+def _time_loader(job: Job) -> float:
+    feed, accumulate = job.data.train, job.settings.train.accumulate
+
+    def draw() -> None:
+        Window(feed, 1, cycle=True)
+
+    for _ in range(1 + _PREFETCHED_PER_WORKER * feed.loading.workers):
+        draw()
+    # Workers deliver in bursts, so only a mean over whole rounds of them tells their pace.
+    rounds = _timings(lambda: [draw() for _ in range(_round_length(feed))])
+    return statistics.fmean(rounds) / _round_length(feed) * accumulate
+
+
+def _round_length(feed: Feed) -> int:
+    return max(1, feed.loading.workers)
+
+
+def _time_step(job: Job) -> float:
+    window = Window(job.data.train, job.settings.train.accumulate, cycle=True)
+    for _ in window:  # it keeps the batches that it has drawn
+        pass
+    job.data.train.close()  # workers would compete for the cores
+    stepper, device = Stepper(job), job.hardware.device
+
+    def step() -> None:
+        stepper.step(window)
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    job.stepping = True
+    return statistics.median(_timings(step))
+
+
+def _timings(work: Callable[[], object]) -> list[float]:
+    timings: list[float] = []
+    while len(timings) < _MOST_REPEATS and sum(timings) < _PATIENCE_SECONDS:
+        began = time.perf_counter()
+        work()
+        timings.append(time.perf_counter() - began)
+    return timings
+
+
+def _estimate(job: Job, stepping: float, evaluating: float | None) -> str:
+    plan, settings = job.plan(), job.settings
+    if plan.total_steps is None:
+        return "not known, as data.train has no length; train.steps would give it one"
+    schedule = settings.evaluation
+    evaluations = max(
+        1,
+        (plan.total_steps // schedule.every_steps if schedule.every_steps else 0)
+        + ((plan.total_epochs or 0) // schedule.every_epochs if schedule.every_epochs else 0),
+    )
+    folds = 1 if settings.folds is None else len(settings.folds.only or range(settings.folds.k))
+    seconds = folds * (plan.total_steps * stepping + evaluations * (evaluating or 0))
+    words = f"about {text.duration(math.ceil(seconds))} for {text.plural(plan.total_steps, 'step')}"
+    words += f" in each of {folds} folds" * (folds > 1)
+    words += ", without its evaluations" * (evaluating is None)
+    several = len(settings.devices) if isinstance(settings.devices, list) else settings.devices
+    return words + f", if it were one process and not {several}" * (several > 1)
+
+
+def _brief(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:,.1f} s"

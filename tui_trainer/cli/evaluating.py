@@ -1,0 +1,103 @@
+"""`eval`: scores saved weights, and changes nothing in their run."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.trial import trial, warner
+from tui_trainer.cli.weights import Weights, find_weights
+from tui_trainer.cli.words import split_words
+from tui_trainer.config import Config, diff, load_config, load_config_text
+from tui_trainer.engine.data.feed import Feed
+from tui_trainer.engine.data.sets import make_feed
+from tui_trainer.engine.evaluation import evaluate
+from tui_trainer.engine.job import Job
+from tui_trainer.errors import Refusal
+from tui_trainer.launch.matching import edited_sources
+from tui_trainer.launch.scratch import Transcript, scratch_job
+from tui_trainer.run import strict_json, text
+
+_SCORING_PARTS = ("model", "loss", "step", "callbacks", "progress")
+_SET_KEYS = ("data.train", "data.val", "data.test")
+
+
+def eval_command(
+    source: Path, words: Sequence[str], sets: Sequence[str], which: str | None, *, as_json: bool
+) -> int:
+    files, overrides = split_words(words)
+    if files:
+        raise Refusal(f"{files[0]} is not KEY=VALUE; name a set with --set, and weights with --weights")
+    weights = find_weights(source, which)
+    own = _config_of(weights)
+    config = own.with_overrides(overrides)
+    # What a data set saved belongs to that data set, and not to one that an override put in its place.
+    same_data = not any(change.key.startswith(_SET_KEYS) for change in diff(own.flat, config.flat))
+    parts = (*_SCORING_PARTS, "data") if same_data else _SCORING_PARTS
+    folder = weights.folder
+    if folder is not None and (edited := edited_sources(folder.read_identity())):
+        complain(f"warning: {', '.join(edited)} changed since this run's last launch")
+
+    def score() -> int:
+        with (
+            contextlib.redirect_stdout(sys.stderr),  # what the user's code prints must not spoil the JSON
+            scratch_job(
+                config,
+                Transcript(warner(config)),
+                checkpoint=weights.checkpoint,
+                only=parts,
+                source_copies=None if folder is None else folder.source,
+            ) as job,
+            contextlib.ExitStack() as cleanup,
+        ):
+            feeds = _chosen_feeds(job, sets)
+            for feed in feeds.values():
+                cleanup.callback(feed.close)
+            values = evaluate(job, feeds)
+        show(_as_json(weights, values) if as_json else _as_table(weights, values))
+        return 0
+
+    return trial(config, score)
+
+
+def _config_of(weights: Weights) -> Config:
+    """The run's own knows where the files are now. Loss weights that were set by hand count too."""
+    checkpoint, folder = weights.checkpoint, weights.folder
+    config = load_config([folder.config]) if folder else load_config_text(checkpoint["config"], weights.file)
+    steered = checkpoint["steered"]["settings"]
+    return config.with_values({key: value for key, value in steered.items() if key.startswith("loss.")})
+
+
+def _chosen_feeds(job: Job, names: Sequence[str]) -> dict[str, Feed]:
+    held_out = job.data.val | job.data.test
+    if not names and not held_out:
+        raise Refusal("the run has neither data.val nor data.test; --set train scores its training set")
+    chosen = {} if names else held_out
+    for name in names:
+        fitting = {key: feed for key, feed in held_out.items() if f"{key}/".startswith(f"{name}/")}
+        if name == "train":
+            fitting = {name: _whole_training_set(job)}
+        if not fitting:
+            raise Refusal(f"the run has no set {name}; it has {', '.join(['train', *held_out])}")
+        chosen |= fitting
+    return chosen
+
+
+def _whole_training_set(job: Job) -> Feed:
+    """Each sample once, whatever the sampler would draw."""
+    feed = job.data.train
+    loading = dataclasses.replace(feed.loading, shuffle=False, drop_last=False, repeat=True, sampler=None)
+    return make_feed(feed.dataset, loading, lambda _: None)
+
+
+def _as_table(weights: Weights, values: dict[str, float]) -> str:
+    width = max(map(len, values), default=0)
+    rows = (f"  {name:<{width}}  {text.number(value)}" for name, value in values.items())
+    return "\n".join([f"{weights.folder or weights.file.name}: {weights}", *rows])
+
+
+def _as_json(weights: Weights, values: dict[str, float]) -> str:
+    step, epoch = weights.checkpoint["step"], weights.checkpoint["epoch"]
+    return strict_json.encode({"step": step, "epoch": epoch, "metrics": values}).decode()

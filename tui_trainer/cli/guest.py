@@ -1,0 +1,72 @@
+"""`fit` is a guest in someone else's process, and leaves it as it found it."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+from tui_trainer.errors import Refusal
+
+_training = threading.Lock()
+_TERMINAL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    if not _training.acquire(blocking=False):
+        raise Refusal(
+            "another fit() is under way in this process, and the two would share its random generators; "
+            "use a process for each"
+        )
+    try:
+        yield
+    finally:
+        _training.release()
+
+
+@contextlib.contextmanager
+def keeping_generators() -> Iterator[None]:
+    """Training seeds them. A search that draws its next trial after each `fit` would repeat itself."""
+    import numpy as np
+    import torch
+
+    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        torch.cuda.set_rng_state_all(gpus)
+
+
+def prints_to_descriptors() -> bool:
+    """False in a notebook, and wherever else `sys.stdout` was replaced."""
+    return sys.stdout is sys.__stdout__
+
+
+def can_take_terminal() -> bool:
+    """The dashboard needs the signals, which only the main thread gets, and an event loop of its own."""
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        return False
+    on_terminal = os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    return on_terminal and threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def lending_terminal() -> Iterator[None]:
+    """The dashboard takes standard input and these signals for good, as suits a command."""
+    keyboard, handlers = os.dup(0), {number: signal.getsignal(number) for number in _TERMINAL_SIGNALS}
+    try:
+        yield
+    finally:
+        os.dup2(keyboard, 0)
+        os.close(keyboard)
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,46 @@
+"""`init` and `schema`: what sets up a project and its editor."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from tui_trainer import builtin
+from tui_trainer.cli.output import show
+from tui_trainer.errors import Refusal
+
+_TEMPLATES = Path(builtin.__file__).with_name("starter")
+_TEMPLATE_NAME = re.compile(r"starter(?=\.(py|yaml)\b)")
+_IMPORTED_BY_TEMPLATE = ("torch", "numpy", "tui_trainer")
+
+
+def init_command(name: str) -> int:
+    if not name.isidentifier():
+        raise Refusal(f"{name} cannot name a Python file; use letters, digits and _")
+    if name in sys.stdlib_module_names or name in _IMPORTED_BY_TEMPLATE:
+        raise Refusal(f"{name}.py would hide the module {name}; choose another name")
+    config, code = Path(f"{name}.yaml"), Path(f"{name}.py")
+    written: list[Path] = []
+    try:
+        for path in (config, code):
+            template = (_TEMPLATES / f"starter{path.suffix}").read_text(encoding="utf-8")
+            with path.open("x", encoding="utf-8") as file:
+                written.append(path)
+                file.write(_TEMPLATE_NAME.sub(name, template))
+    except OSError as error:
+        for unwanted in written:
+            unwanted.unlink()
+        if isinstance(error, FileExistsError):
+            raise Refusal(
+                f"{path} is already there, so nothing was written; try: tui-trainer init NAME"
+            ) from None
+        raise Refusal(f"cannot write {path}: {error.strerror}") from None
+    show(f"wrote {config} and {code}\nTrain with: tui-trainer {config}")
+    return 0
+
+
+def schema_command() -> int:
+    from tui_trainer.config import json_schema
+
+    show(json.dumps(json_schema(), indent=2))
+    return 0
