@@ -16,6 +16,8 @@ AdaptedLoss = Callable[[Any, Any, Any, Any], dict[str, Any]]
 
 # The keys of a loss's dict that are not named scalars.
 RESERVED_KEYS = frozenset({"loss", "output", "target", "count"})
+# Where a batch that is a dict may keep its target.
+TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 _EXTRA_ARGUMENTS = ("batch", "context")
 _DEFAULT_IGNORE_INDEX = -100
 

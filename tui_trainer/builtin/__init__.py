@@ -22,6 +22,7 @@ _NAMES_BY_MODULE = {
     "losses.ramp": {"Ramp": "Ramp"},
     "losses.auxiliary": {"AuxiliaryLoss": "AuxiliaryLoss"},
     "losses.sequence": {"SequenceLoss": "SequenceLoss"},
+    "losses.distillation": {"Distillation": "Distillation"},
     "samplers.balanced": {"Balanced": "Balanced"},
     "samplers.weighted": {"Weighted": "Weighted"},
     "samplers.subset": {"SubsetSampler": "SubsetSampler"},

@@ -1,6 +1,7 @@
-"""Checks of the arguments that configs hand to built-in parts. Each returns the value that it passed."""
+"""Checks of the arguments that configs hand to built-in parts. Each returns the value, ready for use."""
 
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
@@ -34,3 +35,22 @@ def one_of(name: str, value: Any, *choices: str) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return str(value)
+
+
+def by_step(
+    name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf
+) -> Callable[[int], float]:
+    """A number or a function of the step, as a function whose every result is checked."""
+
+    def checked(label: str, number: Any) -> float:
+        if finite_number(label, number, minimum) > maximum:
+            raise ValueError(f"{label} must be at most {maximum:g}, not {number!r}")
+        return float(number)
+
+    if not callable(value) or isinstance(value, type):
+        constant = checked(name, value)
+        return lambda step: constant
+    for end in ("initial", "final"):  # a ramp can be refused at once
+        if hasattr(value, end):
+            checked(f"{name}.{end}", getattr(value, end))
+    return lambda step: checked(f"{name} at step {step}", value(step))

@@ -17,7 +17,8 @@ class Callback:
     """Define the methods that you need. Deriving from this class is optional.
 
     A callback with `state_dict` and `load_state_dict` is checkpointed. The random generators are seeded
-    before each call, so what a callback draws is repeatable and changes no other draw.
+    before each call, alike on all ranks, so what a callback draws is repeatable and changes no other draw.
+    `stop.wait_for` reads its `done` attribute.
     """
 
     def setup(self, run: "Run") -> None:
@@ -36,7 +37,10 @@ class Callback:
     def after_batch(
         self, run: "Run", batch: Any, result: Result, context: Context
     ) -> Mapping[str, Any] | None:
-        """In training and in evaluation. Returned scalars are averaged like the loss, as `SPLIT/KEY`."""
+        """In training, and in the live model's evaluation.
+
+        Returned scalars are averaged like the loss, as `SPLIT/KEY`.
+        """
         return None
 
     def before_update(self, run: "Run") -> None:

@@ -1,16 +1,25 @@
 """What a callback may see and do."""
 
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
+from tui_trainer.engine.data.sets import first_batch, is_stream, make_feed
+from tui_trainer.engine.evaluation import evaluating
+from tui_trainer.engine.forward import Result, read_result
 from tui_trainer.engine.images import store_image
 from tui_trainer.run.commands import parse_command, parse_rate
 
 if TYPE_CHECKING:
     from tui_trainer.engine.job import Job
+
+T = TypeVar("T")
 
 
 class Run:
@@ -18,6 +27,7 @@ class Run:
 
     def __init__(self, job: "Job") -> None:
         self._job = job
+        self.callback_name = ""  # the receiving callback's key under `callbacks`
 
     @property
     def step(self) -> int:
@@ -66,6 +76,45 @@ class Run:
     def ranks(self) -> int:
         return self._job.ranks.size
 
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value. All ranks must call it together, which rules out `after_batch`."""
+        return self._job.ranks.gather(value)
+
+    def example_batch(self) -> Any:
+        """The training set's first batch, on the device. Training's position in the data stays."""
+        feed = self._job.data.train
+        keeps_position = is_stream(feed.dataset) and hasattr(feed.dataset, "state_dict")
+        position = copy.deepcopy(feed.dataset.state_dict()) if keeps_position else None
+        batch = first_batch(feed)
+        if keeps_position:
+            feed.dataset.load_state_dict(position)
+        return self._job.hardware.place_batch(batch)
+
+    def batches(self, dataset: Any, passes: int = 1) -> Iterator[Any]:
+        """A data set, shuffled and collated as in training, on the device. Each rank gets all of it."""
+        train = self._job.data.train.loading
+        loading = dataclasses.replace(
+            train,
+            key=f"callbacks.{self.callback_name}",
+            batch_size=train.batch_size and train.batch_size * train.ranks,
+            sampler=None,
+            batch_sampler=None,
+            rank=0,
+            ranks=1,
+        )
+        with contextlib.closing(make_feed(dataset, loading, self.warn)) as feed:
+            for _ in range(passes):
+                for draw in iter(feed.draw, None):
+                    yield self._job.hardware.place_batch(draw.batch)
+                feed.next_pass()
+
+    def evaluate(self, batch: Any) -> Result:
+        """One batch through the model and the loss, as in evaluation. Nothing is logged."""
+        job = self._job
+        context = job.context("val", 0)
+        with evaluating(job.forward):
+            return read_result(job.forward.forward(batch, context, job.model), batch, context)
+
     def log(self, name: str, value: Any) -> None:
         """Record a number under exactly this name, at the current step."""
         self._job.logged[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
@@ -73,13 +122,16 @@ class Run:
     def log_text(self, text: str) -> None:
         self._job.reporter.say(str(text))
 
+    def warn(self, text: str) -> None:
+        self._job.reporter.say(str(text), "warning")
+
     def log_image(self, name: str, image: Any) -> None:
         """HxW, CxHxW or HxWxC, as floats in 0..1 or as bytes."""
         if self._job.ranks.leads:
             try:
                 self._job.reporter.emit(store_image(self._job.folder, name, self.step, image), self.step)
             except OSError as error:
-                self._job.reporter.say(f"the image {name} was not saved: {error.strerror}", "warning")
+                self.warn(f"the image {name} was not saved: {error.strerror}")
 
     def data_changed(self) -> None:
         """Drops prefetched batches before the next step. A new length takes effect with the next pass."""

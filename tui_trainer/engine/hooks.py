@@ -1,7 +1,8 @@
 """Calls the callbacks. A method that none of them defines costs nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -22,12 +23,10 @@ _NO_CONTEXT = contextlib.nullcontext()
 class Hook:
     """One method of the protocol, on all callbacks that define it."""
 
-    def __init__(self, name: str, callbacks: Mapping[str, Any], run: "Run", seeder: Seeder) -> None:
-        self._name, self._run, self._seeder = name, run, seeder
-        self._methods: list[tuple[str, Callable[..., Any]]] = [
-            (key, getattr(callback, name))
-            for key, callback in callbacks.items()
-            if hasattr(callback, name) and getattr(type(callback), name, None) is not getattr(Callback, name)
+    def __init__(self, name: str, callbacks: Sequence[tuple[Any, "Run"]], seeder: Seeder) -> None:
+        self._name, self._seeder = name, seeder
+        self._methods: list[tuple[Callable[..., Any], Run]] = [
+            (getattr(callback, name), run) for callback, run in callbacks if _defines(callback, name)
         ]
 
     def __bool__(self) -> bool:
@@ -40,27 +39,32 @@ class Hook:
 
     def results(self, *arguments: Any, place: tuple[object, ...] | None = None) -> Iterator[Any]:
         """The seed leaves out the rank, so that all ranks' weights change alike."""
-        for key, method in self._methods:
-            self._seeder.reseed("callback", key, self._name, *(place or (self._run.step,)))
-            yield method(self._run, *arguments)
+        for method, run in self._methods:
+            self._seeder.reseed("callback", run.callback_name, self._name, *(place or (run.step,)))
+            yield method(run, *arguments)
 
 
 class Hooks:
     def __init__(self, config: Config, callbacks: dict[str, Any], run: "Run", seeder: Seeder) -> None:
         for name, callback in callbacks.items():
+            if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+                raise config.error(
+                    f"callbacks.{name}", "needs both state_dict and load_state_dict, or neither"
+                )
             if not any(hasattr(callback, method) for method in (*_METHODS, "state_dict")):
                 raise config.error(
                     f"callbacks.{name}", f"has none of a callback's methods: {', '.join(_METHODS)}"
                 )
-        self.callbacks = callbacks
+        self._config, self.callbacks = config, callbacks
+        handled = [(callback, _handle_for(name, run)) for name, callback in callbacks.items()]
         self.setup, self.start, self.epoch_start, self.before_update = (
-            Hook(name, callbacks, run, seeder) for name in ("setup", "start", "epoch_start", "before_update")
+            Hook(name, handled, seeder) for name in ("setup", "start", "epoch_start", "before_update")
         )
         self.step_end, self.epoch_end, self.finish = (
-            Hook(name, callbacks, run, seeder) for name in ("step_end", "epoch_end", "finish")
+            Hook(name, handled, seeder) for name in ("step_end", "epoch_end", "finish")
         )
-        self._around_step = Hook("around_step", callbacks, run, seeder)
-        self._after_batch = Hook("after_batch", callbacks, run, seeder)
+        self._around_step = Hook("around_step", handled, seeder)
+        self._after_batch = Hook("after_batch", handled, seeder)
 
     @property
     def may_log(self) -> bool:
@@ -84,5 +88,22 @@ class Hooks:
                 result.scalars.update({key: one_number(key, value) for key, value in (scalars or {}).items()})
 
     def models(self) -> dict[str, nn.Module]:
-        offering = (callback for callback in self.callbacks.values() if hasattr(callback, "models"))
-        return {name: model for callback in offering for name, model in callback.models().items()}
+        models: dict[str, nn.Module] = {}
+        for key, callback in self.callbacks.items():
+            for name, model in callback.models().items() if _defines(callback, "models") else ():
+                if name in models:
+                    raise self._config.error(f"callbacks.{key}", f"another model is already called {name}")
+                models[name] = model
+        return models
+
+
+def _defines(callback: Any, method: str) -> bool:
+    """A callback may well keep data under a name such as `start`."""
+    is_inherited = getattr(type(callback), method, None) is getattr(Callback, method)
+    return callable(getattr(callback, method, None)) and not is_inherited
+
+
+def _handle_for(name: str, run: "Run") -> "Run":
+    own = copy.copy(run)
+    own.callback_name = name
+    return own

@@ -3,17 +3,18 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import GroupSettings
+from tui_trainer.engine.selection import Named, Selection, parameters_of
 
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
+_SETS_THE_RATES = {lr_scheduler.OneCycleLR: "max_lr", lr_scheduler.CyclicLR: "base_lr"}
 
 
 @dataclass
@@ -22,17 +23,33 @@ class Group:
     settings: GroupSettings
     parameters: list[Tensor]
 
+    def takes(self, named: Named) -> bool:
+        return Selection(self.settings.match, self.settings.types, self.settings.ndim).takes(named)
+
 
 class Combined(Optimizer):
-    """Several optimizers as one, for schedulers and checkpoints."""
+    """Several optimizers as one, for schedulers, callbacks and checkpoints."""
 
     def __init__(self, parts: list[Optimizer]) -> None:
         self.parts = parts
-        self.defaults = parts[0].defaults
+        # Schedulers that cycle the momentum take an option named here to exist in every group.
+        self.defaults = {
+            option: value
+            for option, value in parts[0].defaults.items()
+            if option not in ("betas", "momentum") or all(option in part.defaults for part in parts)
+        }
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
         return [group for part in self.parts for group in part.param_groups]
+
+    @property
+    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        return {parameter: state for part in self.parts for parameter, state in part.state.items()}
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for part in self.parts:
+            part.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         for part in self.parts:
@@ -49,8 +66,7 @@ class Optimization:
         self.optimizer = optimizer
         self.groups = groups
         self.parameters = [parameter for group in groups for parameter in group.parameters]
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        self.needs_closure = closure is not None and closure.default is closure.empty
+        self.needs_closure = needs_closure(optimizer)
 
     def freeze_for(self, epoch: int) -> list[str]:
         """Returns the groups that this froze or released."""
@@ -78,6 +94,12 @@ class Optimization:
             _load(part, saved)
 
 
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether it runs a step's batches several times, as LBFGS does."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 def _load(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """The kernel and the memory layout are this launch's, which may be on another device."""
     for saved, current in zip(state["param_groups"], optimizer.param_groups, strict=True):
@@ -100,18 +122,22 @@ def build_optimization(
             raise config.error("groups", "cannot be applied to an optimizer that is already built")
         return _as_built(spec)
     groups = _sort_into_groups(config, model, trained)
+    _refuse_overwritten_rates(config, builder, groups)
     can_fuse = config.settings.speed.fused and not any(
         getattr(part, "sparse", False) is True for part in trained.modules()
     )
     shared = [group for group in groups if group.settings.optimizer is None]
     own = [group for group in groups if group.settings.optimizer is not None]
-    parts = [_build(builder, spec, "optimizer", shared, can_fuse)] if shared else []
-    for group in own:
-        parts.append(
-            _build(builder, group.settings.optimizer, f"groups.{group.name}.optimizer", [group], can_fuse)
-        )
-    if not isinstance(parts[0], Optimizer):
-        raise config.error("optimizer", f"must build a torch optimizer, not {type(parts[0]).__name__}")
+    recipes = [("optimizer", spec, shared)] if shared else []
+    recipes += [(f"groups.{group.name}.optimizer", group.settings.optimizer, [group]) for group in own]
+    parts = []
+    for key, recipe, members in recipes:
+        part = _build(builder, recipe, key, members, can_fuse)
+        if not isinstance(part, Optimizer):
+            raise config.error(key, f"must build a torch optimizer, not {type(part).__name__}")
+        if len(recipes) > 1 and needs_closure(part):
+            raise config.error(key, f"{type(part).__name__} cannot work beside another optimizer")
+        parts.append(part)
     if not config.settings.groups:
         return _as_built(parts[0])  # the user's own factory may have made groups
     return Optimization(parts[0] if len(parts) == 1 else Combined(parts), shared + own)
@@ -151,33 +177,42 @@ def _sort_into_groups(config: Config, model: nn.Module, trained: nn.Module) -> l
     """A parameter joins the first group whose every criterion it meets. The rest come first."""
     rest = Group("", GroupSettings(), [])
     groups = [Group(name, settings, []) for name, settings in config.settings.groups.items()]
-    for name, owner, parameter in _trainable(model, trained):
-        chosen = next((group for group in groups if _fits(group.settings, name, owner, parameter)), rest)
-        chosen.parameters.append(parameter)
+    trainable = list(_trainable(model, trained))
+    if not trainable:
+        raise config.error("model", "has no trainable parameters")
+    for named in trainable:
+        next((group for group in groups if group.takes(named)), rest).parameters.append(named.parameter)
     for group in groups:
         if not group.parameters:
-            names = ", ".join(name for name, _, _ in list(_trainable(model, trained))[:8])
+            names = ", ".join(named.name for named in trainable[:8])
             raise config.error(
                 f"groups.{group.name}", f"no trainable parameter is left for it; the first are {names}"
             )
-    if not groups and not rest.parameters:
-        raise config.error("model", "has no trainable parameters")
+    if not rest.parameters and all((group.settings.frozen_until_epoch or 1) > 1 for group in groups):
+        raise config.error("groups", "every parameter is frozen in the first epoch")
     return [rest, *groups] if rest.parameters else groups
 
 
-def _trainable(model: nn.Module, trained: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+def _trainable(model: nn.Module, trained: nn.Module) -> Iterator[Named]:
+    """The parameters of the loss and of the step go by `loss.NAME`."""
     own = set(map(id, model.parameters()))
-    for root, prefix in ((model, ""), (trained, "loss.")):
-        for name, parameter in root.named_parameters():
-            if parameter.requires_grad and (root is model or id(parameter) not in own):
-                owner = root.get_submodule(name.rpartition(".")[0])
-                yield prefix + (name if root is model else name.split(".", 2)[2]), owner, parameter
+    yield from (named for named in parameters_of(model) if named.parameter.requires_grad)
+    for named in parameters_of(trained):
+        if named.parameter.requires_grad and id(named.parameter) not in own:
+            yield named._replace(name="loss." + named.name.split(".", 2)[2])
 
 
-def _fits(settings: GroupSettings, name: str, owner: nn.Module, parameter: Tensor) -> bool:
-    kinds = {kind.__name__ for kind in type(owner).__mro__}
-    return (
-        (not settings.match or any(fnmatchcase(name, pattern) for pattern in settings.match))
-        and (not settings.types or not kinds.isdisjoint(settings.types))
-        and (not settings.ndim or parameter.ndim in settings.ndim)
-    )
+def _refuse_overwritten_rates(config: Config, builder: Builder, groups: list[Group]) -> None:
+    """Some schedulers replace each group's rate by one of their own."""
+    spec = config.settings.scheduler
+    argument = _SETS_THE_RATES.get(builder.resolve(spec, "scheduler")) if isinstance(spec, Mapping) else None
+    if argument is None or isinstance(spec.get(argument), list):
+        return
+    for group in groups:
+        own = group.settings.optimizer
+        if group.settings.lr is not None or (isinstance(own, Mapping) and "lr" in own):
+            raise config.error(
+                f"groups.{group.name}",
+                f"scheduler.{argument} would replace this group's own rate. Give the group an lr_scale "
+                f"instead, or {argument} a list with a rate for each group",
+            )

@@ -1,0 +1,149 @@
+"""A student that learns from a frozen teacher as well as from the labels."""
+
+import inspect
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from tui_trainer.builtin.arguments import by_step, finite_number, whole_number
+from tui_trainer.builtin.losses.wrapping import built_loss
+from tui_trainer.builtin.metrics.base import widened
+from tui_trainer.losses import TARGET_KEYS, Loss, adapt_loss
+
+_PADDING = -100
+
+
+class Distillation(nn.Module):
+    """Training minimises (1 - blend) x `loss` + blend x the soft loss. Evaluation has `loss` alone.
+
+    The soft loss is temperature^2 x KL(teacher || student) over `class_dim`, or else `soft_loss` of the two
+    outputs. The teacher runs on `device`, by default the student's, and is in no checkpoint.
+    """
+
+    def __init__(
+        self,
+        teacher: nn.Module,
+        loss: Loss | None = None,
+        blend: float | Callable[[int], float] = 0.5,
+        temperature: float = 2.0,
+        class_dim: int = 1,
+        soft_loss: Loss | None = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(teacher, nn.Module):
+            raise ValueError(
+                f"teacher must be a model, as in {{_target_: Pretrained, path: RUN}}, not {teacher!r}"
+            )
+        self.loss = nn.CrossEntropyLoss() if loss is None else built_loss("loss", loss)
+        self.soft_loss = None if soft_loss is None else built_loss("soft_loss", soft_loss)
+        self._hard = adapt_loss(self.loss)
+        self._soft = None if self.soft_loss is None else adapt_loss(self.soft_loss)
+        self._blend_at = by_step("blend", blend, minimum=0, maximum=1)
+        self._temperature = finite_number("temperature", temperature)
+        if self._temperature <= 0:
+            raise ValueError(f"temperature must be above 0, not {temperature!r}")
+        self._class_dim = whole_number("class_dim", class_dim, minimum=None)
+        self._teacher = _Teacher(teacher, device)
+
+    def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
+        result = self._hard(output, target, batch, context)
+        if not context.training:
+            return result
+        student = result.get("output", output)
+        if not isinstance(student, Tensor):
+            raise ValueError(f"Distillation needs one tensor from the model, not {type(student).__name__}")
+        taught = self._teacher.output_for(batch, student)
+        if self._soft is None:
+            soft = self._divergence(student, taught, target)
+        else:
+            soft = self._soft(student, taught.to(student.dtype), batch, context)["loss"]
+        hard, blend = result["loss"], self._blend_at(context.step)
+        return result | {
+            "loss": (1 - blend) * hard + blend * soft,
+            "hard": hard,
+            "soft": soft,
+            "blend": blend,
+        }
+
+    def get_extra_state(self) -> int:
+        return self._teacher.checksum
+
+    def set_extra_state(self, state: int) -> None:
+        if state != self._teacher.checksum:
+            warnings.warn(
+                "the teacher's weights are not those that this run had: the resume is not exact", stacklevel=1
+            )
+
+    def _divergence(self, student: Tensor, teacher: Tensor, target: Any) -> Tensor:
+        if student.shape != teacher.shape:
+            raise ValueError(
+                f"the student gives the shape {list(student.shape)}, the teacher {list(teacher.shape)}"
+            )
+        dim, temperature = self._class_dim, self._temperature
+        if not -student.ndim <= dim < student.ndim or student.shape[dim] < 2:
+            raise ValueError(
+                f"outputs of shape {list(student.shape)} have no classes along {dim}: set class_dim or soft_loss"
+            )
+        learnt = functional.log_softmax(widened(student) / temperature, dim)
+        taught = functional.softmax(teacher.to(learnt.dtype) / temperature, dim)
+        # A class that both have masked out would give 0 x inf.
+        each = functional.kl_div(learnt.masked_fill(taught == 0, 0), taught, reduction="none").sum(dim)
+        is_padded = isinstance(target, Tensor) and target.ndim > 1 and target.shape == each.shape
+        if is_padded and not target.is_floating_point():
+            counted = target != getattr(self.loss, "ignore_index", _PADDING)
+            mean: Tensor = (each * counted).sum() / counted.count_nonzero().clamp(min=1)
+            return temperature**2 * mean
+        return temperature**2 * each.mean()
+
+
+class _Teacher:
+    """No module itself, which keeps the teacher out of the optimizer, the checkpoints and training mode."""
+
+    def __init__(self, model: nn.Module, device: str | None) -> None:
+        self._model = model.eval().requires_grad_(False)
+        self.checksum = 0
+        for tensor in model.state_dict().values():
+            if isinstance(tensor, Tensor) and tensor.layout is torch.strided:
+                raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8)
+                self.checksum = zlib.crc32(raw.numpy().data, self.checksum)
+        self._device = None if device is None else _usable(device)
+        self._is_placed = False
+        parameters = inspect.signature(model.forward).parameters
+        self._names = set(parameters)
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    @torch.no_grad()
+    def output_for(self, batch: Any, student: Tensor) -> Tensor:
+        device = self._device or student.device
+        if not self._is_placed:
+            self._model.to(device, torch.float64 if student.dtype is torch.float64 else None)
+            self._is_placed = True
+        batch = batch[0] if isinstance(batch, list | tuple) else batch
+        batch = dict(batch) if isinstance(batch, Mapping) else batch
+        output = self._call(tree_map_only(Tensor, lambda tensor: tensor.to(device), batch))
+        output = getattr(output, "logits", output)
+        output = output[0] if isinstance(output, list | tuple) else output
+        if not isinstance(output, Tensor):
+            raise ValueError(f"the teacher must give a tensor, not {type(output).__name__}")
+        return output.to(student.device)
+
+    def _call(self, inputs: Any) -> Any:
+        if isinstance(inputs, dict):
+            named = {key: item for key, item in inputs.items() if key not in TARGET_KEYS}
+            if self._takes_any or named.keys() <= self._names:
+                return self._model(**named)
+        return self._model(inputs)
+
+
+def _usable(name: str) -> torch.device:
+    try:
+        return torch.zeros((), device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"the teacher cannot run on {name!r}: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,119 @@
+"""Exponential moving averages of the weights."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tui_trainer.builtin.arguments import finite_number, flag
+from tui_trainer.callbacks.arguments import as_list
+from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.handle import Run
+
+_STATISTICS = ("running_mean", "running_var")
+
+
+class EMA(Callback):
+    """After each applied step, average = decay x average + (1 - decay) x weights.
+
+    With `warmup`, update n uses a decay of at most (1 + n) / (10 + n), which forgets the initial weights
+    sooner. With `final`, the first average replaces the weights when the run ends.
+    """
+
+    def __init__(
+        self, decay: float | Sequence[float] = 0.999, warmup: bool = False, final: bool = False
+    ) -> None:
+        self._decays = [finite_number("decay", each) for each in as_list(decay)]
+        if not self._decays or not all(0 < each < 1 for each in self._decays):
+            raise ValueError(f"decay must lie between 0 and 1, such as 0.999, not {decay!r}")
+        if len(set(self._decays)) < len(self._decays):
+            raise ValueError(f"decay has the same number twice: {decay!r}")
+        self._warmup, self._final = flag("warmup", warmup), flag("final", final)
+        self._updates = 0
+
+    def setup(self, run: Run) -> None:
+        self._live, name = run.model, run.callback_name
+        self._names = [name] if len(self._decays) == 1 else [f"{name}_{decay}" for decay in self._decays]
+
+    @cached_property
+    def _averages(self) -> dict[str, "_Average"]:
+        """Made at their first use, since a later callback's `setup` may still change the weights."""
+        return {name: _Average(self._live) for name in self._names}
+
+    def start(self, run: Run) -> None:
+        self.models()
+
+    def step_end(self, run: Run, applied: bool) -> None:
+        if applied:
+            self._updates += 1
+            limit = (1 + self._updates) / (10 + self._updates) if self._warmup else 1.0
+            for average, decay in zip(self._averages.values(), self._decays, strict=True):
+                average.update(min(decay, limit))
+
+    def models(self) -> dict[str, nn.Module]:
+        return {name: average.as_model() for name, average in self._averages.items()}
+
+    def finish(self, run: Run) -> None:
+        if self._final:
+            name = self._names[0]
+            run.model.load_state_dict(self._averages[name].as_model().state_dict())
+            run.log_text(f"the final weights are the average {name}")
+
+    def state_dict(self) -> dict[str, Any]:
+        averages = {name: average.values for name, average in self._averages.items()}
+        return {"updates": self._updates, "averages": averages}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._updates = state["updates"]
+        for name, average in self._averages.items():
+            for key, value in average.values.items():
+                value.copy_(state["averages"][name][key])
+
+
+class _Average:
+    """Parameters and normalisation statistics are averaged. Other buffers follow the live model's."""
+
+    def __init__(self, live: nn.Module) -> None:
+        self._live = live
+        self._model = copy.deepcopy(live).requires_grad_(False)
+        self._model.zero_grad()
+        # These are the copy's own tensors, except in half precision, where a small update would round away.
+        self.values = {
+            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+            for name, tensor in _averaged(self._model).items()
+        }
+        self._sources = list(_averaged(live).values())
+        self._targets = list(self.values.values())
+        self._widens = any(a.dtype != b.dtype for a, b in zip(self._sources, self._targets, strict=True))
+
+    @torch.no_grad()
+    def update(self, decay: float) -> None:
+        sources = self._sources
+        if self._widens:
+            sources = [source.to(target.dtype) for source, target in zip(sources, self._targets, strict=True)]
+        torch._foreach_lerp_(self._targets, sources, 1 - decay)
+
+    @torch.no_grad()
+    def as_model(self) -> nn.Module:
+        if self._widens:
+            for name, tensor in _averaged(self._model).items():
+                tensor.copy_(self.values[name])
+        for path, own in self._model.named_modules():
+            live = self._live.get_submodule(path)
+            for name, buffer in live._buffers.items():
+                if name not in _STATISTICS:
+                    own._buffers[name] = None if buffer is None else buffer.clone()
+            if type(live).get_extra_state is not nn.Module.get_extra_state:
+                own.set_extra_state(copy.deepcopy(live.get_extra_state()))
+        return self._model
+
+
+def _averaged(model: nn.Module) -> dict[str, Tensor]:
+    statistics = {
+        name: buffer for name, buffer in model.named_buffers() if name.split(".")[-1] in _STATISTICS
+    }
+    tensors: dict[str, Tensor] = dict(model.named_parameters()) | statistics
+    return {name: each for name, each in tensors.items() if each.is_floating_point() or each.is_complex()}

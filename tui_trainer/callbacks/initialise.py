@@ -1,0 +1,76 @@
+"""Initial weights by rule."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from tui_trainer.callbacks.arguments import as_list, parameter_names, refusal, selection
+from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.handle import Run
+from tui_trainer.engine.selection import parameters_of
+
+_CRITERIA = ("match", "types", "ndim")
+_FUNCTIONS = {name: vars(nn.init)[name] for name in dir(nn.init) if name.endswith("_") and name[0] != "_"}
+
+
+class Initialise(Callback):
+    """A parameter gets the first rule that fits it, in a fresh run only.
+
+    A rule has `match`, `types` or `ndim` as a parameter group does, a function as `init`, and its arguments.
+    """
+
+    def __init__(self, rules: Sequence[Mapping[str, Any]]) -> None:
+        if not as_list(rules):
+            raise ValueError("rules is empty")
+        self._rules = [_Rule(f"rules.{index}", rule) for index, rule in enumerate(as_list(rules))]
+
+    def setup(self, run: Run) -> None:
+        if not run.fresh:
+            return
+        unused = list(self._rules)
+        for named in parameters_of(run.model):
+            if (rule := next((rule for rule in self._rules if rule.selection.takes(named)), None)) is None:
+                continue
+            unused = [other for other in unused if other is not rule]
+            try:
+                with torch.no_grad():
+                    rule.function(named.parameter)
+            except (ValueError, TypeError, RuntimeError) as error:
+                hint = ". `ndim` or `match` can leave it out" * (named.parameter.ndim < 2)
+                reason = f"{rule.key} fails on {named.name}, of shape {list(named.parameter.shape)}: {error}"
+                raise ValueError(refusal(run, reason + hint)) from None
+        if unused:
+            names = parameter_names(run.model)
+            raise ValueError(refusal(run, f"no parameter is left for {unused[0].key}. There is {names}"))
+
+
+class _Rule:
+    def __init__(self, key: str, rule: Any) -> None:
+        if not isinstance(rule, Mapping) or "init" not in rule:
+            raise ValueError(
+                f"{key} must be a mapping such as {{match: '*.bias', init: zeros_}}, not {rule!r}"
+            )
+        self.key = key
+        self.selection = selection(*(rule.get(name) for name in _CRITERIA))
+        function = _function(key, rule["init"])
+        arguments = {name: value for name, value in rule.items() if name not in (*_CRITERIA, "init")}
+        try:
+            inspect.signature(function).bind(None, **arguments)
+        except TypeError as error:
+            raise ValueError(f"{key}: {rule['init']}: {error}") from None
+        self.function = partial(function, **arguments)
+
+
+def _function(key: str, init: Any) -> Callable[..., Any]:
+    found = _FUNCTIONS.get(init.removesuffix("_") + "_") if isinstance(init, str) else init
+    if not callable(found):
+        raise ValueError(
+            f"{key}: init must be one of {', '.join(_FUNCTIONS)}, or your own as "
+            f"{{_target_: file.py:name, _partial_: true}}, not {init!r}"
+        )
+    function: Callable[..., Any] = found
+    return function

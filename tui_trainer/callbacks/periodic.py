@@ -1,0 +1,149 @@
+"""The user's function, called now and then."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from tui_trainer.builtin.arguments import whole_number
+from tui_trainer.callbacks.arguments import refusal
+from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.data.sets import is_stream
+from tui_trainer.engine.evaluation import evaluating
+from tui_trainer.engine.forward import Context, Result, one_number
+from tui_trainer.engine.handle import Run
+
+_OF_A_BATCH = ("batch", "output", "target")
+_OFFERED = ("run", "model", "dataset", "split", *_OF_A_BATCH)
+
+
+class Periodic(Callback):
+    """Calls `function` with those of run, model, dataset, split, batch, output and target that it names.
+
+    Meanwhile the model is in eval mode and gradients are off. Scalars that it returns are logged as
+    SPLIT/KEY. `evaluation_batches` is how many of each evaluation set's first batches it gets, or `all`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        every_steps: int | None = None,
+        every_epochs: int | None = None,
+        evaluation_batches: int | str | None = None,
+    ) -> None:
+        if not callable(function):
+            raise ValueError(f"function must name one, as in file.py:name, not {function!r}")
+        if every_steps is None and every_epochs is None and evaluation_batches is None:
+            raise ValueError("give every_steps, every_epochs or evaluation_batches")
+        self._function, self._wanted = function, _wanted_arguments(function)
+        self._every_steps = None if every_steps is None else whole_number("every_steps", every_steps)
+        self._every_epochs = None if every_epochs is None else whole_number("every_epochs", every_epochs)
+        self._evaluation_batches = (
+            math.inf
+            if evaluation_batches == "all"
+            else whole_number("evaluation_batches", evaluation_batches or 0, 0)
+        )
+        if self._evaluation_batches and "dataset" in self._wanted:
+            raise ValueError(
+                "a function for evaluation batches cannot take `dataset`: evaluation changes nothing"
+            )
+        self._wants_batch = not self._wanted.isdisjoint(_OF_A_BATCH)
+        self._newest: tuple[int, Any, Result] | None = None
+
+    def setup(self, run: Run) -> None:
+        if self._every_epochs and self._wants_batch and is_stream(run.dataset):
+            raise ValueError(refusal(run, "a stream has no batch left when its epoch ends; use every_steps"))
+
+    def start(self, run: Run) -> None:
+        self._newest = None
+
+    def after_batch(self, run: Run, batch: Any, result: Result, context: Context) -> Mapping[str, Any] | None:
+        if not context.training:
+            is_due = context.split != "quick" and context.batch_index < self._evaluation_batches
+            return self._call(run, context.split, batch, result) if is_due else None
+        if self._wants_batch and (
+            _is_due(run.step, self._every_steps) or _is_due(run.epoch, self._every_epochs)
+        ):
+            self._newest = run.step, batch, result
+        return None
+
+    def step_end(self, run: Run, applied: bool) -> None:
+        if _is_due(run.step, self._every_steps):
+            self._call_between_steps(run)
+
+    def epoch_end(self, run: Run) -> None:
+        if _is_due(run.epoch, self._every_epochs) and not _is_due(run.step, self._every_steps):
+            self._call_between_steps(run)
+
+    def state_dict(self) -> Any:
+        return self._function.state_dict() if hasattr(self._function, "state_dict") else None
+
+    def load_state_dict(self, state: Any) -> None:
+        if hasattr(self._function, "load_state_dict"):
+            self._function.load_state_dict(state)
+
+    def _call_between_steps(self, run: Run) -> None:
+        (step, batch, result), self._newest = self._newest or (None, None, None), None
+        if self._wants_batch and step != run.step:  # this rank's share of a short last batch was empty
+            batch = run.example_batch()
+            result = run.evaluate(batch)
+        before = self._length(run)
+        for name, value in self._call(run, "train", batch, result).items():
+            run.log(f"train/{name}", one_number(name, value))
+        if "dataset" in self._wanted:
+            run.data_changed()
+            self._check_length(run, before)
+
+    def _call(self, run: Run, split: str, batch: Any, result: Result | None) -> Mapping[str, Any]:
+        offered = {"run": run, "model": run.model, "dataset": run.dataset, "split": split, "batch": batch}
+        if result is not None:
+            offered |= {"output": result.output, "target": result.target}
+        with evaluating(run.model):
+            scalars = self._function(**{name: offered[name] for name in self._wanted})
+        if not isinstance(scalars, Mapping | None):
+            kind = type(scalars).__name__
+            raise ValueError(
+                refusal(run, f"the function may return a dict of scalars or nothing, not {kind}")
+            )
+        return scalars or {}
+
+    def _length(self, run: Run) -> int | None:
+        return len(run.dataset) if "dataset" in self._wanted and not is_stream(run.dataset) else None
+
+    def _check_length(self, run: Run, before: int | None) -> None:
+        length = self._length(run)
+        if len(set(lengths := run.gather(length))) > 1:
+            raise ValueError(
+                refusal(run, f"the ranks' data sets must stay alike, but have {lengths} samples")
+            )
+        if length == 0:
+            raise ValueError(
+                refusal(run, "the data set is now empty. Leave a sample, and `run.send('stop')`")
+            )
+        if length != before and not hasattr(run.dataset, "state_dict"):
+            run.warn(
+                refusal(
+                    run, "the data set's length has changed, and it has no state_dict: a resume undoes that"
+                )
+            )
+
+
+def _is_due(count: int, every: int | None) -> bool:
+    return every is not None and count % every == 0
+
+
+def _wanted_arguments(function: Callable[..., Any]) -> frozenset[str]:
+    bound = function.keywords if isinstance(function, partial) else {}
+    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    wanted = set()
+    for name, parameter in signature.parameters.items():
+        if name in bound or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if name in _OFFERED:
+            wanted.add(name)
+        elif parameter.default is parameter.empty:
+            raise ValueError(f"nothing gives the function its `{name}`. It can take {', '.join(_OFFERED)}")
+    return frozenset(wanted)
