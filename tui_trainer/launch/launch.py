@@ -1,6 +1,7 @@
 """One launch of a run in this process: the engine on a thread of its own, and all that reads its events."""
 
 import contextlib
+import functools
 import os
 import socket
 import threading
@@ -14,6 +15,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.launch import folders
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.failures import explain
+from tui_trainer.launch.folds import Folds, has_folds
 from tui_trainer.launch.provenance import launched
 from tui_trainer.launch.request import Claim
 from tui_trainer.launch.sinks import make_sinks
@@ -34,15 +36,15 @@ class Launch:
     attached = False
     read_only = False
 
-    def __init__(self, claim: Claim, listeners: tuple[Listener, ...] = ()) -> None:
-        """`listeners` must return at once."""
+    def __init__(self, claim: Claim, listeners: tuple[Listener, ...] = (), began: float | None = None) -> None:
+        """`listeners` must return at once. `quit_after_minutes` counts from `began`, by `time.monotonic`."""
         self.folder, self.config = claim.folder, claim.config
         self.ending: Ending | None = None
         self.error: BaseException | None = None
         self.trace: str | None = None  # of `error`, where it would help the user
         self.accepted = False  # False for good if it is refused, and then the folder is as it was before
         self._claim = claim
-        self._began = time.monotonic()
+        self._began = began or time.monotonic()
         self._builder = make_builder(claim.config, claim.folder.source)
         self._relays: list[Relay] = []
         self._closing = threading.Lock()
@@ -54,6 +56,7 @@ class Launch:
         except Refusal:
             claim.lock.release()
             raise
+        self._folds = Folds(claim, self._recorder, listeners) if has_folds(claim.config) else None
         self._recorder.activity = "loading torch"
         self._recorder.scribe.listeners += [self._log.write_events, *listeners]
         self._recorder.scribe.start()
@@ -72,15 +75,25 @@ class Launch:
         """True once the launch is over and its folder is complete and unlocked."""
         return self._closed.wait(seconds)
 
+
+    def show_bar(self, line: str) -> None:
+        """A line that is being redrawn, such as a download's. It is the activity until training begins."""
+        if not self.accepted:
+            self._recorder.activity = self.config.redact(line)
     def write_output(self, lines: str) -> None:
         """What the user's code printed."""
-        self._log.write(self.config.redact(lines))
+        if self._folds is not None and (fold := self._folds.launch) is not None:
+            fold.write_output(lines)
+        else:
+            self._log.write(self.config.redact(lines))
 
     def say(self, text: str) -> None:
         self._recorder.say(text, "warning")
 
     def abandon(self, ending: Ending) -> None:
         """End without the engine, which is stuck or has nothing to save. The process must exit next."""
+        if self._folds is not None and (fold := self._folds.launch) is not None:
+            fold.abandon(ending)
         self._close(ending)
 
     def _work(self) -> None:
@@ -91,7 +104,7 @@ class Launch:
                 recorder.say(text, level)
             if not claim.lock.supported:
                 recorder.say("this file system has no locks: do not start this run twice at once", "warning")
-            ending = self._train()
+            ending = self._train() if self._folds is None else self._train_folds(self._folds)
         except BaseException as error:
             self.error = error
             ending, trace = explain(error)
@@ -117,6 +130,13 @@ class Launch:
         )
         sinks = make_sinks(self.config, self._builder, self.folder)
         return train(site, self._claim.origin, lambda: self._begin(sinks))
+
+    def _train_folds(self, folds: Folds) -> Ending:
+        self._builder.check_targets()  # imports the user's files, which the whole records too
+        ending = folds.train(functools.partial(Launch, began=self._began), self._accept)
+        if folds.launch is not None:
+            self.error, self.trace = folds.launch.error, folds.launch.trace
+        return ending
 
     def _begin(self, sinks: dict[str, Sink]) -> None:
         recorder = self._recorder
