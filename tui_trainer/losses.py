@@ -41,7 +41,7 @@ class LossCall:
     """Calls a loss, made to average, with the arguments that it names. Its result comes back as a dict.
 
     A cross-entropy also reports as `count` what it divided by, where that may not be the number of samples.
-    Counting takes time, so flat targets are searched for the default ignore_index only when `padded`.
+    Counting takes time, so plain labels that are seen to have no padding get no count, unless `padded`.
     """
 
     def __init__(self, loss: Loss, *, padded: bool = False) -> None:
@@ -69,7 +69,7 @@ class LossCall:
 
     def _counted(self, loss: Tensor, output: Tensor, target: Tensor, options: Any) -> dict[str, Any]:
         weight, ignore_index = options["weight"], options["ignore_index"]
-        if weight is None and ignore_index == _DEFAULT_IGNORE_INDEX and target.ndim <= 1 and not self._padded:
+        if weight is None and ignore_index < 0 and not self._padded and _has_a_label_for_each_sample(target):
             return {"loss": loss}
         if target.is_floating_point():  # probabilities: torch divides by their number, whatever the weights
             return {"loss": loss} if output.ndim <= 2 else {"loss": loss, "count": output[:, 0].numel()}
@@ -82,6 +82,11 @@ class LossCall:
             count = (weight.take(labels * counted) * counted).sum()
         # With nothing to count torch gives 0/0, which would pass for a diverging run.
         return {"loss": loss.masked_fill(count == 0, 0), "count": count}
+
+
+def _has_a_label_for_each_sample(target: Tensor) -> bool:
+    """Looking at a tensor on a GPU would stall the step, so there the answer is no."""
+    return target.ndim <= 1 and target.is_cpu and target.numel() > 0 and target.min().item() >= 0
 
 
 def _with_total(call: LossCall, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
