@@ -10,6 +10,8 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.words import split_words
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.choosing import choose
+from tui_trainer.launch.distributed.launcher import take_part
+from tui_trainer.launch.distributed.lifeline import Dismissal
 from tui_trainer.launch.headless import run_headless
 from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.replaying import claim_replay
@@ -17,6 +19,7 @@ from tui_trainer.launch.request import DEMO, Claim, Request, Settled
 from tui_trainer.launch.signals import Signals
 from tui_trainer.launch.summary import settled_outcome, summary
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.placement import Placement, launcher_placement
 
 if TYPE_CHECKING:
     from tui_trainer.cli.main import TrainFlags
@@ -36,10 +39,19 @@ def demo_command(words: Sequence[str], flags: "TrainFlags") -> int:
 
 
 def replay_command(run: Path, run_dir: Path) -> int:
-    return _headless(lambda: claim_replay(RunFolder.existing(run), run_dir))
+    def choose_run() -> Claim:
+        return claim_replay(RunFolder.existing(run), run_dir)
+
+    if (place := launcher_placement()) is not None:
+        return _as_rank(place, Request(resume=run, run_dir=run_dir), choose_run)
+    return _headless(choose_run)
 
 
 def _train(request: Request, flags: "TrainFlags") -> int:
+    if (place := launcher_placement()) is not None:
+        if flags.detach:
+            raise Refusal("--detach does not work under torchrun or srun, which wait for their ranks")
+        return _as_rank(place, request, lambda: choose(request))
     has_screen = not flags.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
     if flags.detach:
         return _detached(request, has_screen=has_screen, ascii_only=flags.ascii)
@@ -48,6 +60,13 @@ def _train(request: Request, flags: "TrainFlags") -> int:
     from tui_trainer.cli.interactive import train_with_dashboard  # Textual takes a while to load
 
     return train_with_dashboard(None if request == Request([], []) else request, ascii_only=flags.ascii)
+
+
+def _as_rank(place: Placement, request: Request, choose_run: Callable[[], Claim | Settled]) -> int:
+    """A launcher's ranks share its terminal, so they are headless. `attach` has the dashboard."""
+    return take_part(
+        place, request, lambda: Dismissal(_headless(choose_run)), restore_signals=False
+    ).exit_code
 
 
 def _detached(request: Request, *, has_screen: bool, ascii_only: bool) -> int:

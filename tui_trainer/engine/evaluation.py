@@ -9,6 +9,7 @@ from torch import nn
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.forward import read_result
 from tui_trainer.engine.job import Job
+from tui_trainer.engine.stateful_tally import StatefulTally
 from tui_trainer.engine.totals import Totals, Unread, combined
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Confusion
@@ -48,18 +49,16 @@ def evaluate(job: Job, feeds: Mapping[str, Feed]) -> dict[str, float]:
 
 def _score(job: Job, feed: Feed, split: str, prefix: str, model: nn.Module | None) -> dict[str, float]:
     metrics = job.metrics
-    for stateful in metrics.stateful:
-        stateful.metric.reset()
+    tally = StatefulTally(metrics.stateful, job.ranks, job.hardware)
     try:
-        totals = _run_batches(job, feed, split, model)
+        totals = _run_batches(job, feed, split, model, tally)
     finally:
         feed.next_pass()
     totals = combined(job.ranks.gather(totals), metrics.evaluation)
     if not totals.samples:
         raise Refusal(f"{feed.loading.key}: the data set is empty")
     values = totals.values(prefix, metrics.evaluation)
-    for stateful in metrics.stateful:
-        values |= {f"{prefix}/{name}": value for name, value in stateful.values().items()}
+    values |= {f"{prefix}/{name}": value for name, value in tally.values().items()}
     for metric in metrics.evaluation:
         if hasattr(metric, "matrix") and model is None and split != "quick":
             counts = metric.matrix(totals.tallies[metric.name])
@@ -68,11 +67,12 @@ def _score(job: Job, feed: Feed, split: str, prefix: str, model: nn.Module | Non
     return values
 
 
-def _run_batches(job: Job, feed: Feed, split: str, model: nn.Module | None) -> Totals:
+def _run_batches(job: Job, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Totals:
     totals, unread = Totals(), Unread(job.metrics.evaluation)
     for index, draw in enumerate(iter(feed.draw, None)):
         job.inbox.give_way_to_quit()
         if draw.padding:
+            tally.add(None)
             continue
         batch, context = job.hardware.place_batch(draw.batch), job.context(split, index, model)
         job.seeder.reseed("evaluation", feed.loading.key, index, job.ranks.rank)
@@ -80,12 +80,7 @@ def _run_batches(job: Job, feed: Feed, split: str, model: nn.Module | None) -> T
         if model is None:
             job.hooks.after_batch(batch, result, context)
         unread.add(result)
-        for stateful in job.metrics.stateful:
-            if result.output is None:
-                raise Refusal(
-                    f"the metric {stateful.name} needs the step function to return `output` and `target`"
-                )
-            stateful.metric.update(result.output, result.target)
+        tally.add(result)
         if len(unread) == _BATCHES_PER_READ:
             unread.read_into(totals)
     unread.read_into(totals)

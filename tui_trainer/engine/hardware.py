@@ -27,6 +27,8 @@ def choose_device(config: Config, local_rank: int | None = None) -> torch.device
         name = "mps" if name == "cpu" and local_rank is None and torch.backends.mps.is_available() else name
     device = torch.device(name)
     if device.type == "mps":
+        if local_rank is not None:
+            raise config.error("device", "torch cannot train on mps with several ranks")
         if not torch.backends.mps.is_available():
             raise config.error("device", "mps was asked for, but torch finds no Apple GPU")
         if settings.precision == "fp64":

@@ -1,4 +1,4 @@
-"""The processes that train one model together. This class stands for a process on its own."""
+"""The processes that train one model together. This class is a process on its own; `Group` is several."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ class Ranks:
     rank = 0
     size = 1
     local_rank: int | None = None
+    samples = 0  # that this rank has trained on in this launch, counted where there are several
 
     @property
     def leads(self) -> bool:
@@ -42,6 +43,10 @@ class Ranks:
         """Calling the result calls `module`, so that backward averages its gradients over the ranks."""
         return module.forward
 
+    def synchronised(self, wrapped: Callable[..., Any]) -> AbstractContextManager[Any]:
+        """For a step's last forward and backward. It can be entered again and again."""
+        return contextlib.nullcontext()
+
     def unsynchronised(self, wrapped: Callable[..., Any]) -> AbstractContextManager[Any]:
         """Forward and backward in this context keep their gradients on this rank."""
         return contextlib.nullcontext()
@@ -50,5 +55,5 @@ class Ranks:
         """Give every rank the leader's buffers, which are the ones that checkpoints hold."""
 
     def on_its_own(self, module: nn.Module) -> AbstractContextManager[Any]:
-        """In this context one rank may run `module` without the others."""
+        """In this context each rank may run `module` as often as it likes."""
         return contextlib.nullcontext()

@@ -1,6 +1,5 @@
 """One training step: forward, backward, one look at the numbers, and the update."""
 
-import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -15,8 +14,6 @@ from tui_trainer.engine.totals import Totals, Unread, combined
 from tui_trainer.engine.window import Window
 from tui_trainer.run.events import SkipCause
 
-_SYNCHRONISED = contextlib.nullcontext()
-
 
 class Outcome(NamedTuple):
     totals: Totals  # over all ranks
@@ -30,14 +27,15 @@ class Stepper:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.buffers = BufferBackup(job.forward)
-        self._call = job.ranks.wrap(job.forward)
         self._accumulate = job.settings.train.accumulate
-        self._weighs = self._accumulate > 1 or job.ranks.size > 1
+        self._alone = job.ranks.size == 1
+        self._weighs = self._accumulate > 1 or not self._alone
+        self.rewrap()
 
     def rewrap(self) -> None:
         """After parameters were frozen or released."""
-        del self._call
         self._call = self._job.ranks.wrap(self._job.forward)
+        self._synchronised = self._job.ranks.synchronised(self._call)
 
     def step(self, window: Window) -> Outcome:
         job = self._job
@@ -53,7 +51,8 @@ class Stepper:
             grad_norm, nominal = unread.read_into(totals, norm, nominal)
         else:
             (grad_norm,) = unread.read_into(totals, norm)
-        totals = combined(job.inbox.exchange(totals), job.metrics.training)
+        if not self._alone:
+            totals, grad_norm = self._agree(totals, grad_norm)
         loss = totals.means["loss"][0]
         if not totals.count:
             self.buffers.restore()
@@ -70,18 +69,25 @@ class Stepper:
         self._update(window, gradients, norm, loss, correction)
         return Outcome(totals, loss, grad_norm, None, True)
 
+    def _agree(self, totals: Totals, grad_norm: float) -> tuple[Totals, float]:
+        """The step's one collective besides the gradients'. Unlike GPUs may round the norm differently."""
+        job = self._job
+        job.ranks.samples += totals.samples
+        parts, norms = zip(*job.inbox.exchange((totals, grad_norm)), strict=True)
+        return combined(parts, job.metrics.training), norms[0] if math.isfinite(sum(norms)) else sum(norms)
+
     def _forward_and_backward(self, window: Window, unread: Unread, *, again: bool = False) -> Any:
         """Each batch's gradient weighs count / nominal. The true total is known only after the last."""
         job = self._job
         for parameter in job.optimization.parameters:
             parameter.grad = None
         # All ranks must divide by the same number, and agreeing on one would cost a collective.
-        nominal: Any = None if job.ranks.size == 1 else (job.settings.data.batch_size or 1) * self._accumulate
+        nominal: Any = None if self._alone else (job.settings.data.batch_size or 1) * self._accumulate
         for index, draw, is_last in window:
             batch = job.hardware.place_batch(draw.batch)
             context = job.context("train", job.progress.epoch_batches + index)
             job.seeder.reseed("forward", context.step, index, job.ranks.rank)
-            with _SYNCHRONISED if is_last else job.ranks.unsynchronised(self._call):
+            with self._synchronised if is_last else job.ranks.unsynchronised(self._call):
                 result = read_result(self._call(batch, context), batch, context)
                 loss = result.loss
                 if self._weighs:

@@ -66,7 +66,7 @@ class Totals:
             setattr(self, name, state[name])
 
 
-def combined(parts: list[Totals], metrics: Sequence[Any]) -> Totals:
+def combined(parts: Sequence[Totals], metrics: Sequence[Any]) -> Totals:
     totals, *others = parts
     for other in others:
         totals.add(other, metrics)

@@ -8,24 +8,29 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from tui_trainer.errors import Refusal
 from tui_trainer.launch import folders
 from tui_trainer.launch.builders import make_builder
+from tui_trainer.launch.distributed.leading import Lead, find_crew
 from tui_trainer.launch.failures import explain
 from tui_trainer.launch.folds import Folds, has_folds
 from tui_trainer.launch.provenance import launched
 from tui_trainer.launch.request import Claim
-from tui_trainer.launch.sinks import make_sinks
+from tui_trainer.launch.sinks import make_sinks, require_extras
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Event, StateChanged
 from tui_trainer.run.log import RunLog
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.recorder import Recorder
 from tui_trainer.run.status import Status, encode_status, write_status
-from tui_trainer.sinks.relay import Relay, Sink
+from tui_trainer.sinks.relay import Relay
+
+if TYPE_CHECKING:
+    from tui_trainer.engine.ranks import Ranks
 
 Listener = Callable[[list[Event]], None]
 
@@ -36,7 +41,9 @@ class Launch:
     attached = False
     read_only = False
 
-    def __init__(self, claim: Claim, listeners: tuple[Listener, ...] = (), began: float | None = None) -> None:
+    def __init__(
+        self, claim: Claim, listeners: tuple[Listener, ...] = (), began: float | None = None
+    ) -> None:
         """`listeners` must return at once. `quit_after_minutes` counts from `began`, by `time.monotonic`."""
         self.folder, self.config = claim.folder, claim.config
         self.ending: Ending | None = None
@@ -47,6 +54,7 @@ class Launch:
         self._began = began or time.monotonic()
         self._builder = make_builder(claim.config, claim.folder.source)
         self._relays: list[Relay] = []
+        self._lead: Lead | None = None
         self._closing = threading.Lock()
         self._over, self._closed = threading.Event(), threading.Event()
         try:
@@ -75,11 +83,11 @@ class Launch:
         """True once the launch is over and its folder is complete and unlocked."""
         return self._closed.wait(seconds)
 
-
     def show_bar(self, line: str) -> None:
         """A line that is being redrawn, such as a download's. It is the activity until training begins."""
         if not self.accepted:
             self._recorder.activity = self.config.redact(line)
+
     def write_output(self, lines: str) -> None:
         """What the user's code printed."""
         if self._folds is not None and (fold := self._folds.launch) is not None:
@@ -94,7 +102,9 @@ class Launch:
         """End without the engine, which is stuck or has nothing to save. The process must exit next."""
         if self._folds is not None and (fold := self._folds.launch) is not None:
             fold.abandon(ending)
-        self._close(ending)
+        # Torchrun sends SIGTERM when another rank has failed, and that failure is the news.
+        failure = self._lead and self._lead.blame(None)
+        self._close(ending if failure is None else self._fail(failure.ending, failure.trace))
 
     def _work(self) -> None:
         claim, recorder = self._claim, self._recorder
@@ -106,18 +116,33 @@ class Launch:
                 recorder.say("this file system has no locks: do not start this run twice at once", "warning")
             ending = self._train() if self._folds is None else self._train_folds(self._folds)
         except BaseException as error:
-            self.error = error
-            ending, trace = explain(error)
-            if trace is not None:
-                self.trace = self.config.redact(trace)
-                recorder.say(trace, "error")
-                with contextlib.suppress(OSError):
-                    self._accept()  # a fault in the user's code is the run's outcome, not a refusal
+            if failure := self._lead and self._lead.blame(error):
+                ending = self._fail(failure.ending, failure.trace)
+            else:
+                self.error = error
+                ending = self._fail(*explain(error))
         self._close(ending)
 
+    def _fail(self, ending: Ending, trace: str | None) -> Ending:
+        if trace is not None and self.trace is None:
+            self.trace = self.config.redact(trace)
+            self._recorder.say(trace, "error")
+            with contextlib.suppress(OSError):
+                self._accept()  # a fault in the user's code is the run's outcome, not a refusal
+        return ending
+
     def _train(self) -> Ending:
-        from tui_trainer.engine.building import Site  # torch takes seconds to load, so only now
-        from tui_trainer.engine.ranks import Ranks
+        if (crew := find_crew(self.config, self._recorder)) is None:
+            from tui_trainer.engine.ranks import Ranks  # torch takes seconds to load, so only now
+
+            return self._train_on(Ranks())
+        crew.on_output = self.write_output
+        self._lead = Lead(crew, self._claim, self._recorder, self.abandon)
+        with self._lead.ranks() as ranks:
+            return self._train_on(ranks)
+
+    def _train_on(self, ranks: "Ranks") -> Ending:
+        from tui_trainer.engine.building import Site
         from tui_trainer.engine.training import train
 
         site = Site(
@@ -125,11 +150,11 @@ class Launch:
             builder=self._builder,
             folder=self.folder,
             reporter=self._recorder,
-            ranks=Ranks(),
+            ranks=ranks,
             launched=self._began,
         )
-        sinks = make_sinks(self.config, self._builder, self.folder)
-        return train(site, self._claim.origin, lambda: self._begin(sinks))
+        require_extras(self.config)
+        return train(site, self._claim.origin, self._begin)
 
     def _train_folds(self, folds: Folds) -> Ending:
         self._builder.check_targets()  # imports the user's files, which the whole records too
@@ -138,8 +163,9 @@ class Launch:
             self.error, self.trace = folds.launch.error, folds.launch.trace
         return ending
 
-    def _begin(self, sinks: dict[str, Sink]) -> None:
+    def _begin(self) -> None:
         recorder = self._recorder
+        sinks = make_sinks(self.config, self._builder, self.folder)
         with folders.writing_to(self.folder.path):
             self._accept()
         self._relays = [Relay(name, sink, recorder.alert) for name, sink in sinks.items()]
@@ -165,6 +191,8 @@ class Launch:
             self._over.set()
             claim, recorder = self._claim, self._recorder
             self.ending = ending._replace(reason=self.config.redact(ending.reason))
+            if self._lead is not None:
+                self._lead.close(ending)
             if self.accepted:
                 with contextlib.suppress(OSError):  # files that were imported only while it trained
                     late = (

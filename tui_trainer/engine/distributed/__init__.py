@@ -1,0 +1,1 @@
+"""Several ranks, by `torch.distributed`."""

@@ -1,0 +1,1 @@
+"""Starts or finds the other ranks, and keeps in touch with them outside the collectives."""

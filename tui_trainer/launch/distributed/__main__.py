@@ -1,0 +1,31 @@
+"""A follower that `devices: N` started. Its arguments are its rank, their number, and its lifeline."""
+
+import atexit
+import os
+import signal
+import socket
+import sys
+
+from tui_trainer.launch.distributed.following import Follower
+from tui_trainer.launch.distributed.lifeline import Lifeline
+from tui_trainer.launch.distributed.spawning import HELD_SIGNALS
+from tui_trainer.launch.signals import Signals
+from tui_trainer.run.outcome import FAILED
+from tui_trainer.run.parenting import die_with_parent
+from tui_trainer.run.placement import Placement
+
+
+def main() -> None:
+    die_with_parent(True)
+    rank, size, descriptor = map(int, sys.argv[1:])
+    follower = Follower(Placement(rank, size, rank, size), Lifeline(socket.socket(fileno=descriptor)))
+    with Signals(restore=False) as signals:
+        signals.send = follower.send
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD_SIGNALS)
+        dismissal = follower.serve()
+    atexit._run_exitfuncs()
+    os._exit(FAILED if dismissal is None else dismissal.exit_code)  # the engine may be stuck in a collective
+
+
+if __name__ == "__main__":
+    main()

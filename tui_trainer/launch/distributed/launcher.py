@@ -1,0 +1,131 @@
+"""A command that torchrun or srun started on every rank. Rank 0 carries it out, and the others follow."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tui_trainer.config import Config, Reach, diff, load_config, reach
+from tui_trainer.config.schema import DistributedSettings
+from tui_trainer.errors import Refusal
+from tui_trainer.launch.capture import Capture
+from tui_trainer.launch.distributed.crew import Crew
+from tui_trainer.launch.distributed.following import Follower
+from tui_trainer.launch.distributed.lifeline import Dismissal, Lifeline, Printed
+from tui_trainer.launch.matching import is_of_environment
+from tui_trainer.launch.request import Request
+from tui_trainer.launch.signals import Signals
+from tui_trainer.run.outcome import FAILED
+from tui_trainer.run.placement import Placement
+
+_PARTING_SECONDS = 2.0
+_crew: Crew | None = None
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """What a rank was asked to do."""
+
+    rank: int
+    size: int
+    host: str
+    terms: dict[str, Any]  # its flags, and its config by dotted key
+    refusal: str | None
+
+
+def launchers_crew() -> Crew | None:
+    """Inside `take_part`, the followers for every launch of this process."""
+    return _crew
+
+
+def take_part(
+    place: Placement, request: Request, lead: Callable[[], Dismissal], *, restore_signals: bool
+) -> Dismissal:
+    """Rank 0 calls `lead`, which may hold any number of launches. All ranks return what it returns."""
+    from tui_trainer.launch.distributed import meeting  # loads torch
+
+    config, refusal = None, None
+    try:
+        config = load_config(request.sources, request.overrides) if request.sources else None
+    except Refusal as error:
+        refusal = str(error)
+    minutes = (DistributedSettings() if config is None else config.settings.distributed).timeout_minutes
+    greeting = Greeting(place.rank, place.size, socket.gethostname(), _terms(request, config), refusal)
+    if place.rank:
+        line = meeting.find_leader(place, minutes)
+        line.send(greeting)
+        return _follow(place, line, config, restore_signals)
+    lines, greetings = {}, {0: greeting}
+    with contextlib.closing(meeting.receive_followers(place, minutes)) as arrivals:
+        for line, theirs in arrivals:
+            lines[theirs.rank], greetings[theirs.rank] = line, theirs
+            if len(greetings) == place.size:
+                break
+    crew = Crew(place, lines, lambda rank: f"its process on {greetings[rank].host} vanished")
+    return _lead(crew, lambda: _check_greetings(greetings, minutes), lead)
+
+
+def _lead(crew: Crew, check: Callable[[], None], lead: Callable[[], Dismissal]) -> Dismissal:
+    global _crew
+    _crew, dismissal = crew, Dismissal(FAILED)
+    try:
+        check()
+        dismissal = lead()
+    except Refusal as refusal:
+        dismissal = Dismissal(refusal.exit_code)
+        raise
+    finally:
+        _crew = None
+        crew.dismiss(dismissal)
+        crew.close(_PARTING_SECONDS)
+    return dismissal
+
+
+def _follow(place: Placement, line: Lifeline, config: Config | None, restore_signals: bool) -> Dismissal:
+    follower, capture = Follower(place, line, config), Capture()
+
+    def pass_on(data: bytes, is_error: bool) -> None:
+        with contextlib.suppress(OSError):
+            os.write(capture.err if is_error else capture.out, data)
+
+    capture.on_bytes, capture.on_lines = pass_on, lambda lines: line.send(Printed(lines))
+    with Signals(restore=restore_signals) as signals, capture:
+        signals.send, follower.before_reporting = follower.send, capture.drain
+        dismissal = follower.serve()
+        follower.before_reporting = lambda: None
+    if dismissal is None:  # so the run's log may have nothing on it
+        own = follower.failure if follower.failure and not follower.failure.is_echo else None
+        words = (
+            "ends, since rank 0 has vanished" if own is None else f"failed: {own.trace or own.ending.reason}"
+        )
+        pass_on(f"error: rank {place.rank} {words}\n".encode(errors="backslashreplace"), True)
+    capture.release()
+    line.close()
+    return dismissal or Dismissal(FAILED)
+
+
+def _terms(request: Request, config: Config | None) -> dict[str, Any]:
+    flags = {"--run-dir": request.run_dir, "--resume": request.resume, "--fresh": request.fresh}
+    settings = {"the overrides": " ".join(request.overrides)} if config is None else config.flat
+    return {name: str(value) for name, value in flags.items()} | settings
+
+
+def _check_greetings(greetings: dict[int, Greeting], minutes: float) -> None:
+    """Tasks that were given different things to do were not meant to be one job."""
+    own = greetings[0]
+    if missing := [str(rank) for rank in range(own.size) if rank not in greetings]:
+        raise Refusal(
+            f"of {own.size} ranks, these did not appear within {minutes:g} minutes: {', '.join(missing)}"
+        )
+    for rank, greeting in sorted(greetings.items()):
+        if greeting.refusal is not None:
+            raise Refusal(f"rank {rank}: " * bool(rank) + greeting.refusal)
+    for rank, greeting in greetings.items():
+        for change in diff(own.terms, greeting.terms):
+            if not (is_of_environment(change) and reach(change) is Reach.RELAUNCH):
+                raise Refusal(
+                    f"the ranks of one job need one command, but {change.key} is {change.old} on rank 0 and "
+                    f"{change.new} on rank {rank}. For independent srun tasks, leave MASTER_ADDR unset."
+                )

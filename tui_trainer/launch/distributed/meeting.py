@@ -1,0 +1,101 @@
+"""How the ranks that torchrun or srun started find each other. Importing this loads torch."""
+
+import contextlib
+import hmac
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from tui_trainer.engine.distributed.joining import find_store, host_store
+from tui_trainer.errors import Refusal
+from tui_trainer.launch.distributed.lifeline import Lifeline
+from tui_trainer.launch.distributed.listening import listen
+from tui_trainer.run.placement import Placement
+
+_KEY = "tui-trainer/lifelines"
+_HANDSHAKE_SECONDS = 10.0
+_POLL_SECONDS = 0.1
+_stores: dict[Placement, dist.Store] = {}  # a script may call `fit` several times
+
+
+def receive_followers(place: Placement, minutes: float) -> Iterator[tuple[Lifeline, Any]]:
+    """Each one's line and its first message, until the time is up. The caller knows when it has them all."""
+    store, deadline = _store(place, minutes), time.monotonic() + 60 * minutes
+    token = secrets.token_hex(16)
+    with listen(place) as listener:
+        store.set(_KEY, json.dumps([listener.getsockname()[1], token]))
+        try:
+            while (left := deadline - time.monotonic()) > 0:
+                listener.settimeout(left)
+                with contextlib.suppress(OSError):
+                    connection, _ = listener.accept()
+                    if _shake_hands(connection, token, leads=True):
+                        line = Lifeline(connection)
+                        if (greeting := line.receive()) is not None:
+                            yield line, greeting
+        finally:
+            store.delete_key(_KEY)
+
+
+def find_leader(place: Placement, minutes: float) -> Lifeline:
+    """After a restart the store may still name the rank 0 before, so a failed call is tried again."""
+    store, deadline = _store(place, minutes), time.monotonic() + 60 * minutes
+    while time.monotonic() < deadline:
+        with _meeting_errors(place), contextlib.suppress(OSError):
+            # Unlike `get`, this does not wait, and rank 0 may delete the key at any time.
+            if entry := store.compare_set(_KEY, "?", "?").strip(b"?"):
+                port, token = json.loads(entry)
+                connection = socket.create_connection((place.leader_address, port), _HANDSHAKE_SECONDS)
+                if _shake_hands(connection, token, leads=False):
+                    return Lifeline(connection)
+        time.sleep(_POLL_SECONDS)
+    raise Refusal(f"rank 0 did not appear on {place.host} within {minutes:g} minutes")
+
+
+def _shake_hands(connection: socket.socket, token: str, *, leads: bool) -> bool:
+    """Each side shows its half of the token, the caller first. Otherwise the connection is closed."""
+    callers, leaders = token[:16].encode(), token[16:].encode()
+    connection.settimeout(_HANDSHAKE_SECONDS)
+    with contextlib.suppress(OSError):
+        if not leads:
+            connection.sendall(callers)
+        shown = b""
+        while len(shown) < 16 and (more := connection.recv(16 - len(shown))):
+            shown += more
+        if hmac.compare_digest(shown, callers if leads else leaders):
+            connection.sendall(leaders if leads else b"")
+            return True
+    connection.close()
+    return False
+
+
+def _store(place: Placement, minutes: float) -> dist.Store:
+    assert place.port is not None
+    # Torchrun's agent has one there already, and so has a script that made its own process group.
+    is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or dist.is_initialized()
+    if place not in _stores:
+        with _meeting_errors(place):
+            if is_served or place.rank:
+                _stores[place] = find_store(
+                    place.host if is_served else place.leader_address, place.port, minutes
+                )
+            else:
+                _stores[place] = host_store(listen(place, place.port), place.leader_address, minutes)
+    return _stores[place]
+
+
+@contextlib.contextmanager
+def _meeting_errors(place: Placement) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, dist.DistError) as error:
+        why = getattr(error, "strerror", None) or str(error).splitlines()[0]
+        raise Refusal(
+            f"the ranks cannot meet at {place.host}:{place.port} (MASTER_ADDR and MASTER_PORT): {why}"
+        ) from None
