@@ -4,19 +4,18 @@ import contextlib
 import os
 import select
 import signal
-import sys
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from tui_trainer.cli.output import complain, show
 from tui_trainer.launch.capture import keep_copy, point_at_nothing
 from tui_trainer.launch.launch import Launch
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.parenting import die_with_parent
+from tui_trainer.sinks.outlet import write_unless_stalled
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT)
-_LONGEST_START_SECONDS = 20.0
 
 
 def start(train: Callable[[Callable[[Launch], None]], int]) -> RunFolder | int:
@@ -25,38 +24,55 @@ def start(train: Callable[[Callable[[Launch], None]], int]) -> RunFolder | int:
     Until then its complaints are ours, so a wrong config still gives its message and its exit code.
     In the child it returns the exit code of the whole run.
     """
-    news, news_in = os.pipe()
-    said, said_in = os.pipe()
+    (news, news_in), (out, out_in), (err, err_in) = os.pipe(), os.pipe(), os.pipe()
     if (child := os.fork()) == 0:
         os.setsid()
-        os.dup2(said_in, 1)
-        os.dup2(said_in, 2)
-        point_at_nothing(0, news, said, said_in)
+        os.dup2(out_in, 1)
+        os.dup2(err_in, 2)
+        point_at_nothing(0, news, out, out_in, err, err_in)
         return _train_alone(train, news_in)
-    os.close(news_in)
-    os.close(said_in)
-    early_output = bytearray()
-    while news not in select.select([news, said], [], [])[0]:
-        early_output += os.read(said, 1 << 16)
-    if path := os.read(news, 1 << 16):
-        return RunFolder(Path(os.fsdecode(path)))
-    while more := os.read(said, 1 << 16):
-        early_output += more
-    code = _exit_code(child)
-    stream = sys.stderr if code else sys.stdout
-    stream.buffer.write(early_output)
+    for descriptor in (news_in, out_in, err_in):
+        os.close(descriptor)
+    previous = _forward((signal.SIGINT, signal.SIGTERM), child)
+    try:
+        path, printed = _listen(news, out, err)
+        if path:
+            return RunFolder(Path(os.fsdecode(path)))
+        code = _exit_code(child)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        for descriptor in (news, out, err):  # from here on the child's writes fail, and never wait
+            os.close(descriptor)
+    if printed:
+        (complain if code else show)(printed.decode(errors="backslashreplace").rstrip())
     return code
+
+
+def _listen(news: int, out: int, err: int) -> tuple[bytes, bytes]:
+    """The folder's path, or else all that was printed. Warnings and errors are passed on as they come."""
+    printed, still_open = b"", {news, out, err}
+    while still_open:
+        ready = select.select(still_open, [], [])[0]
+        descriptor = next(candidate for candidate in (err, out, news) if candidate in ready)
+        if not (data := os.read(descriptor, 1 << 16)):
+            still_open.remove(descriptor)
+        elif descriptor == news:
+            return data, printed
+        elif descriptor == out:
+            printed += data
+        else:
+            write_unless_stalled(2, data)
+    return b"", printed
 
 
 def _train_alone(train: Callable[[Callable[[Launch], None]], int], news: int) -> int:
     """Once the parent has gone, nobody reads what this prints; `train.log` has it all."""
     untold = [keep_copy(news)]
     os.close(news)
-    deadline = time.monotonic() + _LONGEST_START_SECONDS
 
     def tell(launch: Launch) -> None:
-        has_begun = launch.accepted and launch.error is None
-        if untold and (has_begun or time.monotonic() > deadline):
+        if untold and launch.accepted and launch.error is None:
             with contextlib.suppress(OSError):
                 os.write(untold.pop(), os.fsencode(launch.folder.path))
 
@@ -88,13 +104,18 @@ class Tether:
             os.write(self._writer, b".")
 
 
-def _wait_for(child: int, detached: int, mask: set[int | signal.Signals]) -> NoReturn:
+def _forward(numbers: Iterable[int], child: int) -> dict[int, Any]:
+    """Returns the handlers that were there before."""
+
     def forward(number: int, _: object) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(child, number)
 
-    for number in _FORWARDED:
-        signal.signal(number, forward)
+    return {number: signal.signal(number, forward) for number in numbers}
+
+
+def _wait_for(child: int, detached: int, mask: set[int | signal.Signals]) -> NoReturn:
+    _forward(_FORWARDED, child)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if os.read(detached, 1):
         os._exit(0)

@@ -1,10 +1,12 @@
 """Textual on a terminal that may stall, vanish or send garbage, while descriptors 0 to 2 lead elsewhere."""
 
 import codecs
+import contextlib
 import os
 import select
 import signal
 import sys
+import termios
 from typing import Any
 
 from textual._xterm_parser import XTermParser
@@ -12,11 +14,15 @@ from textual.app import App
 from textual.drivers.linux_driver import LinuxDriver
 
 from tui_trainer.launch.capture import keep_copy, point_at_nothing
-from tui_trainer.sinks.outlet import Outlet
+from tui_trainer.sinks.outlet import Outlet, write_unless_stalled
 
 _BACKLOG_BYTES = 1 << 17
 _LONGEST_MODE_SWITCH = 32  # characters; anything longer is drawing, which a repaint replaces
-_STALLED_SECONDS = 2.0
+# Ends a half-sent sequence, and undoes colours, mouse and focus reports, paste, keyboard and screen modes.
+_RESTORE = (
+    b"\x18\x1b[0m\x1b[?2026l\x1b[?1000l\x1b[?1003l\x1b[?1015l\x1b[?1006l\x1b[?1016l\x1b[?1004l\x1b[?2004l"
+    b"\x1b[?2048l\x1b[?7h\x1b[<u\x1b[?1049l\x1b[?25h"
+)
 _DRIVER_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
@@ -49,10 +55,14 @@ class Terminal:
         """False if the terminal is gone or stalled, so that printing to it is useless or would hang."""
         for number in _DRIVER_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        self._outlet.close(_STALLED_SECONDS)
-        usable = not self.gone and not self._outlet.backlog
+        caught_up = self._outlet.close()
+        if not caught_up:
+            # Frames that were never shown make room, so that the terminal is usable once the link is back.
+            with contextlib.suppress(termios.error):
+                termios.tcflush(self.screen, termios.TCOFLUSH)
+            write_unless_stalled(self.screen, _RESTORE)
         point_at_nothing(self.keys, self.screen)
-        return usable
+        return caught_up and not self.gone
 
     def driver_class(self) -> type[LinuxDriver]:
         return type("Driver", (_Driver,), {"terminal": self})

@@ -8,14 +8,23 @@ import select
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Self
 
 from tui_trainer.run.text import printable
+from tui_trainer.sinks.outlet import write_unless_stalled
 
 _PIPE_BYTES = 1 << 20  # C code that prints while it holds the GIL must never find the pipe full
 _LONGEST_LINE = 1 << 16
 
 _originals: set[int] = set()
+
+
+@dataclass
+class _Stream:
+    is_error: bool
+    on_terminal: bool
+    unfinished: bytes = b""  # the line under way; it begins with a carriage return if it is being redrawn
 
 
 class Capture:
@@ -24,9 +33,9 @@ class Capture:
     def __init__(self) -> None:
         self.on_lines: Callable[[str], None] | None = None
         self.on_bytes: Callable[[bytes, bool], None] | None = None  # at once, and whether from stderr
+        self.on_redraw: Callable[[str], None] | None = None  # the state of a progress bar
         self.out, self.err = keep_copy(1), keep_copy(2)
-        self._unfinished: dict[int, bytes] = {}
-        self._is_error: dict[int, bool] = {}
+        self._streams: dict[int, _Stream] = {}
         self._reading = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -36,9 +45,9 @@ class Capture:
             with contextlib.suppress(OSError, AttributeError):
                 fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             os.set_blocking(reader, False)
+            self._streams[reader] = _Stream(is_error=descriptor == 2, on_terminal=os.isatty(descriptor))
             os.dup2(writer, descriptor)
             os.close(writer)
-            self._is_error[reader], self._unfinished[reader] = descriptor == 2, b""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
         self._wake, self._waker = os.pipe()
@@ -52,7 +61,7 @@ class Capture:
         os.dup2(self.err, 2)
         os.write(self._waker, b".")
         self._thread.join()
-        for descriptor in (*self._is_error, self._wake, self._waker):
+        for descriptor in (*self._streams, self._wake, self._waker):
             os.close(descriptor)
 
     def release(self) -> None:
@@ -63,40 +72,53 @@ class Capture:
 
     def tell(self, text: str) -> None:
         """Print past the capture."""
-        with contextlib.suppress(OSError):
-            os.write(self.out, f"{printable(text)}\n".encode(errors="backslashreplace"))
+        write_unless_stalled(self.out, f"{printable(text)}\n".encode(errors="backslashreplace"))
 
     def drain(self) -> None:
         """Deliver all that has been printed so far."""
         _flush_streams()
-        for reader in self._is_error:
+        for reader, stream in self._streams.items():
             self._read(reader, _PIPE_BYTES)
             with self._reading:
-                rest, self._unfinished[reader] = self._unfinished[reader], b""
-                self._deliver([rest] if rest else [])
+                if stream.unfinished:
+                    self._take(stream, b"\n")
 
     def _pump(self) -> None:
-        while self._wake not in (ready := select.select([*self._is_error, self._wake], [], [])[0]):
+        while self._wake not in (ready := select.select([*self._streams, self._wake], [], [])[0]):
             for reader in ready:
                 self._read(reader, _LONGEST_LINE)
 
     def _read(self, reader: int, size: int) -> None:
         with self._reading, contextlib.suppress(BlockingIOError):
-            data = os.read(reader, size)
-            if self.on_bytes is not None and data:
-                self.on_bytes(data, self._is_error[reader])
-            *lines, rest = (self._unfinished[reader] + data).split(b"\n")
-            rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]
-            if len(rest) > _LONGEST_LINE:
-                lines, rest = [*lines, rest], b""
-            self._unfinished[reader] = rest
-            self._deliver(lines)
+            if data := os.read(reader, size):
+                self._take(self._streams[reader], data)
 
-    def _deliver(self, lines: list[bytes]) -> None:
-        """Of a progress bar that redraws its line, only the last state is kept."""
-        if lines and self.on_lines is not None:
-            final = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
-            self.on_lines(b"".join(line + b"\n" for line in final).decode(errors="backslashreplace"))
+    def _take(self, stream: _Stream, data: bytes) -> None:
+        """Only a terminal sees a progress bar move. Anything else gets the last state of its line."""
+        earlier = stream.unfinished
+        *lines, rest = (earlier + data).split(b"\n")
+        rest = rest[max(0, rest.rfind(b"\r", 0, -1)) :]
+        if len(rest) > _LONGEST_LINE:
+            lines, rest = [*lines, rest], b""
+        stream.unfinished = rest
+        whole = b"".join(_last_state(line) + b"\n" for line in lines)
+        if self.on_bytes is not None:
+            # A line that is not being redrawn may be a prompt, which cannot wait for its end.
+            plain = (whole + _unless_redrawn(rest)).removeprefix(_unless_redrawn(earlier))
+            if shown := data if stream.on_terminal else plain:
+                self.on_bytes(shown, stream.is_error)
+        if self.on_lines is not None and whole:
+            self.on_lines(whole.decode(errors="backslashreplace"))
+        if self.on_redraw is not None and b"\r" in rest:
+            self.on_redraw(printable(_last_state(rest).decode(errors="replace").strip()))
+
+
+def _last_state(line: bytes) -> bytes:
+    return line.rstrip(b"\r").rpartition(b"\r")[2]
+
+
+def _unless_redrawn(line: bytes) -> bytes:
+    return b"" if line.startswith(b"\r") else line.rstrip(b"\r")
 
 
 def keep_copy(descriptor: int) -> int:

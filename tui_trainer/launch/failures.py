@@ -21,7 +21,8 @@ def explain(error: BaseException) -> tuple[Ending, str | None]:
     theirs = [frame for frame in report.stack if not frame.filename.startswith((f"{_PACKAGE}/", "<frozen"))]
     if theirs and theirs[-1] is report.stack[-1]:  # otherwise the fault may be ours, and all frames matter
         report.stack[:] = theirs
-    message = next((line for line in reversed(str(error).splitlines()) if line.strip()), "")
+    lines = [line for line in str(error).splitlines() if line.strip()] or [""]
+    message = lines[-1 if "Original Traceback" in str(error) else 0]  # a loader worker's ends with the cause
     reason = f"{type(error).__name__}: {message}" if message else type(error).__name__
     if _is_out_of_memory(error):
         reason = f"out of memory ({reason})"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tui_trainer.launch.capture import Capture
+from tui_trainer.launch.capture import Capture, point_at_nothing
 from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.request import Claim
 from tui_trainer.launch.signals import Signals
@@ -11,11 +11,10 @@ from tui_trainer.run.outcome import Ending, left_by
 from tui_trainer.sinks.console import Console
 
 _ROUND_SECONDS = 0.1
-_STALLED_SECONDS = 3.0
 
 
 def run_headless(claim: Claim, signals: Signals, watch: Callable[[Launch], None] = lambda _: None) -> Launch:
-    """Returns when the launch is over. `watch` is called again and again until then."""
+    """Returns when the launch is over. `watch` is called again and again, and once at the end."""
     capture = Capture()
     console = Console(capture.out, capture.err)
     capture.on_bytes = lambda data, is_error: console.pass_on(data, error=is_error)
@@ -29,14 +28,17 @@ def run_headless(claim: Claim, signals: Signals, watch: Callable[[Launch], None]
             launch = Launch(claim, (console.write_events,))
             connect(launch, capture, signals)
             see_through(launch, signals, show)
+            watch(launch)
     finally:
-        console.close(_STALLED_SECONDS)
+        if not console.close() and signals.end_with_process:
+            point_at_nothing(1, 2)  # the summary would wait for the stalled reader, and the process with it
         capture.release()
     return launch
 
 
 def connect(launch: Launch, capture: Capture, signals: Signals) -> None:
-    capture.on_lines, signals.send = launch.write_output, launch.send
+    capture.on_lines, capture.on_redraw = launch.write_output, launch.show_bar
+    signals.send = launch.send
     if signals.leave is not None and launch.ending is None:  # it came before there was anyone to tell
         launch.send(Command("quit", source=signals.leave))
 

@@ -18,7 +18,7 @@ class Signals:
 
     def __init__(self, *, restore: bool = True) -> None:
         """A process that ends with the run does not `restore`, lest a late signal change its exit code."""
-        self._restore = restore
+        self.end_with_process = not restore
         self.send: Callable[[Command], None] | None = None
         self.leave: str | None = None  # the first signal that asked the process to end
         self.force = False  # a Ctrl+C long after that: the step seems to hang
@@ -33,7 +33,7 @@ class Signals:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items() if self._restore else ():
+        for number, handler in () if self.end_with_process else self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, _: object) -> None:

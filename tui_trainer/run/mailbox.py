@@ -13,24 +13,30 @@ import msgspec
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
 from tui_trainer.run.commands import Command
-from tui_trainer.run.files import write_whole
+from tui_trainer.run.files import replacing
 from tui_trainer.run.folder import RunFolder
 
 _PREFIX = ".command-"
 _MAX_BYTES = 1 << 16
+_TRIES = 3
 
 
 def post(folder: RunFolder, launch: str, command: Command) -> Path:
     letter = folder.path / f"{_PREFIX}{launch}-{time.time_ns():020d}-{command.id}"
-    try:
-        write_whole(letter, strict_json.encode(command), durable=False)
-        letter.chmod(0o644)  # the run may belong to another member of the folder's group
-    except FileNotFoundError:
-        if not folder.path.exists():  # otherwise the run was quick to take it
-            raise Refusal(f"{folder} is gone") from None
-    except OSError as error:
-        raise Refusal(f"cannot steer {folder}, as we cannot write to it: {error.strerror}") from None
-    return letter
+    for _ in range(_TRIES):
+        try:
+            with replacing(letter, durable=False) as file:
+                file.write(strict_json.encode(command))
+                with contextlib.suppress(OSError):
+                    os.fchmod(
+                        file.fileno(), 0o644
+                    )  # the run may belong to another member of the folder's group
+        except FileNotFoundError:
+            continue  # a launch or a rewind clears away unfinished files, and may have taken ours
+        except OSError as error:
+            raise Refusal(f"cannot steer {folder}, as we cannot write to it: {error.strerror}") from None
+        return letter
+    raise Refusal(f"{folder} is gone")
 
 
 def withdraw(letter: Path) -> bool:

@@ -16,7 +16,8 @@ from tui_trainer.run.watch import HEARTBEAT_SECONDS
 if TYPE_CHECKING:
     from tui_trainer.run.recorder import Recorder
 
-_ROUND_SECONDS = 0.25
+_MAIL_SECONDS = 0.05
+_JOURNAL_SECONDS = 0.25
 
 
 class Scribe:
@@ -78,18 +79,21 @@ class Scribe:
             self._journal = None
 
     def _work(self) -> None:
-        next_beat = 0.0
+        launch, next_lines, next_beat = self._recorder.status().launch, 0.0, 0.0
         while True:
-            hurried = self._wake.wait(_ROUND_SECONDS)
-            self._wake.clear()
+            if hurried := self._wake.wait(_MAIL_SECONDS):
+                self._wake.clear()
             if self._closing:
                 return
-            self.write_events()
-            if hurried or time.monotonic() >= next_beat:
-                next_beat = time.monotonic() + HEARTBEAT_SECONDS - _ROUND_SECONDS / 2
+            now = time.monotonic()
+            if hurried or now >= next_beat:
+                next_lines, next_beat = now + _JOURNAL_SECONDS, now + HEARTBEAT_SECONDS - _MAIL_SECONDS
                 self._write_status()
+            elif now >= next_lines:
+                next_lines = now + _JOURNAL_SECONDS
+                self.write_events()
             with contextlib.suppress(OSError):
-                for command in mailbox.collect(self._folder, self._recorder.status().launch):
+                for command in mailbox.collect(self._folder, launch):
                     self._recorder.commands.put(command)
 
     def _write_status(self) -> None:

@@ -13,6 +13,7 @@ from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder, decode_versioned
 
 _ANSWERS_KEPT = 64
+_SPARE_ROOM = b" " * 2048  # so that a warning of a full disk still fits into the file
 
 # These describe the line of training, and are undone with it. All others describe the run.
 LINE_EVENTS = (events.Scalars, events.Evaluated, events.NewBest, events.EpochEnded, events.Skipped)
@@ -43,6 +44,9 @@ class Status(Struct, kw_only=True):
     skipped_steps: int = 0
     skips: Skips = field(default_factory=Skips)
     diagnosis: Diagnosed | None = None
+
+    folds: list[int] = []  # of a cross-validation
+    fold: int | None = None  # the one that the step, the rate and the metrics are of
 
     total_steps: int | None = None
     total_epochs: int | None = None
@@ -130,7 +134,7 @@ class Status(Struct, kw_only=True):
 
 def write_status(folder: RunFolder, data: bytes) -> None:
     try:
-        write_whole(folder.status_file, data, durable=False)
+        write_whole(folder.status_file, data + _SPARE_ROOM, durable=False)
     except OSError:
         # A full disk has no room for a second copy, but the blocks of the first are still ours.
         with folder.status_file.open("r+b") as file:

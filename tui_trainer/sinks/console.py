@@ -62,10 +62,11 @@ class Console:
                 self._outlet.write(self._out, _ERASE_LINE + _encoded(bar))
                 self._bar, self._last_step = bar, status.step
 
-    def close(self, patience: float) -> None:
+    def close(self) -> bool:
+        """False if the reader is stalled."""
         with self._lock:
             self._erase_bar()
-        self._outlet.close(patience)
+        return self._outlet.close()
 
     def _erase_bar(self) -> None:
         if self._bar is not None:

@@ -5,6 +5,9 @@ import select
 import threading
 from collections import deque
 
+_PIECE_BYTES = 4096  # small, so that a slow link can be told from a stalled one
+_STALLED_SECONDS = 2.0
+
 
 class Outlet:
     def __init__(self) -> None:
@@ -16,17 +19,19 @@ class Outlet:
 
     def write(self, descriptor: int, data: bytes) -> None:
         with self._changed:
-            self._pieces.append((descriptor, data))
+            starts = range(0, len(data), _PIECE_BYTES)
+            self._pieces.extend((descriptor, data[start : start + _PIECE_BYTES]) for start in starts)
             self.backlog += len(data)
             self._changed.notify_all()
 
-    def close(self, patience: float) -> None:
-        """Waits for the backlog to go out, unless none of it moves for `patience` seconds."""
+    def close(self) -> bool:
+        """Waits for the backlog to go out. False if it has stopped moving, and was given up."""
         with self._changed:
-            while self.backlog and self._changed.wait(patience):
+            while self.backlog and self._changed.wait(_STALLED_SECONDS):
                 pass
             self._closed = True
             self._changed.notify_all()
+            return not self.backlog
 
     def _work(self) -> None:
         while True:
@@ -39,6 +44,12 @@ class Outlet:
             with self._changed:
                 self.backlog -= len(data)
                 self._changed.notify_all()
+
+
+def write_unless_stalled(descriptor: int, data: bytes) -> None:
+    outlet = Outlet()
+    outlet.write(descriptor, data)
+    outlet.close()
 
 
 def _write_all(descriptor: int, data: bytes) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from http.client import HTTPException
@@ -10,13 +11,14 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from filelock import FileLock, Timeout
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
+from rich.filesize import pick_unit_and_suffix
 
 from tui_trainer.errors import Refusal
 
 CHUNK_BYTES = 1 << 16
 STALL_SECONDS = 30
+_REDRAW_SECONDS = 0.2
+_BAR_CELLS = 20
 
 
 class _MirrorFailed(Exception):
@@ -70,7 +72,7 @@ def _try_mirrors(path: Path, mirrors: Sequence[str], md5: str) -> None:
 
 def _fetch(url: str, destination: Path, md5: str) -> None:
     digest = hashlib.md5(usedforsecurity=False)
-    with destination.open("wb") as file, _progress(url.rpartition("/")[2]) as show:
+    with destination.open("wb") as file, _progress() as show:
         for chunk in _chunks(url, show):
             digest.update(chunk)
             file.write(chunk)
@@ -96,16 +98,30 @@ def _chunks(url: str, show: Callable[[int, int | None], None]) -> Iterator[bytes
 
 
 @contextmanager
-def _progress(name: str) -> Iterator[Callable[[int, int | None], None]]:
-    if not sys.stderr.isatty():
-        yield lambda received, size: None
-        return
-    columns = TextColumn(name, markup=False), BarColumn(), DownloadColumn(), TransferSpeedColumn()
-    with Progress(
-        *columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False
-    ) as bar:
-        task = bar.add_task(name, total=None)
-        yield lambda received, size: bar.update(task, completed=received, total=size)
+def _progress() -> Iterator[Callable[[int, int | None], None]]:
+    """Drawn also where stderr is no terminal: a run catches it, and knows where a bar can be shown."""
+    drawn: float | None = None
+
+    def show(received: int, size: int | None) -> None:
+        nonlocal drawn
+        if drawn is None or received == size or time.monotonic() - drawn >= _REDRAW_SECONDS:
+            drawn = time.monotonic()
+            print(f"\r{_bar(received, size)}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if drawn is not None:
+            _say("")
+
+
+def _bar(received: int, size: int | None) -> str:
+    unit, suffix = pick_unit_and_suffix(size or received, ["B", "kB", "MB", "GB"], 1000)
+    if size is None:
+        return f"downloading {received / unit:5.1f} {suffix}"
+    done, left = "━─" if "utf" in (sys.stderr.encoding or "utf-8").lower() else "#."
+    bar = (done * min(_BAR_CELLS, _BAR_CELLS * received // size)).ljust(_BAR_CELLS, left)
+    return f"downloading {bar} {received / unit:.1f}/{size / unit:.1f} {suffix}"
 
 
 def _say(line: str) -> None:

@@ -54,6 +54,7 @@ def info_of(checkpoint: Checkpoint, path: Path) -> CheckpointInfo:
 
 def write_tensors(path: Path, content: object) -> None:
     """Whole or not at all. Raises OSError."""
+    torch.serialization.set_crc32_options(True)  # without checksums, the file would count as damaged
     with replacing(path) as file:
         recording = _Recording(file)
         try:
