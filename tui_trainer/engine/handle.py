@@ -138,12 +138,16 @@ class Run:
         self._job.data_is_stale = True
 
     def send(self, *words: str) -> None:
-        """A command as `ctl` takes it, such as `send("lr", "0.5x")`. It is carried out after this step."""
+        """A command as `ctl` takes it, such as `send("lr", "0.5x")`. It is carried out after this step.
+
+        With several ranks any one may send it, and it may take a step longer. `lr` must come from all.
+        """
         job, command = self._job, parse_command(words, "callback")
         if command.action != "lr" or words[1] == "undo":
-            job.inbox.pending.append(command)
+            job.inbox.post(command)
             return
         # After a crash or a rewind the callback sends this again, so it must be undone with the weights.
+        job.inbox.expect_of_all(command)
         number, is_factor = parse_rate(words[1])
         job.rate.scripted *= number if is_factor else number / job.rate.at(self.step + 1)
         job.reporter.answer(command, f"the rate is now {job.rate.at(self.step + 1):.3g}", step=self.step)
