@@ -73,6 +73,12 @@ def load(job: Job, checkpoint: Checkpoint, only: Collection[str] | None = None) 
 
 def check_fits(job: Job, checkpoint: Checkpoint) -> None:
     saved, now, ranks = checkpoint["global_batch"], _global_batch(job), job.ranks.size
+    if saved != now and job.data.train.has_own_batches:
+        raise job.config.error(
+            "devices",
+            f"the run took {saved} of data.train's own batches at a time, one for each rank, not {now}; "
+            "data.batch_size does not form these, so the number of ranks must stay",
+        )
     if saved != now:
         fitting = (
             f"data.batch_size={saved // ranks} fits"
@@ -100,4 +106,4 @@ def weights_are_finite(weights: Mapping[str, Any], parameters: Collection[str]) 
 
 
 def _global_batch(job: Job) -> int:
-    return (job.settings.data.batch_size or 1) * job.ranks.size
+    return (1 if job.data.train.has_own_batches else job.settings.data.batch_size or 1) * job.ranks.size
