@@ -103,11 +103,12 @@ class Epochs:
 
     def _consult_monitor(self) -> None:
         job, progress = self._job, self._job.progress
-        value, awaited = self.monitored(self.row()), job.settings.stop.wait_for
+        awaited = job.settings.stop.wait_for
+        value, target_counts = job.ranks.share(  # what a callback logs may differ by rank
+            lambda: (self.monitored(self.row()), awaited is None or bool(job.hooks.callbacks[awaited].done))
+        )
         progress.evaluated_at = progress.step
-        if job.monitor.record(
-            value, progress.step, target_counts=awaited is None or bool(job.hooks.callbacks[awaited].done)
-        ):
+        if job.monitor.record(value, progress.step, target_counts=target_counts):
             job.reporter.emit(NewBest(epoch=progress.current_epoch, name=job.monitor.name, value=value))
             self._keeper.wanted = True
         job.schedule.report(value)
