@@ -41,7 +41,7 @@ _LIVE_KEYS = (
 _LIVE_NUMBER = re.compile(r"(loss\.weights\.|scheduler\.)(?!_\w+_$)[^.]+")
 _ABOVE_ZERO = re.compile(r"optimizer\.lr|scheduler\.step_size")
 _RELAUNCH_SECTIONS = (
-    *("device", "devices", "deterministic", "compile", "tags", "log", "name", "final_weights"),
+    *("device", "devices", "deterministic", "compile", "tags", "log", "name", "final_weights", "folds.only"),
     *("data.workers", "data.on_device", "data.batch_size", "data.test", "evaluation", "distributed", "speed"),
 )
 _DIGEST = re.compile(r"(\$\{env:[^}]+\})#[0-9a-f]+")

@@ -1,6 +1,9 @@
 """Repeats what was done to a run by hand, each change at its step."""
 
+import inspect
 from collections import deque
+
+import msgspec
 
 from tui_trainer.engine.control import Control
 from tui_trainer.engine.job import Job
@@ -24,7 +27,7 @@ class Replay:
         while self._cues and self._is_due(cue := self._cues[0]):
             self._cues.popleft()
             if isinstance(cue, Steered):
-                self._steering.take_over(cue)
+                self._steering.take_over(self._with_defaults(cue))
                 self._steering.publish()
             elif cue.step == progress.step:
                 self._control.evaluate_now()
@@ -32,6 +35,17 @@ class Replay:
         if at_end and not progress.owed and not self._ended:
             self._ended = True
             setattr(self._control, script.last_action, Command(script.last_action, source="the replay"))
+
+    def _with_defaults(self, cue: Steered) -> Steered:
+        """Where a later launch left out an optimizer's argument, ours knows only the value it was built with."""
+        arguments = inspect.signature(type(self._job.optimization.optimizer)).parameters
+        defaults = {
+            key: argument.default
+            for name, argument in arguments.items()
+            if cue.settings.get(key := f"optimizer.{name}", 0) is None
+            and isinstance(argument.default, int | float)
+        }
+        return msgspec.structs.replace(cue, settings=cue.settings | defaults)
 
     def _is_due(self, cue: Steered | Evaluated) -> bool:
         progress = self._job.progress

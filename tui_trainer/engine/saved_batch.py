@@ -38,7 +38,7 @@ def save(job: Job, saved: SavedBatch, *, with_weights: bool) -> str | None:
         return None
     path = job.folder.path / "nan" / f"batch-{step:08d}.pt"
     position = {name: getattr(job.progress, name) for name in _POSITION}
-    saved = {"format": FORMAT, "step": step, "position": position, **saved}
+    saved = {"format": FORMAT, "step": step, "seed": job.seeder.seed, "position": position, **saved}
     try:
         if with_weights:
             state = snapshot(
@@ -66,10 +66,14 @@ def read(path: Path) -> SavedBatch:
     return saved
 
 
+def load_weights(job: Job, saved: SavedBatch) -> None:
+    """Raises `Refusal` if some do not fit, and has then loaded the others."""
+    content.load(job, saved, only=_WEIGHTS)
+
+
 def unpack(job: Job, saved: SavedBatch) -> Any:
     """Returns the batch, and puts the job where the run stood when it met that batch."""
-    if "model" in saved:
-        content.load(job, saved, only=_WEIGHTS)
+    job.seeder.seed = saved["seed"]
     vars(job.progress).update({name: saved["position"][name] for name in _POSITION})
     job.optimization.freeze_for(job.progress.epoch + 1)
     if "batch" in saved:

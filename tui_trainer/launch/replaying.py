@@ -29,15 +29,13 @@ _AFFECTING = (
     "speed.",
     "distributed.",
 )
-# A running optimizer no longer knows the defaults that its config replaced.
-_FORGOTTEN_DEFAULTS = ("optimizer.lr", "optimizer.weight_decay")
 
 Flat = dict[str, Any]
 Cue = tuple[Steered | Evaluated, Launched]
 
 
 def claim_replay(run: RunFolder, run_dir: Path) -> Claim:
-    state = read_status(run).state
+    state = read_status(run.single()).state
     cues, step, epoch = _surviving_line(run)
     latest = load_config([run.config])
     base = with_settings(latest, _settings_between(latest, cues[0][1].config))
@@ -108,14 +106,18 @@ def _settings_between(config: Config, wanted: Flat) -> Flat:
 
 def _doubts(run: RunFolder, base: Config, launches: list[Launched]) -> list[Note]:
     changes = (change for launch in launches for change in diff(base.flat, launch.config))
-    keys = {change.key for change in changes if _is_beyond_replay(change)}
+    keys = {change.key for change in changes if _is_beyond_replay(change, base)}
     first = launches[0].versions
     keys |= {name for launch in launches for name in first if launch.versions.get(name) != first[name]}
     causes = ", ".join([*sorted(keys), *edited_sources(run.read_identity())])
     return [("warning", f"the replay may not be exact, as {causes} changed along the way")] if causes else []
 
 
-def _is_beyond_replay(change: Change) -> bool:
+def _is_beyond_replay(change: Change, base: Config) -> bool:
     if reach(change) is Reach.LIVE:
-        return change.key in _FORGOTTEN_DEFAULTS and change.new is None
+        # An argument that was left out later: only the defaults of one optimizer class are known.
+        is_opaque = ":" in base.flat["optimizer._target_"] or any(
+            group.optimizer for group in base.settings.groups.values()
+        )
+        return change.key.startswith("optimizer.") and change.new is None and is_opaque
     return reach(change) is Reach.FIXED or change.key.startswith(_AFFECTING)

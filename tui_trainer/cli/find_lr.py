@@ -1,0 +1,128 @@
+"""`find-lr`: a range test, as a chart and a suggestion. It leaves nothing behind."""
+
+import contextlib
+import math
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+from rich.segment import Segment, Segments
+from textual.color import Color
+
+from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.trial import trial, warner
+from tui_trainer.cli.words import split_words
+from tui_trainer.config import Config, load_config
+from tui_trainer.dashboard.ascii_filter import AsciiFilter
+from tui_trainer.dashboard.chart.draw import Chart, Curve, Ink, draw_chart
+from tui_trainer.dashboard.data.series import buckets_of
+from tui_trainer.dashboard.lines import Line, Span
+from tui_trainer.dashboard.theme import TERMINAL, style_of
+from tui_trainer.engine.range_test import Point, Suggestion, smoothed, suggest, sweep
+from tui_trainer.errors import Refusal
+from tui_trainer.launch.scratch import Transcript, scratch_job
+from tui_trainer.run import text
+from tui_trainer.run.outcome import FAILED
+
+_FEWEST_STEPS = 10
+_HEIGHT, _WIDTHS = 18, (40, 110)
+
+
+def find_lr_command(words: Sequence[str], *, low: float, high: float, steps: int, ascii_only: bool) -> int:
+    sources, overrides = split_words(words)
+    if not sources:
+        raise Refusal("give a config file")
+    if not 0 < low < high < math.inf:
+        raise Refusal(f"--min must be above 0 and below a finite --max, not {low:g} and {high:g}")
+    if steps < _FEWEST_STEPS:
+        raise Refusal(f"--steps must be at least {_FEWEST_STEPS}, not {steps}")
+    config = load_config(sources, overrides)
+
+    def search() -> int:
+        with scratch_job(config, Transcript(warner(config))) as job:
+            points = _gathered(sweep(job, low, high, steps), steps)
+        if len(points) < 2:
+            complain("error: the steps were skipped from the start; tui-trainer check tells why")
+            return FAILED
+        suggestion = suggest(points)
+        _draw(points, suggestion, ascii_only)
+        if suggestion is None:
+            complain("error: the loss did not fall at any of these rates; try more --steps, or another range")
+            return FAILED
+        show(_advice(config, suggestion))
+        return 0
+
+    return trial(config, search)
+
+
+def _gathered(points: Iterator[Point], steps: int) -> list[Point]:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        return list(points)
+    # Without a thread of its own, which loader workers would be forked beside.
+    return list(track(points, "raising the rate", steps, auto_refresh=False, console=console, transient=True))
+
+
+def _advice(config: Config, suggestion: Suggestion) -> str:
+    lowest, rate = suggestion.lowest, text.rate(suggestion.rate)
+    key = "scheduler.max_lr" if "scheduler.max_lr" in config.flat else "optimizer.lr"
+    lines = [f"the loss is lowest, at {text.number(lowest.loss)}, near a rate of {text.rate(lowest.rate)}"]
+    if suggestion.at_end:
+        lines.append("it was still falling at the end, so a higher --max may find a better rate")
+    return "\n".join([*lines, f"suggestion, a tenth of that: {key}={rate}"])
+
+
+def _draw(points: list[Point], suggestion: Suggestion | None, ascii_only: bool) -> None:
+    console = Console()
+    ascii_only |= not console.encoding.startswith("utf")
+    ink: Ink = (
+        "ascii" if ascii_only else "colour" if console.color_system and not console.no_color else "plain"
+    )
+    width = int(np.clip(shutil.get_terminal_size().columns, *_WIDTHS))
+    segments = [
+        segment
+        for line in _chart(points, suggestion, width, ink)
+        for segment in (*(Segment(span.text, style_of(span.role, TERMINAL)) for span in line), Segment.line())
+    ]
+    if ascii_only:
+        segments = AsciiFilter().apply(segments, Color(0, 0, 0))
+    with console.capture() as capture:
+        console.print(Segments(segments), crop=False, end="")
+    with contextlib.suppress(OSError):  # `| head`
+        print(capture.get(), end="", file=sys.stdout, flush=True)
+
+
+def _chart(points: list[Point], suggestion: Suggestion | None, width: int, ink: Ink) -> list[Line]:
+    """The x axis is the rate's logarithm. What blew up is cut off, or it would flatten the rest."""
+    exponents = np.log10([point.rate for point in points])
+    losses = np.array([point.loss for point in smoothed(points)])
+    ceiling = losses[0] + max(losses[0] - losses.min(), 0.2 * abs(losses[0]))
+    beyond = np.flatnonzero((losses > ceiling) & (np.arange(len(losses)) > losses.argmin()))
+    shown = slice(beyond[0] + 1 if len(beyond) else None)
+    curve = Curve(buckets_of(exponents[shown], np.minimum(losses, ceiling)[shown]), "curve0")
+    ends = float(exponents[0]), float(exponents[-1])
+    title = "training loss by learning rate"
+    chart = Chart(title, [curve], ends)
+    if suggestion is not None and ends[0] <= (at := math.log10(suggestion.rate)):
+        chart.cursor, chart.marks = at, {"rate": np.array([at])}
+    drawing = draw_chart(chart, width, _HEIGHT, ink)
+    return [*drawing.lines[:-1], _rate_axis(ends, drawing.left, drawing.width, width)]
+
+
+def _rate_axis(ends: tuple[float, float], left: int, columns: int, width: int) -> Line:
+    first, last = ends
+    multiples = (1,) if last - first >= 3 else (1, 2, 5) if last - first >= 1 else range(1, 10)
+    cells = [Span(symbol, "frame") for symbol in f"╰{'─' * (width - 2)}╯"]
+    free = 1
+    for power in range(math.floor(first), math.floor(last) + 1):
+        for multiple in multiples:
+            share = (power + math.log10(multiple) - first) / (last - first)
+            label = f" {text.rate(multiple * 10.0**power)} "
+            start = min(left + round(share * (columns - 1)) - len(label) // 2, width - 1 - len(label))
+            if -1e-9 <= share <= 1 + 1e-9 and start >= free:
+                free = start + len(label)
+                cells[start:free] = [Span(symbol, "muted") for symbol in label]
+    return cells

@@ -1,0 +1,52 @@
+"""`check --batch`: runs a saved bad batch again, to see whether a fix has cured it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.trial import trial, warner
+from tui_trainer.cli.words import split_words
+from tui_trainer.config import load_config
+from tui_trainer.engine import saved_batch
+from tui_trainer.engine.diagnosis import Examiner
+from tui_trainer.engine.job import Job
+from tui_trainer.errors import Refusal
+from tui_trainer.launch.scratch import Transcript, scratch_job
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.outcome import FAILED
+
+
+def rerun_command(file: Path, words: Sequence[str]) -> int:
+    """Without a config file it takes that of the batch's run. Fails if the batch still does."""
+    sources, overrides = split_words(words)
+    file = file.expanduser()
+    saved = saved_batch.read(file)
+    run = RunFolder(file.resolve().parent.parent)
+    if not sources and not run.holds_run():
+        raise Refusal(f"{file} is not in a run folder, so give the config too")
+    config = load_config(sources or [run.config], overrides)
+
+    def rerun() -> int:
+        with scratch_job(
+            config, Transcript(warner(config)), source_copies=None if sources else run.source
+        ) as job:
+            show(f"{file}: the batch of step {saved['step']}, with {_load_weights(job, saved)}")
+            batch = saved_batch.unpack(job, saved)
+            finding = Examiner(job, saved["index"], saved["rank"]).examine(batch)
+        if finding is None:
+            show("the loss and all gradients are finite")
+            return 0
+        complain(f"error: {finding.explain(saved['samples'])}")
+        return FAILED
+
+    return trial(config, rerun)
+
+
+def _load_weights(job: Job, saved: saved_batch.SavedBatch) -> str:
+    if "model" not in saved:
+        return "new weights, as the file has none"
+    try:
+        saved_batch.load_weights(job, saved)
+    except Refusal:  # a fix may well add a layer
+        return "those of that step's weights that still fit the model"
+    return "the weights of that step"
