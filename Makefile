@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+INSTALLED_FOR_SLOW := .venv/.installed-for-slow-tests
 
 .PHONY: demo test test-slow check screenshots
 
@@ -10,7 +11,7 @@ demo: $(INSTALLED)  ## Train on the bundled digits. Leaving early (exit code 75)
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED_FOR_SLOW)  ## Downloads distilgpt2.
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 check: $(INSTALLED)
@@ -25,4 +26,8 @@ screenshots: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(INSTALLED_FOR_SLOW): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[slow-tests]"
 	touch $@

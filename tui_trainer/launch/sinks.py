@@ -1,11 +1,84 @@
 """Builds the sinks that a config asks for."""
 
+import importlib.util
+import inspect
+import re
+from typing import Any
+
 from tui_trainer.config import Builder, Config
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.sinks.about import About
 from tui_trainer.sinks.epochs_csv import EpochsCsv
+from tui_trainer.sinks.mlflow.messages import Order
+from tui_trainer.sinks.mlflow.sink import Mlflow
+from tui_trainer.sinks.own import METHODS, OwnSink
 from tui_trainer.sinks.relay import Sink
+
+_DIGEST = re.compile(r"(\$\{env:[^}]*\})#[0-9a-f]{12}")
+
+
+def require_extras(config: Config) -> None:
+    for name in ("tensorboard", "mlflow"):
+        if getattr(config.settings.log, name) is not None:
+            require_extra(config, name)
+
+
+def require_extra(config: Config, name: str) -> None:
+    package = importlib.util.find_spec(name)
+    if package is None or package.origin is None:  # a mere folder of that name has no origin
+        raise config.error(
+            f"log.{name}", f"needs an extra; install it with: pip install 'tui-trainer[{name}]'"
+        )
 
 
 def make_sinks(config: Config, builder: Builder, folder: RunFolder) -> dict[str, Sink]:
     """The launch may yet be refused, so a sink writes nothing before its first event."""
-    return {"epochs.csv": EpochsCsv(folder)}
+    log, about = config.settings.log, _about(config, folder)
+    sinks: dict[str, Sink] = {"epochs.csv": EpochsCsv(folder)}
+    if log.tensorboard is not None:
+        from tui_trainer.sinks.tensorboard import TensorBoard
+
+        sinks["log.tensorboard"] = TensorBoard(folder, about)
+    if (order := mlflow_order(config, folder)) is not None:
+        sinks["log.mlflow"] = Mlflow(order)
+    for name, spec in log.sinks.items():
+        key = f"log.sinks.{name}"
+        sinks[key] = OwnSink(_checked(config, key, builder.build(spec, key)), folder, about)
+    return sinks
+
+
+def mlflow_order(config: Config, folder: RunFolder) -> Order | None:
+    mlflow = config.settings.log.mlflow
+    return None if mlflow is None else Order(folder, _about(config, folder), mlflow.uri, mlflow.experiment)
+
+
+def _about(config: Config, folder: RunFolder) -> About:
+    return About(
+        id=folder.read_identity().id if folder.holds_run() else "",
+        name=config.settings.name,
+        config={key: _without_digests(value) for key, value in config.flat.items()},
+        config_text=config.to_yaml(),
+    )
+
+
+def _without_digests(value: Any) -> Any:
+    """A short password could be guessed from its digest, so that stays in the run folder."""
+    if isinstance(value, list):
+        return [_without_digests(item) for item in value]
+    return _DIGEST.sub(r"\1", value) if isinstance(value, str) else value
+
+
+def _checked(config: Config, key: str, theirs: Any) -> Any:
+    """A fault is better told now than in a warning when the run is over."""
+    spelled = {name: f"{name}({', '.join(arguments)})" for name, arguments in METHODS.items()}
+    defined = [name for name in METHODS if hasattr(theirs, name)]
+    if not defined:
+        raise config.error(key, f"has none of a sink's methods: {', '.join(spelled.values())}")
+    for name in defined:
+        try:
+            inspect.signature(getattr(theirs, name)).bind(*METHODS[name])
+        except TypeError:
+            raise config.error(key, f"its `{name}` must be a method {spelled[name]}") from None
+        except ValueError:  # functions written in C may have no signature
+            pass
+    return theirs

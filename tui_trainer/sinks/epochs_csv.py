@@ -8,9 +8,10 @@ from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.history import csv_text
 from tui_trainer.run.lineage import surviving_events
+from tui_trainer.sinks.relay import Sink
 
 
-class EpochsCsv:
+class EpochsCsv(Sink):
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._rows: list[dict[str, float]] = []

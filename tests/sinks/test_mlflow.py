@@ -1,0 +1,126 @@
+import importlib.util
+import json
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.sinks.mlflow_server import Server
+from tests.support.process import wait_for, wait_for_status
+from tests.support.training import Trained, assert_identical, small_job, train, write_config
+from tui_trainer.sinks.mlflow import sink
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(600),
+    pytest.mark.skipif(not importlib.util.find_spec("mlflow"), reason="`make test-slow` installs MLflow"),
+]
+# Slow enough for the server to keep up, also on a busy machine.
+PACED = """
+import time
+
+class Paced:
+    def step_end(self, run, applied):
+        time.sleep(0.05)
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("mlflow"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def server(shared_server):
+    shared_server.start()
+    return shared_server
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A busy machine must not pass for a slow server."""
+    monkeypatch.setattr(sink, "_LAST_SECONDS", 200)
+    monkeypatch.setattr(sink, "_LAST_SECONDS_IF_INTERRUPTED", 200)
+    monkeypatch.setattr(sink, "_SILENT_SECONDS", dict.fromkeys(sink._SILENT_SECONDS, 200))
+    monkeypatch.setattr(sink.Mlflow, "closing_seconds", 220)
+
+
+def job(uri, name, **keys):
+    return small_job(name=name, log={"system": False, "mlflow": {"uri": uri}}, **keys)
+
+
+def by_key(pairs):
+    return {pair["key"]: pair["value"] for pair in pairs}
+
+
+def assert_has_history(server, remote, run):
+    names = {row.name for row in run.history()}
+    assert set(by_key(remote["data"]["metrics"])) == names
+    for name in names:
+        assert server.points(remote, name) == list(run.values(name).items())
+
+
+def test_a_resume_continues_the_same_run(server, patient, monkeypatch):
+    monkeypatch.setenv("TOKEN", "s3cr3t-token")
+    config = job(server.uri, "resumed", vars={"token": "${env:TOKEN}", "odd [key]": "x" * 9000})
+    train(config, run_dir="run", at={8: "rewind 6", 9: ["eval", "eval"], 10: "quit"}, code=75)
+    assert [run["info"]["status"] for run in server.runs("resumed")] == ["KILLED"]
+    run = train(config, "train.epochs=4", run_dir="run")
+    (remote,) = server.runs("resumed")
+    assert (remote["info"]["status"], remote["info"]["run_name"]) == ("FINISHED", "resumed/run")
+    assert_has_history(server, remote, run)
+    params, tags = by_key(remote["data"]["params"]), by_key(remote["data"]["tags"])
+    assert (params["train.epochs"], tags["changed.train.epochs"]) == ("3", "4")
+    assert params["vars.token"] == "${env:TOKEN}" and "s3cr3t" not in json.dumps(remote)
+    assert "MLflow" not in run.log
+
+
+def test_it_catches_up_after_an_outage_and_a_kill(server, patient, cli):
+    Path("paced.py").write_text(PACED)
+    keys = {"callbacks": {"paced": "paced.py:Paced"}, "train": {"steps": 10**6, "steps_per_epoch": 50}}
+    config = write_config(job(server.uri, "outage", **keys))
+    process = cli.start(config, "--run-dir", "run", stdout=None, stderr=None)
+
+    def sent():
+        return max((len(server.points(run, "lr")) for run in server.runs("outage")), default=0)
+
+    wait_for(sent, "the first points")
+    (uploader,) = psutil.Process(process.pid).children()
+    assert uploader.environ()["MLFLOW_DISABLE_TELEMETRY"] == "true"
+    server.kill()
+    down_at = wait_for_status("run", lambda status: "sink log.mlflow" in status.alerts).step
+    wait_for_status("run", lambda status: status.step > down_at + 20)
+    server.start()
+    wait_for(lambda: sent() > down_at + 20, "the points of the outage")
+    wait_for_status("run", lambda status: "sink log.mlflow" not in status.alerts)
+
+    process.kill()
+    process.wait()
+    wait_for(lambda: not uploader.is_running() or uploader.status() == "zombie", "the uploader to leave")
+    run = train(config, f"train.steps={Trained('run').status.step + 40}", run_dir="run")
+    (remote,) = server.runs("outage")
+    assert_has_history(server, remote, run)
+
+
+def test_a_server_that_hangs_changes_nothing_and_gets_the_run_later(server, cli):
+    server.signal(signal.SIGSTOP)
+    try:
+        run = train(job(server.uri, "hung"), run_dir="run")
+    finally:
+        server.signal(signal.SIGCONT)
+    assert_identical(run, train(small_job(), run_dir="without"))
+    assert "Send the rest with: tui-trainer sync run" in run.log
+    assert cli.run("sync", "run").stdout == "MLflow has all of run\n"
+    (remote,) = server.runs("hung")
+    assert remote["info"]["status"] == "FINISHED"
+    assert_has_history(server, remote, run)
+
+
+def test_a_dead_server_is_named_without_its_password(tmp_path, patient, cli):
+    uri = Server(tmp_path).uri.replace("//", "//me:s3cr3t@")
+    run = train(job(uri, "dead"), run_dir="run")
+    assert "MLflow does not have all of this run: Connection refused" in run.log and "s3cr3t" not in run.log
+    assert "Connection refused" in cli.run("sync", "run", code=1).stderr

@@ -1,0 +1,108 @@
+"""Which of a run's numbers the server lacks."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from tui_trainer.run.events import Evaluated, Event, Scalars, Segment
+from tui_trainer.run.files import write_whole
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.history import Row, rows_of
+from tui_trainer.run.journal import JournalReader, read_events
+from tui_trainer.run.lineage import Lineage
+
+_ENOUGH_POINTS = 5000
+
+
+class Point(NamedTuple):
+    name: str
+    value: float
+    milliseconds: int  # the same at every try, which lets the server drop a point that it gets twice
+    step: int
+
+
+class Receipt(msgspec.Struct):
+    """`mlflow.json`."""
+
+    run_id: str = ""
+    sent: dict[int, int] = {}  # by segment, the last of its events that the server has
+
+
+def read_receipt(folder: RunFolder) -> Receipt:
+    try:
+        return msgspec.json.decode((folder.path / "mlflow.json").read_bytes(), type=Receipt)
+    except (OSError, msgspec.DecodeError):
+        return Receipt()
+
+
+def write_receipt(folder: RunFolder, receipt: Receipt) -> None:
+    with contextlib.suppress(OSError):  # without it, points are merely sent again
+        write_whole(folder.path / "mlflow.json", msgspec.json.encode(receipt) + b"\n", durable=False)
+
+
+class Backlog:
+    """MLflow cannot delete a point, so a step that is trained again is sent only if its value differs."""
+
+    def __init__(self, folder: RunFolder, receipt: Receipt) -> None:
+        self._folder, self._receipt = folder, receipt
+        self._start_over()
+
+    def batches(self) -> Iterator[list[Point]]:
+        """To the journal's present end. Asking for the next batch confirms that the last one arrived."""
+        points: list[Point] = []
+        for event in self._reader:
+            if event.segment not in self._lineage.segments and isinstance(event, Segment):
+                yield from self._hand_over(points)
+                self._start_over()
+                yield from self.batches()
+                return
+            if self._survives(event) and not self._was_sent(event):
+                points += self._points(event)
+                self._reached[event.segment] = event.seq
+            if len(points) >= _ENOUGH_POINTS:
+                yield from self._hand_over(points)
+                points = []
+        yield from self._hand_over(points)
+
+    def _start_over(self) -> None:
+        journal = self._folder.journal
+        self._lineage = Lineage(read_events(journal, Segment))
+        self._reader = JournalReader(journal, [Segment, Scalars, Evaluated])
+        self._reached = dict(self._receipt.sent)
+        self._may_recur = {
+            _identity(row)
+            for event in JournalReader(journal, [Scalars, Evaluated])
+            if self._was_sent(event) and (isinstance(event, Evaluated) or not self._survives(event))
+            for row in rows_of(event)
+        }
+
+    def _hand_over(self, points: list[Point]) -> Iterator[list[Point]]:
+        if points:
+            yield points
+        if self._reached != self._receipt.sent:
+            self._receipt.sent = dict(self._reached)
+            write_receipt(self._folder, self._receipt)
+
+    def _points(self, event: Event) -> list[Point]:
+        rows = [row for row in rows_of(event) if _identity(row) not in self._may_recur]
+        pace = 0.0
+        if isinstance(event, Scalars):
+            pace = (event.ended - event.started) / (event.step - event.first_step + 1)
+        else:
+            self._may_recur.update(map(_identity, rows))  # one step may be evaluated twice
+        return [
+            Point(row.name, row.value, int(1000 * (event.time - (event.step - row.step) * pace)), row.step)
+            for row in rows
+        ]
+
+    def _survives(self, event: Event) -> bool:
+        return self._lineage.survives(event.segment, event.seq)
+
+    def _was_sent(self, event: Event) -> bool:
+        return event.seq <= self._receipt.sent.get(event.segment, 0)
+
+
+def _identity(row: Row) -> tuple[int, str, str]:
+    return row.step, row.name, repr(row.value)  # NaN equals NaN as text

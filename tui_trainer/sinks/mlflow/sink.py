@@ -1,0 +1,127 @@
+"""The trainer's end: starts the uploader, passes on its trouble, and waits a little for it at the end."""
+
+import contextlib
+import multiprocessing
+import os
+import shlex
+import signal
+import sys
+import time
+
+from tui_trainer.run.events import Event, State, StateChanged
+from tui_trainer.sinks.mlflow.messages import Order, Report
+from tui_trainer.sinks.relay import Sink
+
+_LAST_SECONDS = 30.0
+_LAST_SECONDS_IF_INTERRUPTED = 10.0  # a scheduler is about to kill us, and the next launch sends the rest
+_SILENT_SECONDS = {"ready": 10.0, "working": 10.0, "failing": 3.0}
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the uploader tries again itself, and says so
+}
+
+
+class Uploader:
+    """The process. It gets its order through a socket, as a command line would show a password to all."""
+
+    def __init__(self, order: Order) -> None:
+        self.report: Report | None = None  # the newest
+        self._link, theirs = multiprocessing.Pipe()
+        # `Popen` would hang if a loader worker were forked while it waits for its own pipe to close.
+        self._pid = os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-P", "-m", "tui_trainer.sinks.mlflow.uploader"],
+            {"MLFLOW_HTTP_REQUEST_TIMEOUT": "30", **os.environ, **_ENVIRONMENT},
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                *((os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_WRONLY, 0) for number in (1, 2)),
+            ],
+            setpgroup=0,  # a signal to the trainer's group must leave it time to send the rest
+        )
+        theirs.close()
+        self.tell(order)
+
+    def tell(self, message: Order | State) -> None:
+        with contextlib.suppress(OSError):  # `listen` finds that it is gone
+            self._link.send(message)
+
+    def listen(self, seconds: float | None) -> bool:
+        """False if no report came in time, or none ever will."""
+        try:
+            if not self._link.poll(seconds):
+                return False
+            self.report = self._link.recv()
+        except (EOFError, OSError):
+            if self.report is None or self.report.kind in ("ready", "working"):
+                self.report = Report("failing", "the uploading process has died")
+            return False
+        return True
+
+    def end(self) -> None:
+        self._link.close()
+        with contextlib.suppress(OSError):
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+
+class Mlflow(Sink):
+    closing_seconds = _LAST_SECONDS + 5
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._uploader: Uploader | None = None
+        self._state: State = "failed"
+
+    def handle(self, event: Event) -> None:
+        if self._uploader is None:
+            self._uploader = Uploader(self._order)
+        if isinstance(event, StateChanged):
+            self._state = event.state
+
+    def flush(self) -> None:
+        if self._uploader is None:
+            return
+        while self._uploader.listen(0):
+            pass
+        report = self._uploader.report
+        is_failing = report is not None and report.kind == "failing"
+        self.trouble = f"MLflow is behind, and training goes on: {_cause(report)}" if is_failing else None
+
+    def close(self) -> None:
+        if (uploader := self._uploader) is None:
+            return
+        patience = _LAST_SECONDS_IF_INTERRUPTED if self._state == "interrupted" else _LAST_SECONDS
+        deadline = time.monotonic() + patience
+        uploader.tell(self._state)
+        while (left := deadline - time.monotonic()) > 0:
+            silence = left if uploader.report is None else _SILENT_SECONDS[uploader.report.kind]
+            if not uploader.listen(min(left, silence)) or _is_final(uploader.report):
+                break
+        uploader.end()
+        self.trouble = None
+        if uploader.report != Report("done"):
+            self.trouble = (
+                f"MLflow does not have all of this run: {_cause(uploader.report)}. "
+                f"Send the rest with: tui-trainer sync {shlex.quote(str(self._order.folder))}"
+            )
+
+
+def send_the_rest(order: Order, state: State) -> str | None:
+    """For a run that has ended. Takes as long as the server needs, and returns the cause if it fails."""
+    uploader = Uploader(order)
+    try:
+        uploader.tell(state)
+        while uploader.listen(None) and not _is_final(uploader.report):
+            pass
+    finally:
+        uploader.end()
+    return None if uploader.report == Report("done") else _cause(uploader.report)
+
+
+def _is_final(report: Report | None) -> bool:
+    return report is not None and report.kind in ("failing", "done")
+
+
+def _cause(report: Report | None) -> str:
+    return (report and report.cause) or "sending took too long"

@@ -1,0 +1,182 @@
+"""The uploading process. Its standard input is a socket to the trainer, and it never outlives that."""
+
+import hashlib
+import json
+import os
+import queue
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+from tui_trainer.run.text import printable
+from tui_trainer.sinks.mlflow.backlog import Backlog, Receipt, read_receipt, write_receipt
+from tui_trainer.sinks.mlflow.messages import Order, Report
+
+T = TypeVar("T")
+
+_ROUND_SECONDS = 2.0
+_LONGEST_RETRY_SECONDS = 30.0
+_ID_TAG = "tui_trainer_id"
+_STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "lost": "KILLED"}
+# The server's limits.
+_METRICS_A_REQUEST, _PARAMS_A_REQUEST, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 500
+
+
+class RemoteRun:
+    """After any of its methods has failed, make a new one."""
+
+    def __init__(self, order: Order, answered: Callable[[], None]) -> None:
+        self._order, self._answered = order, answered
+        self._client = MlflowClient(order.uri)
+        receipt = read_receipt(order.folder)
+        run = self._known_run(receipt.run_id) or self._new_run()
+        answered()
+        self._id = run.info.run_id
+        if self._id != receipt.run_id:
+            write_receipt(order.folder, receipt := Receipt(self._id))
+        if run.info.status != "RUNNING":
+            self._client.update_run(self._id, status="RUNNING")
+        self._send_config(run)
+        self._backlog = Backlog(order.folder, receipt)
+
+    def catch_up(self) -> None:
+        for points in self._backlog.batches():
+            keys = {name: _key(name) for name in {point.name for point in points}}
+            for part in _parts(points, _METRICS_A_REQUEST):
+                self._send(metrics=[Metric(keys[point.name], *point[1:]) for point in part])
+
+    def end(self, state: str) -> None:
+        self._client.set_terminated(self._id, _STATUSES.get(state, "FAILED"))
+
+    def _known_run(self, run_id: str) -> Run | None:
+        try:
+            run = self._client.get_run(run_id) if run_id else None
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run is not None and run.info.lifecycle_stage == "active" else None
+
+    def _new_run(self) -> Run:
+        order, client = self._order, self._client
+        name = order.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or order.about.name
+        experiment = client.get_experiment_by_name(name)
+        experiment_id = client.create_experiment(name) if experiment is None else experiment.experiment_id
+        self._answered()
+        # An earlier request may have made the run, although its answer never came.
+        found: list[Run] = client.search_runs([experiment_id], f"tags.{_ID_TAG} = '{order.about.id}'")
+        run_name = printable(f"{order.about.name}/{order.folder.path.name}")
+        return (
+            found[0] if found else client.create_run(experiment_id, None, {_ID_TAG: order.about.id}, run_name)
+        )
+
+    def _send_config(self, run: Run) -> None:
+        """A parameter can never change, so a later launch's other value becomes a tag."""
+        params, tags = [], []
+        for name, value in self._order.about.config.items():
+            key, tag, text = _key(name), _key(f"changed.{name}"), _value(value)
+            if name.startswith("log.mlflow"):  # the address may hold a password
+                continue
+            if key not in run.data.params:
+                params.append(Param(key, text))
+            elif run.data.tags.get(tag, run.data.params[key]) != text:
+                tags.append(RunTag(tag, text))
+        for some_params in _parts(params, _PARAMS_A_REQUEST):
+            self._send(params=some_params)
+        for some_tags in _parts(tags, _PARAMS_A_REQUEST):
+            self._send(tags=some_tags)
+
+    def _send(self, **batch: Any) -> None:
+        self._client.log_batch(self._id, synchronous=True, **batch)
+        self._answered()
+
+
+def _parts(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _key(name: str) -> str:
+    """A name that MLflow accepts. One that had to be changed gets a mark, lest two become the same."""
+    parts = re.sub(r"[^\w\-. /]", "_", name).split("/")
+    key = "/".join(part if part.strip(".") and not part.startswith("..") else "_" for part in parts)
+    if key == name and len(key) <= _LONGEST_KEY:
+        return key
+    return f"{key[: _LONGEST_KEY - 5]}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:4]}"
+
+
+def _value(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return printable(text)[:_LONGEST_VALUE]
+
+
+def _cause(error: BaseException) -> str:
+    """The innermost error says it best, and does not spell out the server's address."""
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return re.sub(r"(?<=//)[^/\s]*@", "", " ".join(text.split()))[:200]
+
+
+class Uploading:
+    def __init__(self, link: Connection) -> None:
+        self._link = link
+        self._order: Order = link.recv()
+        self._endings: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._state: str | None = None
+        self._last_report: Report | None = None
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def run(self) -> None:
+        self._report(Report("ready"))
+        remote, pause = None, 0.0
+        while True:
+            is_last = self._has_ended(pause)
+            try:
+                remote = remote or RemoteRun(self._order, self._show_progress)
+                remote.catch_up()
+                if is_last:
+                    remote.end(self._state or "")
+                    return self._report(Report("done"))
+                self._report(Report("working"))
+                pause = _ROUND_SECONDS
+            except Exception as error:
+                if is_last or self._state is None:  # otherwise there is a last try to come
+                    self._report(Report("failing", _cause(error)))
+                if is_last:
+                    return None
+                remote, pause = None, min(max(1.5 * pause, 1.0), _LONGEST_RETRY_SECONDS)
+
+    def _has_ended(self, seconds: float) -> bool:
+        try:
+            self._endings.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._state = state = self._link.recv()
+                self._endings.put(state)
+        except (EOFError, OSError):
+            os._exit(0)  # the main thread may be deep in a request
+
+    def _show_progress(self) -> None:
+        """Once the run has ended, the trainer waits only while the server answers."""
+        if self._state is not None:
+            self._link.send(Report("working"))
+
+    def _report(self, report: Report) -> None:
+        if report != self._last_report or self._state is not None:
+            self._last_report = report
+            self._link.send(report)
+
+
+if __name__ == "__main__":
+    Uploading(Connection(0)).run()

@@ -1,0 +1,42 @@
+"""Adapts a user's sink. It gets plain values alone, so that our events are free to change."""
+
+import copy
+from itertools import groupby
+from typing import Any
+
+from tui_trainer.run.events import Event, Image, Segment, StateChanged
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.history import rows_of
+from tui_trainer.sinks.about import About
+from tui_trainer.sinks.relay import Sink
+
+# Public, with their arguments. Each is optional.
+METHODS = {
+    "start": ("run",),
+    "log": ("step", "values"),
+    "log_image": ("step", "name", "path"),
+    "finish": ("state",),
+}
+
+
+class OwnSink(Sink):
+    def __init__(self, theirs: Any, folder: RunFolder, about: About) -> None:
+        self._theirs, self._folder, self._about = theirs, folder, about
+
+    def handle(self, event: Event) -> None:
+        match event:
+            case Segment():
+                about = self._about
+                run = {"id": about.id, "name": about.name, "run_dir": self._folder.path, "step": event.step}
+                self._call("start", run | {"cause": event.cause, "config": copy.deepcopy(about.config)})
+            case Image():
+                self._call("log_image", event.step, event.name, self._folder.path / event.file)
+            case StateChanged() if event.exit_code is not None:
+                self._call("finish", event.state)
+            case _:
+                for step, rows in groupby(rows_of(event), key=lambda row: row.step):
+                    self._call("log", step, {row.name: row.value for row in rows})
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if (method := getattr(self._theirs, name, None)) is not None:
+            method(*arguments)

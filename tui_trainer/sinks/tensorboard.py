@@ -1,0 +1,180 @@
+"""TensorBoard's files, kept equal to the run's surviving line."""
+
+import contextlib
+import struct
+import textwrap
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+
+from tui_trainer.run.events import Evaluated, Event, Histograms, Image, Scalars, Segment
+from tui_trainer.run.files import write_whole
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import AppendOnlyFile, JournalReader, read_events
+from tui_trainer.run.lineage import Lineage
+from tui_trainer.run.text import printable
+from tui_trainer.sinks.about import About
+from tui_trainer.sinks.relay import Sink
+
+try:
+    from google_crc32c import value as crc32c
+except ImportError:  # TensorBoard's own is pure Python, and takes longer than all the rest
+    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c  # type: ignore[no-redef]
+
+_SHOWN = (Scalars, Evaluated, Image, Histograms)
+_FLUSH_BYTES = 1 << 20
+_Value = dict[str, Any]  # the fields of a `Summary.Value`
+
+
+class TensorBoard(Sink):
+    """`written.json` names the last event in the files, so that a launch adds only what they lack."""
+
+    def __init__(self, folder: RunFolder, about: About) -> None:
+        self._folder, self._about = folder, about
+        self._directory = folder.path / "tensorboard"
+        self._cursor_file = self._directory / "written.json"
+        self._file: AppendOnlyFile | None = None
+        self._records = bytearray()
+        self._cursor = self._saved_cursor = (0, 0)  # segment and seq
+        self._step = -1
+        self._of_step: dict[str, _Value] = {}
+
+    def handle(self, event: Event) -> None:
+        if isinstance(event, Segment):
+            self._catch_up(event)
+            self._add(event.step, event.time, {"config": _text(self._about.config_text)})
+        elif isinstance(event, _SHOWN):
+            for step, wall_time, values in self._values_of(event):
+                self._add(step, wall_time, values)
+        else:
+            return
+        self._cursor = (event.segment, event.seq)
+
+    def flush(self) -> None:
+        if self._file is None:
+            return
+        records, self._records = bytes(self._records), bytearray()
+        with contextlib.suppress(OSError):  # a full disk has its own alert, and the records wait in memory
+            self._file.append(records)
+            if self._cursor != self._saved_cursor:
+                write_whole(self._cursor_file, msgspec.json.encode(self._cursor), durable=False)
+                self._saved_cursor = self._cursor
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _open(self) -> None:
+        self._directory.mkdir(exist_ok=True)
+        stamps = [path.name.split(".")[3] for path in self._directory.glob("events.out.tfevents.*")]
+        if stamps:
+            with contextlib.suppress(OSError, msgspec.DecodeError):
+                self._cursor = msgspec.json.decode(self._cursor_file.read_bytes(), type=tuple[int, int])
+                self._saved_cursor = self._cursor
+        # TensorBoard reads files in the order of their names, which another host's clock must not upset.
+        stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
+        self._file = AppendOnlyFile(self._directory / f"events.out.tfevents.{stamp:010d}.tui-trainer")
+        self._write(wall_time=time.time(), file_version="brain.Event:2")
+
+    def _catch_up(self, segment: Segment) -> None:
+        """Purges from the first step at which the files may differ from the new line, and writes it again."""
+        if self._file is None:
+            self._open()
+        journal = self._folder.journal
+        segments = read_events(journal, Segment)
+        had, has = Lineage(segments, self._cursor), Lineage(segments, (segment.parent, segment.inherited))
+        first = segment.step
+        for event in JournalReader(journal, _SHOWN):
+            place = (event.segment, event.seq)
+            if event.seq > self._cursor[1] or had.survives(*place) != has.survives(*place):
+                first = min(first, event.first_step if isinstance(event, Scalars) else event.step)
+        self._purge(first)
+        for event in JournalReader(journal, _SHOWN):
+            if event.step >= first and has.survives(event.segment, event.seq):
+                for step, wall_time, values in self._values_of(event):
+                    if step >= first:
+                        self._add(step, wall_time, values)
+            if len(self._records) > _FLUSH_BYTES:
+                self.flush()
+
+    def _values_of(self, event: Event) -> Iterator[tuple[int, float, dict[str, _Value]]]:
+        values: dict[str, _Value] = {}
+        match event:
+            case Scalars():
+                pace = (event.ended - event.started) / (event.step - event.first_step + 1)
+                for step, row in enumerate(zip(*event.columns.values(), strict=True), event.first_step):
+                    pairs = zip(event.columns, row, strict=True)
+                    values = {name: {"simple_value": value} for name, value in pairs if value is not None}
+                    yield step, event.time - (event.step - step) * pace, values
+                return
+            case Evaluated():
+                values = {name: {"simple_value": value} for name, value in event.values.items()}
+            case Histograms():
+                values = {name: _histogram(edges, event.counts[name]) for name, edges in event.edges.items()}
+            case Image():
+                with contextlib.suppress(OSError, struct.error):  # a fork has its parent's events, not files
+                    values = {event.name: _image((self._folder.path / event.file).read_bytes())}
+        yield event.step, event.time, values
+
+    def _add(self, step: int, wall_time: float, values: dict[str, _Value]) -> None:
+        """A name that comes again at one step replaces its earlier value."""
+        if step != self._step:
+            self._step, self._of_step = step, {}
+        elif not self._of_step.keys().isdisjoint(values):
+            values = self._of_step | values
+            self._purge(step)
+        self._of_step |= values
+        summary = summary_pb2.Summary()
+        for name, fields in values.items():
+            summary.value.add(tag=name, **fields)
+        self._write(wall_time=wall_time, step=step, summary=summary)
+
+    def _purge(self, step: int) -> None:
+        """Readers drop all that they have from this step on."""
+        self._step, self._of_step = step, {}
+        self._write(wall_time=time.time(), step=step, session_log={"status": event_pb2.SessionLog.START})
+
+    def _write(self, **fields: Any) -> None:
+        data = event_pb2.Event(**fields).SerializeToString()
+        length = struct.pack("<Q", len(data))
+        self._records += length + _checksum(length) + data + _checksum(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    """As the TFRecord format masks it."""
+    crc = crc32c(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _text(text: str) -> _Value:
+    """Indented, since TensorBoard reads text as Markdown."""
+    block = textwrap.indent(printable(text), "    ").encode()
+    return {
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {"dtype": types_pb2.DT_STRING, "string_val": [block], "tensor_shape": {}},
+    }
+
+
+def _image(png: bytes) -> _Value:
+    width, height = struct.unpack(">II", png[16:24])
+    return {"image": {"width": width, "height": height, "colorspace": 3, "encoded_image_string": png}}
+
+
+def _histogram(edges: list[float], counts: list[int]) -> _Value:
+    middles = [(low + high) / 2 for low, high in pairwise(edges)]
+    weighted = [middle * count for middle, count in zip(middles, counts, strict=True)]
+    return {
+        "histo": {
+            "min": edges[0],
+            "max": edges[-1],
+            "num": sum(counts),
+            "sum": sum(weighted),
+            "sum_squares": sum(part * middle for part, middle in zip(weighted, middles, strict=True)),
+            "bucket_limit": edges[1:],
+            "bucket": counts,
+        }
+    }
