@@ -15,6 +15,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.losses import RESERVED_KEYS, AdaptedLoss
 
 _TARGET_KEYS = ("labels", "label", "target", "targets", "y")
+_NO_LABEL = -100
 
 
 @dataclass(slots=True)
@@ -116,15 +117,9 @@ class DefaultStep:
     def __call__(self, model: Any, batch: Any, context: Context) -> dict[str, Any]:
         output, target = self._call_model(model, batch)
         if self._loss is not None:
-            return {"output": _scores(output), "target": target} | self._loss(
-                _scores(output), target, batch, context
-            )
-        if isinstance(output, Tensor) and output.numel() == 1:
-            return {"loss": output}
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        if loss is None:
-            raise Refusal("the config has neither `loss` nor `step`, and the model did not return a loss")
-        return {"loss": loss} | _language_model_view(context.module, _scores(output), target)
+            scores = _scores(output)
+            return {"output": scores, "target": target} | self._loss(scores, target, batch, context)
+        return _with_own_loss(output, target, context.module)
 
     def _call_model(self, model: Any, batch: Any) -> tuple[Any, Any]:
         how = self._model_input
@@ -152,13 +147,41 @@ def _scores(output: Any) -> Any:
     return output if logits is None else logits
 
 
-def _language_model_view(module: nn.Module, scores: Any, labels: Any) -> dict[str, Any]:
-    """A model that scores tokens averages over those with a label, and a causal one predicts the next."""
+def _with_own_loss(output: Any, labels: Any, module: nn.Module) -> dict[str, Any]:
+    """The model gave the loss alone, as the first of a tuple, or under the name `loss`."""
+    if isinstance(output, Tensor):
+        loss, scores = output, None
+    elif type(output) in (tuple, list):
+        loss, scores = [*output, None, None][:2]
+    else:
+        loss, scores = _field(output, "loss"), _field(output, "logits")
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        hint = "; a Hugging Face model needs `labels` in the batch" if hasattr(output, "logits") else ""
+        raise Refusal(f"the config has neither `loss` nor `step`, and the model did not return a loss{hint}")
+    result = {"loss": loss, "output": scores, "target": labels}
+    if _scores_tokens(scores, labels):
+        if _predicts_next_token(module, output):
+            scores, labels = scores[:, :-1], labels[:, 1:]
+        count = (labels != _NO_LABEL).count_nonzero()
+        # With nothing to count the model gives 0/0, which would pass for a diverging run.
+        result = {"loss": loss.masked_fill(count == 0, 0), "output": scores, "target": labels, "count": count}
+    if isinstance(output, Mapping):
+        result |= {key: output[key] for key in RESERVED_KEYS - {"loss"} if key in output}
+    return result
+
+
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _scores_tokens(scores: Any, labels: Any) -> bool:
+    """Such a model averages its loss over the tokens that have a label."""
     if not (isinstance(scores, Tensor) and isinstance(labels, Tensor)):
-        return {"output": scores, "target": labels}
-    if scores.ndim != 3 or scores.shape[:2] != labels.shape or labels.is_floating_point():
-        return {"output": scores, "target": labels}
-    names = [kind.__name__ for kind in type(getattr(module, "get_base_model", lambda: module)()).__mro__]
-    if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
-        scores, labels = scores[:, :-1], labels[:, 1:]
-    return {"output": scores, "target": labels, "count": (labels != -100).count_nonzero()}
+        return False
+    return scores.ndim == 3 and scores.shape[:2] == labels.shape and not labels.is_floating_point()
+
+
+def _predicts_next_token(module: nn.Module, output: Any) -> bool:
+    """By Hugging Face's names. That of the output also shows through a wrapper, such as LoRA's."""
+    names = (kind.__name__ for kind in (type(output), *type(module).__mro__))
+    return any("CausalLM" in name or name.endswith("LMHeadModel") for name in names)

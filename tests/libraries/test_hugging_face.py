@@ -1,0 +1,100 @@
+import csv
+import importlib.util
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.training import assert_identical, small_job, train
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="`make test-slow` installs it"),
+]
+ROOT = Path(__file__).parents[2]
+SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def sentences(per_token=True):
+    """Padded at the end, as a tokenizer returns them."""
+    from transformers import BatchEncoding
+
+    tokens = torch.randint(1, 20, (7, 6), generator=torch.Generator().manual_seed(0))
+    masks = (torch.arange(6) < torch.tensor([6, 2, 5, 3, 6, 4, 2])[:, None]).long()
+    labels = tokens.masked_fill(masks == 0, -100) if per_token else tokens[:, 0] % 2
+    return [
+        BatchEncoding({"input_ids": row * mask, "attention_mask": mask, "labels": label})
+        for row, mask, label in zip(tokens, masks, labels, strict=True)
+    ]
+
+
+def tiny(kind, **options):
+    import transformers
+
+    model = getattr(transformers, kind)
+    return model(model.config_class(**SIZES, **options))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"kind": "GPT2LMHeadModel"},
+        {"kind": "LlamaForCausalLM", "intermediate_size": 8},
+        {"kind": "BertForMaskedLM", "intermediate_size": 8},
+        {"kind": "BertForSequenceClassification", "intermediate_size": 8},
+        {
+            "kind": "T5ForConditionalGeneration",
+            "d_ff": 8,
+            "num_decoder_layers": 1,
+            "decoder_start_token_id": 0,
+        },
+    ],
+    ids=lambda model: model["kind"],
+)
+def test_a_model_needs_no_step_and_its_mean_is_that_of_one_big_batch(model):
+    dataset = {"_target_": sentences, "per_token": "Classification" not in model["kind"]}
+    data = {"train": dataset, "val": dataset, "batch_size": 2}
+    config = small_job(data=data, model={"_target_": tiny, **model}, loss=None)
+    run = train(config, run_dir="whole")
+    bare = tiny(**model).eval()
+    bare.load_state_dict(run.weights())
+    expected = bare(**torch.utils.data.default_collate(sentences(dataset["per_token"]))).loss.item()
+    assert run.values("val/loss")[12] == pytest.approx(expected, rel=1e-5)
+    train(config, run_dir="pieces", at={5: "quit"}, code=75)
+    assert_identical(run, train(config, run_dir="pieces"))
+
+
+@pytest.mark.timeout(900)
+def test_distilgpt2_learns_our_docs(cli):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    text = (ROOT / "docs/config.md").read_text(encoding="utf-8")[:5000]
+    Path("my notes.txt").write_text(text, encoding="utf-8")
+    short = ["vars.corpus.block_size=64", "data.batch_size=2", "train.epochs=1"]
+    process = cli.start(
+        ROOT / "configs/finetune_lm.yaml", "vars.text=my notes.txt", *short, "--run-dir", "run"
+    )
+    output = process.communicate()
+    assert process.returncode == 0, output
+    cli.run("export", "run", "history.csv")
+    with Path("history.csv").open() as file:
+        before, after = (
+            float(row["value"]) for row in csv.DictReader(file) if row["name"] == "val/perplexity"
+        )
+    assert after < 0.9 * before
+
+    tokens = torch.tensor(AutoTokenizer.from_pretrained("distilbert/distilgpt2")(text)["input_ids"])
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+    @torch.no_grad()
+    def perplexity():
+        blocks = tokens[-round(len(tokens) / 10) :].split(64)
+        losses = [
+            model(block[None]).logits[0, :-1].log_softmax(-1).gather(1, block[1:, None]) for block in blocks
+        ]
+        return math.exp(-torch.cat(losses).mean())
+
+    assert before == pytest.approx(perplexity(), rel=1e-4)
+    model.load_state_dict(torch.load("run/model.pt", weights_only=True))
+    assert after == pytest.approx(perplexity(), rel=1e-4)
