@@ -9,7 +9,7 @@ from tests.support.parts import net, points
 
 
 def plain_job(**keys):
-    """No shuffling and no dropout, so that nothing depends on how the engine draws. Returns its twin model."""
+    """No shuffling and no dropout, so that no draw matters. Also returns a twin of the model."""
     torch.manual_seed(5)
     model = net(batch_norm=keys.pop("batch_norm", False))
     config = {

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from tui_trainer.builtin.data.digits import Digits
+
 
 def points(count=22, seed=0):
     """Four features and one of three classes each."""
@@ -53,3 +55,9 @@ class Annealed:
 
     def load_state_dict(self, state):
         self.calls = state["calls"]
+
+
+def shuffled_digits(count):
+    images, labels = Digits("train").tensors
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(images[:count], labels[:count][order])

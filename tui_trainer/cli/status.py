@@ -52,6 +52,7 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("state", f"{status.state}: {detail}" if detail else status.state),
         *(("warning", words) for words in status.alerts.values()),
         ("process", f"{status.pid} on {status.host}" if status.live else None),
+        ("fold", None if status.fold is None else f"{status.fold} of {', '.join(map(str, status.folds))}"),
         ("step", of(status.step, status.total_steps)),
         ("epoch", of(status.epoch, status.total_epochs)),
         ("time", text.duration(status.seconds)),

@@ -316,3 +316,7 @@ class Settings(Section):
     speed: SpeedSettings = Field(default_factory=SpeedSettings, description="Tuning for the hardware.")
     log: LogSettings = Field(default_factory=LogSettings, description="What is recorded, and where.")
     callbacks: Components = _about("Callbacks, by name. Null drops one.", {})
+
+    @property
+    def ends_with_best(self) -> bool:
+        return self.final_weights == "best" or (self.final_weights == "auto" and bool(self.stop.patience))

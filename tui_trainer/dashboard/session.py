@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def label_of(folder: RunFolder) -> str:
     """`runs/demo/003` is `demo/003`."""
     path = folder.path
-    return f"{path.parent.name}/{path.name}" if path.name.isdecimal() else path.name
+    return f"{path.parent.name}/{path.name}" if path.name.removeprefix("fold-").isdecimal() else path.name
 
 
 def _history_of(folder: RunFolder) -> "History":
@@ -80,16 +80,21 @@ class Session:
         return {**(launched.config if launched else {}), **self.status.settings}
 
     def poll(self) -> None:
-        if (folder := self.link.folder) != self.folder:  # a job of several runs has moved on
-            self.overlays.append(Overlay(self.folder))
-            self.overlays[-1].history = self.history
-            self.folder, self._history = folder, None
         try:
             self.status = self.link.status()
             self.problems.pop("status", None)
         except (Refusal, OSError) as error:
             self.problems["status"] = str(error)
         self.notices.settle(self.status)
+        if self.status.fold is not None and (fold := self.link.folder.fold(self.status.fold)) != self.folder:
+            self._show_fold(fold)
+
+    def _show_fold(self, fold: RunFolder) -> None:
+        """A cross-validation shows the fold under way, with the others laid over it."""
+        known = {overlay.folder: overlay for overlay in self.overlays}
+        known |= {other: Overlay(other) for other in self.link.folder.folds() if other not in known}
+        self.overlays = [overlay for folder, overlay in known.items() if folder != fold]
+        self.folder, self._history = fold, None
 
     def read(self, seconds: float) -> bool:
         """Read journals for about this long. True if there is more to read."""

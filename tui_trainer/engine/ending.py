@@ -27,15 +27,12 @@ def left(command: Command, save_error: str | None) -> Ending:
 def finish(job: Job, keeper: Keeper, epochs: Epochs, reason: str) -> Ending:
     """The run is saved first, so all that follows is left out of the state that a later launch continues."""
     parameters = {name for name, _ in job.model.named_parameters(remove_duplicate=False)}
-    if not content.weights_are_finite(job.model.state_dict(), parameters):
+    if not job.ranks.share(lambda: content.weights_are_finite(job.model.state_dict(), parameters)):
         raise Trouble("the last update left weights that are not finite", fatal=True)
     job.reporter.activity = "saving"
     error = keeper.save_now()
     best_step = _evaluate_last(job, keeper, epochs)
-    settings = job.settings
-    wants_best = settings.final_weights == "best" or (
-        settings.final_weights == "auto" and settings.stop.patience
-    )
+    wants_best = job.settings.ends_with_best
     step = _restore(job, keeper, best_step) if wants_best and best_step is not None else job.progress.step
     job.hooks.finish()
     epochs.publish_logged()
@@ -58,7 +55,7 @@ def _evaluate_last(job: Job, keeper: Keeper, epochs: Epochs) -> int | None:
     best_step, row = monitor.best_step, epochs.row()
     if progress.evaluated_at != progress.step:
         row |= epochs.evaluate("end", job.data.val)
-        if monitor.is_better(value := row.get(monitor.name, float("nan"))):
+        if monitor.is_better(value := job.ranks.share(lambda: row.get(monitor.name, float("nan")))):
             best_step = progress.step
             job.reporter.emit(NewBest(epoch=progress.current_epoch, name=monitor.name, value=value))
             keeper.with_store(lambda store: store.announce_all(progress.step) if store.infos else None)

@@ -9,6 +9,7 @@ from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.control import Control
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.guard import Guard, Trouble
+from tui_trainer.engine.histograms import log_histograms_if_due
 from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.layers import LayerWatch, summarise
@@ -105,6 +106,7 @@ class Loop:
         job.stepping = False
 
         self._record(window, outcome, rate)
+        log_histograms_if_due(job, outcome.applied)
         if job.schedule.interval == "step":
             job.schedule.tick()
         job.reporter.next_lr = job.rate.at(progress.step + 1)

@@ -15,7 +15,7 @@ from tui_trainer.run.watch import read_status
 
 RUNS = Path("runs")
 _ENDING_SECONDS = 5.0  # a process that has just written its last status still holds the lock
-_REOPENING_KEYS = ("train.epochs", "train.steps", "stop.", "final_weights", "data.test")
+_REOPENING_KEYS = ("train.epochs", "train.steps", "stop.", "final_weights", "data.test", "folds.only")
 
 
 def choose(request: Request) -> Claim | Settled:
@@ -34,7 +34,7 @@ def choose_for(config: Config, request: Request) -> Claim | Settled:
         return _by_name(config, request.fresh)
     folder = RunFolder(request.run_dir.expanduser().absolute())
     if folder.holds_run() and not request.fresh:
-        return _continue(folder, config, Origin(), by_resume=False)
+        return continue_run(folder, config, Origin(), by_resume=False)
     return _new(config, request.run_dir)
 
 
@@ -55,11 +55,11 @@ def _by_name(config: Config, fresh: bool) -> Claim | Settled:
         with folders.one_at_a_time(directory):
             runs = [] if fresh else matching.newest_first(directory)
             if (folder := matching.find_match(runs, config)) is not None:
-                return _continue(folder, config, Origin(), by_resume=False)
+                return continue_run(folder, config, Origin(), by_resume=False)
             if (folder := matching.find_requeued(runs, config)) is not None:
                 changes = filter(matching.is_of_environment, diff(folder.read_identity().config, config.flat))
                 origin = Origin(tolerated=frozenset(change.key for change in changes))
-                return _continue(folder, config, origin, by_resume=False)
+                return continue_run(folder, config, origin, by_resume=False)
             claim = _new(config, None)
     claim.made += made
     claim.notes += matching.passed_over(runs, config)
@@ -78,17 +78,17 @@ def _resume(request: Request, target: Path) -> Claim | Settled:
     destination = source if request.run_dir is None else RunFolder(request.run_dir.expanduser().absolute())
     if source is not None and destination is not None and destination.path.resolve() == source.path.resolve():
         is_newest = checkpoint is None or checkpoint.resolve() == source.last.resolve()
-        return _continue(source, config, Origin(checkpoint), by_resume=True, goes_back=not is_newest)
+        return continue_run(source, config, Origin(checkpoint), by_resume=True, goes_back=not is_newest)
 
     if source is not None:
-        config = _with_seed_of(source, config)
+        config = _with_seed_of(source.single(), config)
         checkpoint = checkpoint or source.checkpoint(max(source.checkpoint_steps(), default=0))
     assert checkpoint is not None
     checkpoint = checkpoint.resolve()
     if destination is not None and destination.holds_run():
         if destination.read_identity().forked_from != str(checkpoint):
             raise Refusal(f"{destination} already holds another run, and nothing is ever overwritten")
-        return _continue(destination, config, Origin(), by_resume=False)  # the same command again
+        return continue_run(destination, config, Origin(), by_resume=False)  # the same command again
     changes = (
         []
         if source is None
@@ -112,14 +112,14 @@ def _with_seed_of(folder: RunFolder, config: Config) -> Config:
     )
 
 
-def _continue(
+def continue_run(
     folder: RunFolder, config: Config, origin: Origin, *, by_resume: bool, goes_back: bool = False
 ) -> Claim | Settled:
     identity, status = folder.read_identity(), read_status(folder)
     if status.live:
         return Settled(folder, status)
     config = _with_seed_of(folder, config)
-    changes, has_saved = diff(identity.config, config.flat), bool(folder.checkpoint_steps())
+    changes, has_saved = diff(identity.config, config.flat), bool(folder.checkpoint_steps() or folder.folds())
     if has_saved:
         _applicable(changes, config, origin)
     if not goes_back and not _has_more_to_do(status, changes, by_resume):
@@ -131,7 +131,7 @@ def _continue(
         lock = folders.lock_run(folder, _ENDING_SECONDS)
     if (now := read_snapshot(folder)) is not None and now.launch != status.launch:
         lock.release()  # another launch came and went while we waited
-        return _continue(folder, config, origin, by_resume=by_resume, goes_back=goes_back)
+        return continue_run(folder, config, origin, by_resume=by_resume, goes_back=goes_back)
     if not has_saved and identity.forked_from is not None:
         origin = Origin(Path(identity.forked_from), fork=True)
     identity.seed = config.settings.seed or 0

@@ -116,6 +116,24 @@ class RunFolder:
         names = (_CHECKPOINT_NAME.fullmatch(path.name) for path in self.checkpoints.glob("step-*.pt"))
         return sorted(int(name[1]) for name in names if name)
 
+    @property
+    def fold_table(self) -> Path:
+        return self.path / "folds.csv"
+
+    def fold(self, number: int) -> "RunFolder":
+        return RunFolder(self.path / f"fold-{number}")
+
+    def folds(self) -> list["RunFolder"]:
+        """The runs of a cross-validation that have begun."""
+        paths = sorted(self.path.glob("fold-*"), key=lambda path: (len(path.name), path.name))
+        return [fold for fold in map(RunFolder, paths) if fold.holds_run()]
+
+    def single(self) -> "RunFolder":
+        """For commands that need one model."""
+        if folds := self.folds():
+            raise Refusal(f"{self} is a cross-validation; name one of its folds, such as {folds[0]}")
+        return self
+
     def holds_run(self) -> bool:
         return self.identity_file.is_file()
 

@@ -25,6 +25,7 @@ class Recorder(Reporter):
         super().__init__()
         self.folder = folder
         self.scribe = Scribe(folder, self)
+        self.refine: Callable[[Status], Status] = lambda status: status  # a run of folds adds the fold's
         self._status = status
         self._redact = redact
         self._lock = threading.RLock()
@@ -102,7 +103,11 @@ class Recorder(Reporter):
         status.lr = status.lr if self.next_lr is None else self.next_lr
         status.activity = self.activity if status.live else ""
         status.updated = time.time()
-        return status
+        return self.refine(status)
+
+    def move_to(self, step: int) -> None:
+        """For a run whose steps are taken by its folds."""
+        self._step = step
 
     def _add(self, event: Event, step: int) -> None:
         self._seq += 1

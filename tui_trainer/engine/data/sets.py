@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import EvalSet
@@ -133,6 +133,8 @@ class DataBuilder:
             count = round(share * len(whole))
             parts[name], rest = rest[:count], rest[count:]
         if folds is not None:
+            if len(rest) < folds.k:
+                raise self._config.error("folds", f"{len(rest)} samples are too few for {folds.k} folds")
             pieces = list(rest.tensor_split(folds.k))
             parts["val"] = pieces.pop((folds.current or 1) - 1)
             rest = torch.cat(pieces)
@@ -162,6 +164,10 @@ class DataBuilder:
     def _feed(self, dataset: Any, loading: Loading) -> Feed:
         if is_stream(dataset) and (loading.sampler is not None or loading.batch_sampler is not None):
             raise self._config.error(loading.key, "a stream has an order of its own, and takes no sampler")
+        if loading.ranks > 1 and _has_distributed_sampler(dataset if isinstance(dataset, DataLoader) else loading):
+            raise self._config.error(
+                loading.key, "the batches are dealt out to the ranks for you; leave out the DistributedSampler"
+            )
         if not is_stream(dataset) and not len(dataset):
             raise self._config.error(loading.key, "the data set is empty")
         feed = make_feed(dataset, loading, self._warn)
@@ -173,6 +179,11 @@ class DataBuilder:
             )
             raise self._config.error(loading.key, f"the data set gives no batch: {cause}")
         return feed
+
+
+def _has_distributed_sampler(owner: Any) -> bool:
+    samplers = (owner.sampler, getattr(owner.batch_sampler, "sampler", None))
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
 
 
 def make_feed(dataset: Any, loading: Loading, warn: Callable[[str], None]) -> Feed:
