@@ -168,6 +168,8 @@ class Launch:
         sinks = make_sinks(self.config, self._builder, self.folder)
         with folders.writing_to(self.folder.path):
             self._accept()
+        if not self.accepted:
+            raise Refusal("the launch was abandoned")  # and `fit` has left its process running
         self._relays = [Relay(name, sink, recorder.alert) for name, sink in sinks.items()]
         recorder.scribe.listeners += [relay.offer for relay in self._relays]
         if self.config.settings.log.system:
