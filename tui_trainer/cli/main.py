@@ -160,11 +160,34 @@ def check(
     steps: Annotated[int | None, Parameter(help="Train this many steps; by default up to 20.")] = None,
     samples: Annotated[Path | None, Parameter(help="Write inputs as PNG or WAV into this folder.")] = None,
     sample_rate: Annotated[int | None, Parameter(help="Of the WAV files, in Hz.")] = None,
+    batch: Annotated[
+        Path | None, Parameter(help="Only run this saved batch, from a run's nan folder.")
+    ] = None,
 ) -> int:
     """Try a config for a few steps and report, leaving no run behind."""
+    if batch is not None:
+        if (steps, samples, sample_rate) != (None, None, None):
+            raise Refusal("--batch runs one saved batch, and takes no other option")
+        from tui_trainer.cli.rerun import rerun_command
+
+        return rerun_command(batch, words)
     from tui_trainer.cli.check.command import check_command
 
     return check_command(words, steps=steps, samples=samples, sample_rate=sample_rate)
+
+
+@app.command
+def find_lr(
+    *words: Words,
+    low: Annotated[float, Parameter(name="--min", help="The first rate.", show_default=True)] = 1e-7,
+    high: Annotated[float, Parameter(name="--max", help="The last rate.", show_default=True)] = 10.0,
+    steps: Annotated[int, Parameter(help="Steps from the one to the other.", show_default=True)] = 200,
+    ascii: Annotated[bool, Parameter(help="Draw with ASCII characters only.")] = False,
+) -> int:
+    """Train briefly at a rising rate, chart the loss and suggest a rate."""
+    from tui_trainer.cli.find_lr import find_lr_command
+
+    return find_lr_command(words, low=low, high=high, steps=steps, ascii_only=ascii)
 
 
 @app.command
@@ -186,8 +209,17 @@ def schema() -> int:
 @app.command
 def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Parameter(help="Your shell.")], /) -> int:
     """Print a script that gives your shell completion."""
-    print(app.generate_completion(shell=shell))
-    return 0
+    from tui_trainer.cli.completion import completion_command
+
+    return completion_command(app, shell)
+
+
+@app.command
+def sync(run: Run, /, *overrides: Annotated[str, Parameter(help="Such as log.mlflow.uri=URL.")]) -> int:
+    """Send MLflow what it lacks of a run that has ended."""
+    from tui_trainer.cli.sync import sync_command
+
+    return sync_command(run, overrides)
 
 
 @app.command
