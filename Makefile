@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALLED_FOR_SLOW := .venv/.installed-for-slow-tests
 
-.PHONY: demo test test-slow check screenshots
+.PHONY: demo test test-slow check screenshots bench
 
 demo: $(INSTALLED)  ## Train on the bundled digits. Leaving early (exit code 75) is no error.
 	$(BIN)/tui-trainer demo || [ $$? -eq 75 ]
@@ -22,6 +22,14 @@ check: $(INSTALLED)
 
 screenshots: $(INSTALLED)
 	$(BIN)/python scripts/screenshots.py
+
+bench: .venv-bench/.installed  ## Or some of them: make bench ONLY="small save --rounds 3"
+	.venv-bench/bin/python -m benchmarks $(ONLY)
+
+.venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable . --requirement benchmarks/requirements.txt
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,44 @@
+"""Runs the named benchmarks, or all, each in an empty folder."""
+
+import argparse
+import contextlib
+import os
+import platform
+import tempfile
+
+import torch
+
+from benchmarks import dashboard, long_runs, saving, starting, throughput
+from benchmarks.jobs import DEVICE
+
+BENCHMARKS = {
+    "small": throughput.small,
+    "compiled": throughput.compiled,
+    "conv": throughput.convolutional,
+    "getitem": throughput.item_by_item,
+    "dashboard": dashboard.beside_training,
+    "attached": dashboard.attached,
+    "start": starting.commands,
+    "history": long_runs.attaching,
+    "flat": long_runs.a_million_steps,
+    "save": saving.pause,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {min(unknown)}")
+    device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
+    print(f"torch {torch.__version__}, {device}, {os.cpu_count()} {platform.machine()} cores")
+    print("Each figure is a median, with the middle half of the rounds in brackets.")
+    for name in arguments.names or BENCHMARKS:
+        print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            BENCHMARKS[name](arguments.rounds)
+
+
+main()

@@ -1,0 +1,61 @@
+"""Speed against a yardstick that runs just before and just after, since a machine's speed drifts."""
+
+import functools
+import gc
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from benchmarks import contenders, jobs
+from benchmarks.figures import report
+
+Contender = Callable[[Any, Any, int], None]
+
+
+def small(rounds: int) -> None:
+    """Fashion-MNIST and a 784-128-10 net. Speed as a share of the floor's."""
+    peers = {name: getattr(contenders, name) for name in ("plain", "ignite", "accelerate", "lightning")}
+    _race(contenders.floor, {"tui-trainer": contenders.ours} | peers, jobs.small_net, jobs.fashion(), rounds)
+
+
+def compiled(rounds: int) -> None:
+    """`compile: true`. Speed as a share of the floor's."""
+    ours = functools.partial(contenders.ours, compile=True)
+    _race(contenders.floor, {"small net": ours}, jobs.small_net, jobs.fashion(), rounds)
+    _race(contenders.floor, {"convolutional net": ours}, jobs.conv_net, jobs.fashion(6400), rounds)
+
+
+def convolutional(rounds: int) -> None:
+    """The net of configs/fashion_mnist.yaml, on 6,400 images. Speed as a share of the plain loop's."""
+    _race(contenders.plain, {"tui-trainer": contenders.ours}, jobs.conv_net, jobs.fashion(6400), rounds)
+
+
+def item_by_item(rounds: int) -> None:
+    """The small job on a data set with only `__getitem__`. Speed as a share of the plain loop's."""
+    dataset = jobs.ItemByItem(jobs.fashion())
+    _race(contenders.plain, {"tui-trainer": contenders.ours}, jobs.small_net, dataset, rounds)
+
+
+def _race(
+    yardstick: Contender, field: Mapping[str, Contender], net: Callable[[], Any], dataset: Any, rounds: int
+) -> None:
+    per_epoch = math.ceil(len(dataset) / jobs.BATCH_SIZE)
+
+    def second_epoch(contender: Contender) -> float:
+        """Up to the third's first step, so that whatever happens at an epoch's end counts."""
+        del jobs.STAMPS[:]
+        gc.collect()
+        contender(net(), dataset, 2 * per_epoch + 1)
+        assert len(jobs.STAMPS) == 2 * per_epoch + 1
+        return jobs.STAMPS[-1] - jobs.STAMPS[per_epoch]
+
+    ratios: dict[str, list[float]] = {name: [] for name in field}
+    marks = [second_epoch(yardstick)]
+    for _ in range(rounds):
+        for name, contender in field.items():
+            seconds = second_epoch(contender)
+            marks.append(second_epoch(yardstick))
+            ratios[name].append((marks[-2] + marks[-1]) / 2 / seconds)
+    report("the yardstick's step", [1e6 * seconds / per_epoch for seconds in marks], "µs", 0)
+    for name, values in ratios.items():
+        report(name, values)
