@@ -24,7 +24,9 @@ def floor(model: nn.Module, dataset: Any, steps: int) -> None:
     images, labels = dataset.tensors
     optimizer = torch.optim.Adam(model.to(DEVICE).parameters(), fused=True)
     orders = (torch.randperm(len(labels)).split(BATCH_SIZE) for _ in itertools.count())
-    batches = ((images.index_select(0, rows), labels.index_select(0, rows)) for order in orders for rows in order)
+    batches = (
+        (images.index_select(0, rows), labels.index_select(0, rows)) for order in orders for rows in order
+    )
     _loop(model, optimizer, itertools.islice(batches, steps))
 
 
@@ -49,7 +51,9 @@ def accelerate(model: nn.Module, dataset: Any, steps: int) -> None:
     from accelerate import Accelerator
 
     accelerator = Accelerator()
-    model, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters()), _loader(dataset))
+    model, optimizer, loader = accelerator.prepare(
+        model, torch.optim.Adam(model.parameters()), _loader(dataset)
+    )
     _loop(model, optimizer, _cycle(loader, steps), accelerator.backward)
 
 

@@ -44,7 +44,9 @@ def pause(rounds: int) -> None:
     if shutil.disk_usage(".").free < 6e9:
         return print("  left out: it needs 6 GB of free disk")
     model, saver = jobs.small_net(), _SaveWhenIdle(rounds)
-    model.ballast = torch.nn.ParameterList(torch.randn(_FLOATS) for _ in range(_TENSORS)).requires_grad_(False)
+    model.ballast = torch.nn.ParameterList(torch.randn(_FLOATS) for _ in range(_TENSORS)).requires_grad_(
+        False
+    )
     del jobs.STAMPS[:]
     quiet = {"checkpoint": {"every_epochs": None}, "evaluation": {"every_epochs": None}}
     contenders.ours(model, jobs.fashion(), 10**9, callbacks={"saver": saver}, **quiet)
@@ -52,7 +54,9 @@ def pause(rounds: int) -> None:
     pauses = [gaps[step - 1] for step in saver.asked_at]
     report("a blocking torch.save with fsync", saver.blocking, "s")
     report("our pause", pauses, "s")
-    return report("as a share of the blocking save", [a / b for a, b in zip(pauses, saver.blocking, strict=False)])
+    return report(
+        "as a share of the blocking save", [a / b for a, b in zip(pauses, saver.blocking, strict=False)]
+    )
 
 
 def _blocking_save(state: Any) -> float:

@@ -1,0 +1,74 @@
+"""Runs of millions of steps."""
+
+import re
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks import dashboard
+from benchmarks.figures import percentile_95, report
+from benchmarks.terminal import Terminal, headless, write_job
+from tui_trainer.run import events
+from tui_trainer.run.folder import Identity, RunFolder
+from tui_trainer.run.link import FolderLink
+from tui_trainer.run.recorder import Recorder
+from tui_trainer.run.status import Status
+
+_BLOCK, _EPOCH = 25, 1000  # the journal's blocks at 100 steps a second
+_LAST_WORDS = "all has been read"
+
+
+def attaching(rounds: int) -> None:
+    """`attach` to an ended run with four values a step, until its whole history is read."""
+    for steps in (1_000_000, 10_000_000):
+        folder = _made_up_run(steps)
+        seconds, memory, delays = [], [], []
+        for _ in range(max(1, rounds // 3)):
+            with Terminal("attach", folder.path) as terminal:
+                seconds.append(terminal.time_of(_LAST_WORDS) - terminal.began)
+                delays += dashboard.key_delays(terminal, 20, (("2", "grad_norm"), ("1", "samples/s")))
+                status = Path(f"/proc/{terminal.worker().pid}/status").read_text()
+                memory += [int(kilobytes) / 1000 for kilobytes in re.findall(r"VmHWM:\s+(\d+)", status)]
+        report(f"{steps:,} steps: time", seconds, "s")
+        report(f"{steps:,} steps: peak memory", memory, "MB", 0)
+        report(f"{steps:,} steps: another view, 95th percentile", 1000 * percentile_95(delays), "ms", 0)
+
+
+def a_million_steps(rounds: int) -> None:
+    """The small job for a million steps: its last tenth against its second."""
+    samples = []
+    with headless(write_job("long"), "train.epochs=null", "train.steps=1000000", run_dir="run") as process:
+        link, engine = FolderLink(RunFolder(Path("run"))), psutil.Process(process.pid)
+        while (status := link.status()).state == "running":
+            samples.append((status.step, status.steps_per_second, engine.memory_info().rss / 1e6))
+            time.sleep(1)
+    for label, first in (("second", 100_000), ("last", 900_000)):
+        tenth = [(speed, memory) for step, speed, memory in samples if speed and 0 <= step - first < 100_000]
+        report(f"the {label} tenth: step", [1e6 / speed for speed, _ in tenth], "µs", 0)
+        report(f"the {label} tenth: memory", statistics.median(memory for _, memory in tenth), "MB", 0)
+
+
+def _made_up_run(steps: int) -> RunFolder:
+    folder, noise = RunFolder(Path(f"run-{steps}").absolute()), np.random.default_rng(0)
+    folder.path.mkdir()
+    folder.write_identity(Identity(id="0", name="long", created=0, seed=0, fingerprint="", config={}))
+    recorder = Recorder(folder, Status(name="long"), str)
+    recorder.scribe.start()
+    recorder.scribe.open_journal()
+    recorder.open_segment(events.Segment(cause="start", parent=None, inherited=0, epoch=0))
+    for epoch in range(1, steps // _EPOCH + 1):
+        level = 2 / epoch**0.3
+        for place, jitter in enumerate(noise.random(_EPOCH).tolist(), 1):
+            step, loss = (epoch - 1) * _EPOCH + place, level * (1 + jitter)
+            values = {"train/loss": loss, "train/accuracy": int(64 - 16 * loss) / 64, "lr": 1e-3}
+            recorder.log_step(step, epoch, 64, step / 100, values | {"grad_norm": jitter})
+            if step % _BLOCK == 0:
+                recorder.mark()
+        recorder.emit(events.EpochEnded(epoch=epoch, values={"train/loss": level}, seconds=step / 100))
+    recorder.emit(events.StateChanged(state="finished", reason="made up", exit_code=0))
+    recorder.say(_LAST_WORDS)
+    recorder.scribe.close()
+    return folder
