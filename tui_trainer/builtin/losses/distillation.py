@@ -89,7 +89,7 @@ class Distillation(nn.Module):
         dim, temperature = self._class_dim, self._temperature
         if not -student.ndim <= dim < student.ndim or student.shape[dim] < 2:
             raise ValueError(
-                f"outputs of shape {list(student.shape)} have no classes along {dim}: set class_dim or soft_loss"
+                f"the shape {list(student.shape)} has no classes along {dim}: set class_dim or soft_loss"
             )
         learnt = functional.log_softmax(widened(student) / temperature, dim)
         taught = functional.softmax(teacher.to(learnt.dtype) / temperature, dim)

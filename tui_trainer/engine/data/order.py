@@ -1,7 +1,7 @@
 """Each pass over a data set has one order for all ranks, which follows from the seed and the pass."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tui_trainer.engine.data.feed import Loading
 from tui_trainer.engine.seeding import derive, seed_host
+from tui_trainer.errors import Refusal
 
 
 class Cursor(NamedTuple):
@@ -36,6 +37,28 @@ class Order:
         self._ready_made = loading.batch_sampler is not None or loading.batch_size is None
         self.stride = loading.ranks * (1 if self._ready_made else loading.batch_size or 1)
         self._cached: tuple[tuple[int, int], Any] | None = None
+        if self._sampler is not None:
+            self._check_sampler()
+
+    def _check_sampler(self) -> None:
+        loading, sampler = self._loading, self._sampler
+        of_batches = loading.batch_sampler is not None
+        section = "data" if loading.key == "data.train" else loading.key
+        key = f"{section}.{'batch_sampler' if of_batches else 'sampler'}"
+        duty = f"{key} must give {'lists of indexes' if of_batches else 'indexes'}"
+        if isinstance(sampler, Iterator):
+            raise Refusal(f"{key} can be read only once; it must be an object whose __iter__ starts a pass")
+        if hasattr(sampler, "order"):
+            first = [0]
+        elif hasattr(sampler, "__iter__") or hasattr(sampler, "__getitem__"):
+            first = self._items(0, 0)[:1]
+        else:
+            raise Refusal(f"{duty}, but {type(sampler).__name__} has no __iter__")
+        if of_batches and first and not _is_list(first[0]):
+            raise Refusal(f"{duty}. This gives single ones, as a data.sampler does")
+        # Without a batch size, a list is the key of a whole batch.
+        if not of_batches and loading.batch_size is not None and first and isinstance(first[0], list):
+            raise Refusal(f"{duty}. This gives lists, and that is a data.batch_sampler")
 
     def begin(self, passes: int) -> Cursor:
         sampler = self._sampler
@@ -122,6 +145,10 @@ def _listed(sampler: Any, passes: int, seed: int) -> list[Any]:
         if isinstance(generator := getattr(part, "generator", None), torch.Generator):
             generator.manual_seed(seed)
     return list(sampler)
+
+
+def _is_list(item: Any) -> bool:
+    return isinstance(item, Sized) and getattr(item, "ndim", 1) > 0
 
 
 def _as_list(indices: Any) -> list[Any]:
