@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from tui_trainer.engine.batches import batch_length, map_tensors
 from tui_trainer.engine.hardware import Hardware
 from tui_trainer.errors import Refusal
-from tui_trainer.losses import RESERVED_KEYS, AdaptedLoss
-
-_TARGET_KEYS = ("labels", "label", "target", "targets", "y")
+from tui_trainer.losses import RESERVED_KEYS, TARGET_KEYS, AdaptedLoss
 _NO_LABEL = -100
 
 
@@ -128,7 +126,7 @@ class DefaultStep:
             return model(batch if how == "batch" else batch[0]), target
         if not isinstance(batch, Mapping):
             return model(batch), batch
-        target_key = next((key for key in _TARGET_KEYS if key in batch), None)
+        target_key = next((key for key in TARGET_KEYS if key in batch), None)
         target = None if target_key is None else batch[target_key]
         if how == "first":
             return model(next(iter(batch.values()))), target

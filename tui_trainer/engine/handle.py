@@ -148,6 +148,5 @@ class Run:
             return
         # After a crash or a rewind the callback sends this again, so it must be undone with the weights.
         job.inbox.expect_of_all(command)
-        number, is_factor = parse_rate(words[1])
-        job.rate.scripted *= number if is_factor else number / job.rate.at(self.step + 1)
+        job.rate.script(*parse_rate(words[1]))
         job.reporter.answer(command, f"the rate is now {job.rate.at(self.step + 1):.3g}", step=self.step)

@@ -11,7 +11,8 @@ from tui_trainer.engine.schedule import Schedule
 class LearningRate:
     def __init__(self, optimization: Optimization, schedule: Schedule) -> None:
         self.manual = 1.0  # outlives rewinds, so it is saved with the steering
-        self.scripted = 1.0  # by callbacks, which do the same again after a rewind
+        self._scripted = 1.0  # by callbacks, which do the same again after a rewind
+        self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
         self._optimizer = optimization.optimizer
         self._schedule = schedule
         scales = (group.settings.lr_scale for group in optimization.groups)
@@ -26,11 +27,25 @@ class LearningRate:
         )
         self._warmup_steps = settings.train.warmup_steps
 
+    def script(self, number: float, is_factor: bool) -> None:
+        """A callback's rate becomes a factor only at the next step, as the schedule may move on before it."""
+        if not is_factor:
+            self._aim = number / self.manual
+        elif self._aim is not None:
+            self._aim *= number
+        else:
+            self._scripted *= number
+
     def at(self, step: int) -> float:
         """The first group's rate for a step, counted from 1."""
+        if self._aim is not None:
+            return self._aim * self.manual
         return self._schedule.rates[0] * self._scales[0] * self._factor(step)
 
     def apply(self, step: int) -> float:
+        if self._aim is not None:
+            wanted, self._aim = self.at(step), None
+            self._scripted *= wanted / (self.at(step) or wanted)
         factor = self._factor(step)
         groups = self._optimizer.param_groups
         for group, rate, scale in zip(groups, self._schedule.rates, self._scales, strict=True):
@@ -38,13 +53,14 @@ class LearningRate:
         return float(groups[0]["lr"])
 
     def _factor(self, step: int) -> float:
-        factor = self.manual * self.scripted
+        factor = self.manual * self._scripted
         if self._configured != self._configured_at_start and self._configured_at_start:
             factor *= self._configured / self._configured_at_start
         return factor * (step / self._warmup_steps) if step < self._warmup_steps else factor
 
     def state_dict(self) -> dict[str, Any]:
-        return {"configured_at_start": self._configured_at_start, "scripted": self.scripted}
+        return {"configured_at_start": self._configured_at_start, "scripted": self._scripted, "aim": self._aim}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._configured_at_start, self.scripted = state["configured_at_start"], state["scripted"]
+        self._configured_at_start, self._scripted = state["configured_at_start"], state["scripted"]
+        self._aim = state["aim"]
