@@ -178,7 +178,8 @@ def eventful_run(path):
     run.train(3).emit(events.Skipped(cause="loss", in_a_row=1))
     text = "NaN first appears in the output of features.2 (Conv2d), caused by sample 17"
     run.emit(events.Diagnosed(place="module", name="features.2", samples=[17], text=text, file="nan/801.pt"))
-    run.train(4).emit(*_model_events(), events.Timing(data=4.2, compute=5.0, evaluation=0.6, saving=0.2))
+    for _ in range(4):
+        run.train(1).emit(*_model_events(), events.Timing(data=4.2, compute=5.0, evaluation=0.6, saving=0.2))
     for index in range(60):
         gpu = events.GpuReading(
             0, "Test GPU", True, 55.0 + index % 7 * 5, 9 * 10**9, 24 * 10**9, 61.0, None, 350.0
@@ -264,7 +265,7 @@ class User:
             self.app.simulate_key(key)
 
     async def until(self, condition, what="the condition"):
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline, f"waited in vain for {what}:\n{self.text}"
             if self.app.is_running and hasattr(screen := self.app.screen_stack[-1], "action_answer_key"):

@@ -120,16 +120,16 @@ async def test_the_log_follows_scrolls_and_is_searched(run):
     async with dashboard(run) as user:
         await user.press("8")
         await user.sees("line 99 ")
-        await user.press("home", "right")
-        await user.sees("end0")
+        await user.press("home")
+        await user.sees("end0")  # on a second row
         run.print("a late [bold]Word")
-        await user.press("left", "pagedown", "pageup", "j", "k")
-        await user.sees("1–18 of 101")
+        await user.press("pagedown", "pageup", "j", "k")
+        await user.sees("1–9 of 101")
         await user.press("slash", *"word")
         await user.sees("1 line with word")
         assert "a late [bold]Word" in user.text
         await user.press("escape")
-        await user.sees("84–101 of 101")
+        await user.sees("92–101 of 101")
 
 
 @piloted
@@ -146,12 +146,18 @@ async def test_c_overlays_a_run_and_takes_it_away(run, other):
 
 
 @piloted
-async def test_the_next_fold_is_followed_and_the_last_overlaid(run, other):
-    async with dashboard(run) as user:
+async def test_the_next_fold_is_followed_and_the_last_overlaid(tmp_path):
+    whole = FakeRun(tmp_path / "whole")
+    whole.snapshot = FakeRun(tmp_path / "whole/fold-1").start().train(3).snapshot
+    whole.snapshot.fold, whole.snapshot.folds = 1, [1, 2]
+    async with dashboard(whole) as user:
         await user.sees("★ 3")
-        run.folder, run.snapshot = other.folder, other.snapshot
-        await user.sees("★ 10")
-        await user.sees("━ digits/001")
+        second = FakeRun(tmp_path / "whole/fold-2").start().train(5).snapshot
+        second.fold, second.folds = 2, [1, 2]
+        whole.snapshot = second
+        await user.sees("★ 5")
+        await user.sees("fold 2/2")
+        await user.sees("━ whole/fold-1")
 
 
 @piloted
@@ -218,7 +224,7 @@ async def test_themes_and_tabs(run):
         await user.press("tab", "tab", "shift+tab")
         await user.sees("6 charts")
         await user.click("System")
-        await user.sees("where the time goes")
+        await user.sees("time goes")
 
 
 @pytest.mark.parametrize(("name", "value", "most"), [("NO_COLOR", "1", -1), ("TERM", "xterm", 15)])
@@ -231,13 +237,13 @@ async def test_few_colours_or_none(run, monkeypatch, name, value, most):
 
 
 @piloted
-async def test_only_what_changed_is_sent(run, monkeypatch):
+async def test_only_the_rows_that_changed_are_rendered(run, monkeypatch):
     async with dashboard(run.turn("paused"), size=(120, 40)) as user:
         await user.settled()
         drawn = []
-        render_line = Panel.render_line
+        strip = Panel._strip
         monkeypatch.setattr(
-            Panel, "render_line", lambda panel, y: drawn.append((panel.id, y)) or render_line(panel, y)
+            Panel, "_strip", lambda panel, y, *rest: drawn.append((panel.id, y)) or strip(panel, y, *rest)
         )
         await user.settled()
         assert drawn == []

@@ -93,8 +93,6 @@ ACTIONS = (
     Action("config", "enter", "edit", "change", "Change this setting in the live run", steers=True),
     Action("config", "slash", "screen.filter", "filter", "Filter the settings"),
     Action("log", "slash", "screen.filter", "search", "Search the whole log"),
-    Action("log", "left", "shift(-1)", "scroll", "Scroll to the left"),
-    Action("log", "right", "shift(1)", "scroll", "Scroll to the right"),
     Action("start", "enter", "choose", "open", "Train the config, or look at the run"),
     Action("start", "c", "continue", "continue", "Continue training the run"),
     Action("start", "space", "mark", "compare", "Mark the run; enter then overlays the marked ones"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from textual._compositor import ChopsUpdate, LayoutUpdate
 from textual.app import App
 from textual.binding import BindingType
 from textual.filter import LineFilter, NoColor
@@ -20,6 +21,7 @@ from tui_trainer.dashboard.screens.run import RunScreen
 from tui_trainer.dashboard.screens.start import StartScreen
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.dashboard.wire import Encoded, Wire
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.link import FolderLink, Link
@@ -45,6 +47,7 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
         **app_kwargs: Any,
     ) -> None:
         self._extra_filters: list[LineFilter] = [AsciiFilter()] if ascii_only else []
+        self._wire = Wire()
         super().__init__(**app_kwargs)
         self.host = host
         self.session = None if link is None else Session(link, others)
@@ -67,6 +70,11 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return self._extra_filters if self.no_color else [*super().get_line_filters(), *self._extra_filters]
+
+    def _display(self, screen: Screen[Any], renderable: Any) -> None:
+        if isinstance(renderable, ChopsUpdate | LayoutUpdate):
+            renderable = Encoded(self._wire, renderable)
+        super()._display(screen, renderable)
 
     def on_mount(self) -> None:
         self.push_screen(self._base_screen())

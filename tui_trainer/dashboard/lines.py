@@ -1,5 +1,6 @@
 """Text as the dashboard handles it: lines of spans. No markup is ever parsed, so users' text stays text."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
@@ -8,22 +9,31 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 
 from tui_trainer.run.text import printable
 
+_NARROW = re.compile("[ -~\u2500-\u25fc\u2800-\u28ff]*")
 
-class Span(Struct):
+
+def _cells_in(text: str) -> int:
+    """Rich measures braille a character at a time."""
+    return len(text) if _NARROW.fullmatch(text) else cell_len(text)
+
+
+class Span(Struct, gc=False):
     text: str
     role: str = ""  # words that the theme turns into a style, such as "bold good"
     key: str = ""  # what a click on it presses
+    width: int = 0  # in cells; set from the text
 
     def __post_init__(self) -> None:
         if not self.text.isprintable():
             self.text = " ".join(printable(self.text).expandtabs(4).splitlines())
+        self.width = len(self.text) if self.text.isascii() else _cells_in(self.text)
 
 
 Line = list[Span]
 
 
 def width_of(line: Line) -> int:
-    return sum(cell_len(span.text) for span in line)
+    return sum([span.width for span in line])
 
 
 def gap(width: int = 1) -> Span:
@@ -38,10 +48,10 @@ def crop(line: Line, width: int) -> Line:
     for span in line:
         if width <= 0:
             break
-        if (size := cell_len(span.text)) >= width:
+        if span.width >= width:
             return [*kept, Span(set_cell_size(span.text, width - 1) + "…", span.role, span.key)]
         kept.append(span)
-        width -= size
+        width -= span.width
     return kept
 
 
@@ -87,6 +97,31 @@ def wrapped(text: str, width: int, role: str = "") -> list[Line]:
             else:
                 rows[len(rows) - (not rows[-1]) :] = chop_cells(word, max(width, 2)) or [""]
     return [[Span(row, role)] for row in rows]
+
+
+def folded(line: Line, width: int, indent: int = 0) -> list[Line]:
+    """Over as many rows as it needs, with its blanks and roles kept. Rows break between words if they can."""
+    text, start = "".join(span.text for span in line), 0
+    rows: list[Line] = []
+    while start < len(text) or not rows:
+        margin = min(indent, width // 4) if rows else 0
+        room = max(width - margin, 2)
+        piece = (chop_cells(text[start : start + room], room) or [""])[0]
+        if start + len(piece) < len(text):
+            breaks = (piece.rfind(blanks) + len(blanks) for blanks in ("  ", " "))
+            piece = piece[: next((at for at in breaks if at > room // 2), None)]
+        rows.append([gap(margin), *_part(line, start, start + len(piece))])
+        start += len(piece) or 1
+    return rows
+
+
+def _part(line: Line, start: int, end: int) -> Line:
+    part = []
+    for span in line:
+        if text := span.text[max(start, 0) : max(end, 0)]:
+            part.append(Span(text, span.role, span.key))
+        start, end = start - len(span.text), end - len(span.text)
+    return part
 
 
 def note(text: str, width: int, height: int) -> list[Line]:

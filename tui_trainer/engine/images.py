@@ -4,6 +4,7 @@ import re
 import zlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,16 +18,16 @@ _PREVIEW_PIXELS = 96
 
 
 def as_rgb(image: Any) -> Tensor:
-    """3xHxW bytes, from HxW, CxHxW or HxWxC with 1, 3 or 4 channels, as floats in 0..1 or as bytes."""
-    pixels = torch.as_tensor(image).detach().cpu()
+    """3xHxW bytes, from HxW, CxHxW or HxWxC with 1, 3 or 4 channels, as floats in 0..1 or integers to 255."""
+    pixels = image.detach().cpu() if isinstance(image, Tensor) else torch.from_numpy(np.array(image))
+    shape = list(pixels.shape)
     pixels = pixels[None] if pixels.ndim == 2 else pixels
     if pixels.ndim == 3 and pixels.shape[0] not in (1, 3, 4):
         pixels = pixels.permute(2, 0, 1)
     if pixels.ndim != 3 or pixels.shape[0] not in (1, 3, 4) or not pixels.numel():
-        raise ValueError(f"an image must be HxW, CxHxW or HxWxC, not {list(torch.as_tensor(image).shape)}")
-    if pixels.dtype is not torch.uint8:
-        pixels = (pixels.float().nan_to_num(0).clamp(0, 1) * 255).round().byte()
-    return pixels[:3].expand(3, -1, -1)
+        raise ValueError(f"an image must be HxW, CxHxW or HxWxC, not {shape}")
+    levels = pixels.float() * (255 if pixels.is_floating_point() or pixels.dtype is torch.bool else 1)
+    return levels[:3].nan_to_num(0).clamp(0, 255).round().byte().expand(3, -1, -1)
 
 
 def png_of(image: Any) -> bytes:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from tui_trainer.engine.job import Job
 from tui_trainer.run.events import LayerReading, LayerStats, ModelSummary, ModuleInfo
 
 _SECONDS_BETWEEN = 5.0
+_LONGEST_BETWEEN = 120.0
+_SECONDS_A_LAYER = 0.2  # each is a line's worth in the journal
 _TIME_SHARE = 0.002
 _MOST_LAYERS = 300
 _MOST_ELEMENTS = 1 << 14  # of each tensor: a copy of all weights might not fit on the GPU
@@ -53,29 +55,40 @@ class LayerWatch:
         """Around one step."""
         before = {name: _sample_weights(module) for name, module in self._layers.items()}
         activations: dict[str, Tensor] = {}
+        scale, step = self._job.scale.value, self._job.progress.step + 1
         with contextlib.ExitStack() as hooks:
             for name, module in self._layers.items():
                 if not self._job.settings.compile and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(_recorder(activations, name)))
             yield
-        began = time.monotonic()
+        if self._job.scale.value < scale:  # fp16 is finding its loss scale, which says nothing of the layers
+            return
+        began = time.thread_time()
         try:
             readings = [
-                _read(name, self._layers[name], before[name], activations.get(name)) for name in before
+                _read(name, module, before[name], activations.get(name), first_step=step == 1)
+                for name, module in self._layers.items()
             ]
         except RuntimeError as error:  # tensors from inside vmap, say
             self._job.reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
             self.due = math.inf
             return
-        self._job.reporter.emit(LayerStats(layers=readings), self._job.progress.step + 1)
-        now = time.monotonic()
-        self.due = now + max(_SECONDS_BETWEEN, 2 * (now - began) / _TIME_SHARE)
+        self._job.reporter.emit(LayerStats(layers=readings), step)
+        self.due = time.monotonic() + max(
+            _SECONDS_BETWEEN,
+            _SECONDS_A_LAYER * len(readings),
+            min(self._job.progress.seconds / 50, _LONGEST_BETWEEN),  # an old run changes slowly
+            2 * (time.thread_time() - began) / _TIME_SHARE,
+        )
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """An odd stride reaches all columns."""
+    """A stride with no factor in common with any dimension reaches all rows, columns and channels."""
     flat = tensor.detach().reshape(-1)
-    return flat[:: (len(flat) // _MOST_ELEMENTS) | 1].to(torch.float32, copy=True)
+    stride = math.ceil(len(flat) / _MOST_ELEMENTS)
+    while math.gcd(stride, len(flat)) > 1:
+        stride += 1
+    return flat[::stride].to(torch.promote_types(flat.dtype, torch.float32), copy=True)
 
 
 def _own_weights(module: nn.Module) -> list[Tensor]:
@@ -87,8 +100,9 @@ def _own_weights(module: nn.Module) -> list[Tensor]:
 
 
 def _sample_weights(module: nn.Module) -> Tensor | None:
-    own = _own_weights(module)
-    return torch.cat([_sample(weights) for weights in own]) if own else None
+    """Scaled, so that a thinned matrix keeps its share of a norm beside a whole bias."""
+    samples = [(_sample(weights), weights.numel()) for weights in _own_weights(module)]
+    return torch.cat([part * math.sqrt(size / len(part)) for part, size in samples]) if samples else None
 
 
 def _recorder(activations: dict[str, Tensor], name: str) -> Any:
@@ -111,7 +125,9 @@ def _norm(tensors: list[Tensor]) -> Tensor:
     return norm
 
 
-def _read(name: str, module: nn.Module, before: Tensor | None, activation: Tensor | None) -> LayerReading:
+def _read(
+    name: str, module: nn.Module, before: Tensor | None, activation: Tensor | None, *, first_step: bool
+) -> LayerReading:
     figures: dict[str, Tensor] = {}
     own, after = _own_weights(module), _sample_weights(module)
     if before is not None and after is not None:
@@ -125,10 +141,13 @@ def _read(name: str, module: nn.Module, before: Tensor | None, activation: Tenso
         figures["activation_std"], figures["activation_mean"] = torch.std_mean(activation)
         figures["zero_share"] = (activation == 0).float().mean()
     values = dict(zip(figures, read_numbers(list(figures.values())), strict=True))
+    return LayerReading(name, **values, flag=_flag(values, first_step=first_step))
+
+
+def _flag(values: dict[str, float], *, first_step: bool) -> Literal["dead", "exploding"] | None:
     sizes = [values.get(key, 0.0) for key in ("grad_norm", "activation_std", "activation_mean")]
-    flag: Any = None
     if not all(abs(size) < _EXPLODING for size in sizes) or not math.isfinite(values.get("weight_norm", 0.0)):
-        flag = "exploding"
-    elif values.get("zero_share", 0.0) >= _DEAD_ZERO_SHARE or values.get("grad_norm") == 0:
-        flag = "dead"
-    return LayerReading(name, **values, flag=flag)
+        return "exploding"
+    if "grad_norm" in values:  # a layer that starts at zero holds back the first gradient of all before it
+        return "dead" if values["grad_norm"] == 0 and not first_step else None
+    return "dead" if values.get("zero_share", 0.0) >= _DEAD_ZERO_SHARE else None

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +17,13 @@ from tui_trainer.run.events import GpuReading, System
 T = TypeVar("T")
 
 _SECONDS_BETWEEN = 2.0
+_OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def watch_system(folder: Path, emit: Callable[[System], None], over: threading.Event) -> None:
     """Returns when `over` is set."""
     has_nvml = _maybe(lambda: pynvml.nvmlInit() or True)
-    psutil.cpu_percent()  # each reading covers the time since the one before
+    _maybe(_read_cpus)  # each reading covers the time since the one before
     wait = 0.5
     while not over.wait(wait):
         emit(read_system(folder, has_nvml=bool(has_nvml)))
@@ -30,19 +33,42 @@ def watch_system(folder: Path, emit: Callable[[System], None], over: threading.E
 
 
 def read_system(folder: Path, *, has_nvml: bool) -> System:
-    memory, disk = _maybe(psutil.virtual_memory), _maybe(lambda: psutil.disk_usage(str(folder)))
+    cpus, disk = _maybe(_read_cpus), _maybe(lambda: psutil.disk_usage(str(folder)))
+    used, total = _maybe(_read_memory) or (None, None)
     count = (_maybe(pynvml.nvmlDeviceGetCount) or 0) if has_nvml else 0
-    gpus = [_maybe(lambda index=index: _read_gpu(index)) for index in range(count)]  # type: ignore[misc]
+    gpus = [_maybe(partial(_read_gpu, index)) for index in range(count)]
     return System(
-        cpu_percent=_maybe(psutil.cpu_percent),
-        cpu_count=_maybe(psutil.cpu_count),
-        memory_used=None if memory is None else memory.total - memory.available,
-        memory_total=None if memory is None else memory.total,
+        cpu_percent=round(sum(cpus) / len(cpus), 1) if cpus else None,
+        cpu_count=len(cpus) if cpus else None,
+        memory_used=used,
+        memory_total=total,
         process_memory=_maybe(lambda: psutil.Process().memory_info().rss),
         disk_free=None if disk is None else disk.free,
         disk_total=None if disk is None else disk.total,
         gpus=[gpu for gpu in gpus if gpu is not None],
     )
+
+
+def _read_cpus() -> list[float]:
+    """How busy each core is that we may use: a scheduler often grants a few of many."""
+    busy = psutil.cpu_percent(percpu=True)
+    granted = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(busy))
+    return [percent for core, percent in enumerate(busy) if core in granted]
+
+
+def _read_memory() -> tuple[int, int]:
+    """Used and total: of the host, or of a control group with a lower limit, at which we would be killed."""
+    host = psutil.virtual_memory()
+    used, total = host.total - host.available, host.total
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        own = Path(_OWN_GROUP.read_text().rpartition("0::/")[2].strip())
+        for group in (_GROUPS / path for path in (own, *own.parents)):
+            limit = (_maybe((group / "memory.max").read_text) or "").strip()
+            if limit.isdecimal() and int(limit) < total:
+                parts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                used = int((group / "memory.current").read_text()) - int(parts["inactive_file"])
+                total = int(limit)
+    return used, total
 
 
 def _read_gpu(index: int) -> GpuReading:
@@ -52,7 +78,7 @@ def _read_gpu(index: int) -> GpuReading:
     return GpuReading(
         index=index,
         name=_maybe(lambda: pynvml.nvmlDeviceGetName(handle)) or f"GPU {index}",
-        in_use=any(_is_ours(process.pid) for process in processes),
+        in_use=any(_is_ours(process.pid) for process in processes) or _torch_uses(handle),
         percent=_maybe(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
         memory_used=None if memory is None else memory.used,
         memory_total=None if memory is None else memory.total,
@@ -65,6 +91,16 @@ def _read_gpu(index: int) -> GpuReading:
 def _is_ours(pid: int) -> bool:
     """This process, or a rank that it started."""
     return os.getpid() in (pid, _maybe(lambda: psutil.Process(pid).ppid()))
+
+
+def _torch_uses(handle: Any) -> bool:
+    """In a container NVML lists the host's process ids, in which we cannot find our own."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return False
+    uuid = _maybe(lambda: pynvml.nvmlDeviceGetUUID(handle))
+    used = (index for index in range(cuda.device_count()) if cuda.memory_reserved(index))
+    return any(uuid == f"GPU-{cuda.get_device_properties(index).uuid}" for index in used)
 
 
 def _maybe(read: Callable[[], T]) -> T | None:

@@ -9,7 +9,7 @@ from tui_trainer.dashboard.chart.draw import Chart, Curve
 from tui_trainer.dashboard.chart.scale import round_up
 from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.names import metric_of, split_of
-from tui_trainer.dashboard.data.series import FIRST, HIGH, LAST, LOW, Floats
+from tui_trainer.dashboard.data.series import FIRST, HIGH, LAST, LOW, Floats, buckets_of
 from tui_trainer.dashboard.session import Overlay, Session
 from tui_trainer.dashboard.theme import CURVE_COLOURS, overlay_role
 from tui_trainer.run.events import Plan
@@ -18,6 +18,7 @@ from tui_trainer.run.text import number, rate
 AXES = ("step", "epoch", "time")
 SMOOTHING = {"light": 2, "medium": 5, "heavy": 12, "off": 0}
 _FAR = 1e13
+_MOST_SAVES = 12
 
 
 @dataclass
@@ -102,10 +103,19 @@ def build_chart(
         curves,
         whole_range(session, look.axis),
         look.axis,
-        {kind: clock.placed(marks.buckets)[FIRST] for kind, marks in history.marks.items()},
+        _marks(history, clock),
         log=bool(names) and look.is_log(metric_of(names[0]), history),
         smoothing=SMOOTHING[look.smoothing],
     )
+
+
+def _marks(history: History, clock: Clock) -> dict[str, Floats]:
+    """Frequent saves would fill the axis, so then only those still on disk are marked."""
+    marks = {kind: series.buckets for kind, series in history.marks.items()}
+    if "save" in marks and marks["save"].shape[1] > _MOST_SAVES:
+        kept = np.array(sorted(history.facts.checkpoints), float)
+        marks["save"] = buckets_of(kept, kept)
+    return {kind: clock.placed(buckets)[FIRST] for kind, buckets in marks.items()}
 
 
 def _overlaid(

@@ -72,7 +72,8 @@ def _without_outliers(highs: Floats, lows: Floats) -> float:
 
 
 def _log_scale(low: float, high: float, count: int) -> Scale:
-    low, high = math.floor(low * 10) / 10, math.ceil(high * 10) / 10
+    grain = min(round_up((high - low) / 20), 0.1)  # limits that move in jumps leave most of a chart as it was
+    low, high = math.floor(low / grain) * grain, math.ceil(high / grain) * grain
     if high - low < 0.75:
         step = round_up((10**high - 10**low) / (count + 1))
         ticks = [(math.log10(value), label) for value, label in _ticks(10**low, 10**high, step)]

@@ -15,9 +15,12 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader
 from tui_trainer.run.lineage import Lineage
 
+LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}
+
 _FOLD_AFTER_VALUES = 200_000
 _ABANDONED_LINES = 6
 _ABANDONED_BUCKETS = 256
+_LAYERS_FOLLOWED = 4
 
 
 class History:
@@ -29,6 +32,7 @@ class History:
         self.abandoned: deque[dict[str, Floats]] = deque(maxlen=_ABANDONED_LINES)
         self.marks: dict[str, Series] = defaultdict(Series)
         self.seconds = Series()
+        self.layers: dict[str, dict[str, Series]] = {reading: defaultdict(Series) for reading in LAYER_TRENDS}
         self.last_step = 0
         self.revision = 0  # rises when a chart may have changed
         self.line = 0  # rises when steps were undone
@@ -80,6 +84,8 @@ class History:
             case events.Steered() if event.factors[-1] != self._rate_factor:
                 self._rate_factor = event.factors[-1]
                 self._mark("rate", event.step)
+            case events.LayerStats():
+                self._follow_layers(event)
             case events.Plan() | events.EpochEnded():
                 self.revision += 1
 
@@ -102,6 +108,16 @@ class History:
             for series in self.series.values():
                 series.fold()
 
+    def _follow_layers(self, event: events.LayerStats) -> None:
+        """A few of the layers with weights, evenly spread from the first to the last."""
+        weighted = [layer for layer in event.layers if layer.weight_norm is not None]
+        count = min(len(weighted), _LAYERS_FOLLOWED)
+        for index in np.linspace(0, len(weighted) - 1, count).round().astype(int):
+            for reading, by_layer in self.layers.items():
+                if (value := getattr(weighted[index], reading)) is not None:
+                    by_layer[weighted[index].name].add(event.step, value)
+        self.revision += 1
+
     def _mark(self, kind: str, step: int) -> None:
         self.marks[kind].add(step, 1.0)
         self.revision += 1
@@ -120,8 +136,9 @@ class History:
         if self.series and not (on_this_line and self._lineage.survives(*self._last_numbers)):
             self._go_back(segment.step, shared_until=segment.step if on_this_line else 0)
         self.facts.keep_epochs(self._lineage)
-        for marks in self.marks.values():
-            marks.drop_from(segment.step + 1)
+        for group in (self.marks, *self.layers.values()):
+            for series in group.values():
+                series.drop_from(segment.step + 1)
         if segment.cause != "start":
             self._mark("rewind" if segment.cause in ("rewind", "rollback") else "resume", segment.step)
 

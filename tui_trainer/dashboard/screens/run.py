@@ -119,6 +119,8 @@ class RunScreen(SteeringScreen):
         }
 
     async def action_view(self, name: str) -> None:
+        for other, view in self._views.items():
+            view.display = other == name
         if name not in self._views:
             from tui_trainer.dashboard.chart.curves import Look
 
@@ -126,10 +128,9 @@ class RunScreen(SteeringScreen):
             self._views[name] = kind(self.session, self.view.look if self.view else Look())
             await self.query_one("#body").mount(self._views[name])
         self.view_name, self.view = name, self._views[name]
-        for view in self._views.values():
-            view.display = view is self.view
-        self.set_focus(self.view)
-        self.view.changed()
+        if self.view.is_attached:  # the screen may have gone meanwhile
+            self.set_focus(self.view)
+            self.view.changed()
 
     async def action_next_view(self, offset: int) -> None:
         await self.action_view(VIEWS[(VIEWS.index(self.view_name) + offset) % len(VIEWS)])

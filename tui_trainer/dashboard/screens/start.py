@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from pathlib import Path
 from typing import ClassVar
 
@@ -78,7 +79,9 @@ class StartScreen(ListKeys, Screen[None]):
 
     def _header(self, width: int, height: int) -> list[Line]:
         name = [Span(" tui-trainer ", "bold reverse accent"), Span(f" {__version__}", "muted")]
-        return [spread(name, [Span(tail(str(Path.cwd()), width - 26), "muted"), gap()], width)]
+        here, home = Path.cwd(), Path(os.path.expanduser("~"))  # noqa: PTH111  # Path's may raise
+        here = "~" / here.relative_to(home) if here.is_relative_to(home) else here
+        return [spread(name, [Span(tail(str(here), width - 26), "muted"), gap()], width)]
 
     def _rows(self, width: int) -> Rows:
         caption = "looking …" if not self._looked else "" if self._entries[1:] else "no configs or runs here"

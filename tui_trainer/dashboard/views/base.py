@@ -52,8 +52,16 @@ class View(Widget, can_focus=True, inherit_bindings=False):
     def changed(self) -> None:
         """After a key: everything is out of date, and is redrawn as soon as may be."""
         self._edits += 1
+        self._draw_soon()
+
+    def on_chart_panel_resized(self) -> None:
+        if not self.drawing:
+            self._draw_soon()
+
+    def _draw_soon(self) -> None:
         self.drawing = True
-        self.screen.call_next(self.screen.run_action, "answer_key")
+        if self.is_attached:
+            self.screen.call_next(self.screen.run_action, "answer_key")
 
     def redraw(self) -> None:
         self.prepare()
@@ -69,7 +77,7 @@ class View(Widget, can_focus=True, inherit_bindings=False):
         numbers = (session.status.live, *(history.revision for history in session.histories))
         look = (self._edits, plot.loaded.is_set(), session.folder, *(h.caught_up for h in session.histories))
         state: Hashable = (look, numbers)
-        urgent = [chart for chart in charts if chart.look != look]
+        urgent = [chart for chart in charts if chart.look != (look, chart.size)]
         due = [
             chart for chart in charts if chart.drawn_for != state and now - chart.drawn_at > _CHART_SECONDS
         ]
@@ -78,7 +86,7 @@ class View(Widget, can_focus=True, inherit_bindings=False):
             if urgent and time.monotonic() - now > _BUDGET_SECONDS:
                 return True
             chart.redraw()
-            chart.look, chart.drawn_for, chart.drawn_at = look, state, now
+            chart.look, chart.drawn_for, chart.drawn_at = (look, chart.size), state, now
         return False
 
     def on_resize(self) -> None:

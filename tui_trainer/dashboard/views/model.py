@@ -1,12 +1,19 @@
 """The module tree with each layer's readings, the NaN diagnosis, and the pictures that the run logged."""
 
+from functools import partial
+
 from textual.app import ComposeResult
 from textual.containers import Container
 
 from tui_trainer.dashboard.actions import Action, bindings
-from tui_trainer.dashboard.lines import Line, Span, box, shares, wrapped
+from tui_trainer.dashboard.chart.curves import whole_range
+from tui_trainer.dashboard.chart.draw import Chart, Curve
+from tui_trainer.dashboard.data.history import LAYER_TRENDS
+from tui_trainer.dashboard.lines import Line, Span, box, shares, tail, wrapped
+from tui_trainer.dashboard.theme import CURVE_COLOURS
 from tui_trainer.dashboard.views.base import View, set_height, show
 from tui_trainer.dashboard.views.pictures import draw_confusion, draw_image
+from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
 from tui_trainer.run.events import Confusion, Image, LayerReading, LayerStats, ModelSummary, ModuleInfo
@@ -14,6 +21,7 @@ from tui_trainer.run.text import plural
 
 _SIDE_BY_SIDE = 140
 _SAMPLES_NAMED = 12
+_PICTURE_ROWS = 16
 _READINGS = {
     "weight_norm": Column("weights", True, 3),
     "grad_norm": Column("gradient", True, 1),
@@ -33,9 +41,11 @@ class ModelView(ListKeys, View):
         self.table = Table(self._layers, id="layers")
         self._finding = Panel(self._draw_diagnosis)
         self._gallery = Panel(self._draw_gallery, id="gallery")
+        self._trends = Container(*(ChartPanel(partial(self._trend, of)) for of in LAYER_TRENDS), id="trends")
         self._drawn: tuple[object, list[Line]] = (None, [])
         yield self._finding
         yield Container(self.table, self._gallery, id="parts")
+        yield self._trends
 
     def hints(self) -> list[Action]:
         return super().hints() if self._pictures() else []
@@ -57,9 +67,31 @@ class ModelView(ListKeys, View):
     def prepare(self) -> None:
         self._page = min(self._page, len(self._pictures()))
         rows = min(len(self._diagnosis(self.size.width - 4)), max(self.size.height // 3, 2))
-        set_height(self._finding, rows + 2 if rows and not self._page else 0)
+        rows = rows + 2 if rows and not self._page else 0
+        set_height(self._finding, rows)
+        set_height(self._trends, self._room_for_trends(self.size.height - rows))
         show(self.table, not self._page)
         show(self._gallery, self._page > 0 or (bool(self._pictures()) and self.size.width >= _SIDE_BY_SIDE))
+
+    def _room_for_trends(self, height: int) -> int:
+        """What the table leaves, or in a tall window a third in any case."""
+        history = self.session.history
+        summary = history.facts.latest(ModelSummary)
+        if self._page or summary is None or not any(history.layers.values()):
+            return 0
+        needed = max(len(summary.modules) + 3, _PICTURE_ROWS * self._gallery.display)
+        spare = max(height - needed, height // 3 if height >= 33 else 0)
+        return spare if spare >= 8 else 0
+
+    def _colours(self) -> dict[str, str]:
+        """Of the layers that have a curve."""
+        names = dict.fromkeys(name for layers in self.session.history.layers.values() for name in layers)
+        return {name: f"curve{index % CURVE_COLOURS}" for index, name in enumerate(names)}
+
+    def _trend(self, reading: str) -> Chart:
+        layers, colours = self.session.history.layers[reading], self._colours()
+        curves = [Curve(layers[name].buckets, colours[name], tail(name or "model", 14)) for name in layers]
+        return Chart(LAYER_TRENDS[reading], curves, whole_range(self.session, "step"), log=True)
 
     def _diagnosis(self, width: int) -> list[Line]:
         if (found := self.session.status.diagnosis) is None:
@@ -83,9 +115,11 @@ class ModelView(ListKeys, View):
         modules = summary.modules if summary else []
         readings = {layer.name: layer for layer in stats.layers} if stats else {}
 
+        colours = self._colours() if self._trends.display else {}
+
         def row(index: int) -> list[Line]:
             module = modules[index]
-            cells = _module_cells(module)
+            cells = _module_cells(module, colours.get(module.name, ""))
             return cells + _reading_cells(readings.get(module.name)) if stats else cells
 
         columns = [Column("module", least=16), Column("kind", need=3, least=9), Column("params", True)]
@@ -103,7 +137,11 @@ class ModelView(ListKeys, View):
     def _draw_gallery(self, width: int, height: int) -> list[Line]:
         """The chosen picture; beside the layers, as many as there is room for."""
         pictures = self._pictures()
-        shown = pictures[self._page - 1 : self._page] if self._page else pictures[: max(height // 16, 1)]
+        shown = (
+            pictures[self._page - 1 : self._page]
+            if self._page
+            else pictures[: max(height // _PICTURE_ROWS, 1)]
+        )
         if self._drawn[0] != (key := ([picture.seq for picture in shown], len(pictures), width, height)):
             lines = []
             for picture, rows in zip(shown, shares(height, [1] * len(shown)) if shown else [], strict=True):
@@ -122,18 +160,18 @@ class ModelView(ListKeys, View):
         return box(title, body, width, height, caption=[Span(f"step {picture.step:,}", "muted")], foot=foot)
 
 
-def _module_cells(module: ModuleInfo) -> list[Line]:
+def _module_cells(module: ModuleInfo, colour: str) -> list[Line]:
     depth = module.name.count(".") + bool(module.name)
     name = [
         Span("┊ " * min(depth, 8), "frame"),
-        Span(module.name.rpartition(".")[2] or "model", "" if depth else "bold"),
+        Span(module.name.rpartition(".")[2] or "model", colour or ("" if depth else "bold")),
     ]
     total = module.trainable + module.frozen
     count = [
         Span("frozen " * bool(total and not module.trainable), "accent"),
         Span(f"{total:,}" if total else ""),
     ]
-    return [name, [Span(module.kind, "muted")], count]
+    return [name, [Span(module.kind, colour or "muted")], count]
 
 
 def _reading_cells(reading: LayerReading | None) -> list[Line]:

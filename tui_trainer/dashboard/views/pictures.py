@@ -24,17 +24,22 @@ def draw_confusion(confusion: Confusion, width: int, height: int, *, colour: boo
     starts = np.arange(0, size, pooled)
     table = np.add.reduceat(np.add.reduceat(counts, starts), starts, axis=1)
     digits = len(str(table.max()))
-    cell = min((width - margin) // len(table), max(digits, margin - 1) + 2)
+    cell = min(
+        (width - margin) // len(table), max(max(digits, margin - 1) + 2, (height - 2) // len(table) * 2 + 1)
+    )
+    tall = max(min((height - 2) // len(table), cell // 2), 1)  # rows to a class
     shares = table / np.maximum(table.sum(axis=1, keepdims=True), 1)
     every = math.ceil(margin / max(cell, 1))
     labels = "".join(f"{start} ".rjust(cell).ljust(cell * every) for start in starts[::every])
     lines = [[gap(margin), Span(labels[: cell * len(table)], "muted")]]
     for row, start in enumerate(starts):
-        cells = (
+        cells = [
             _cell(int(table[row, column]), shares[row, column], row == column, cell, cell > digits, colour)
             for column in range(len(table))
-        )
-        lines.append([Span(f"{start} ".rjust(margin), "muted"), *cells])
+        ]
+        block = [[gap(margin), *(Span(" " * cell, span.role) for span in cells)]] * tall
+        block[(tall - 1) // 2] = [Span(f"{start} ".rjust(margin), "muted"), *cells]
+        lines += block
     grouping = f"; {pooled} classes a cell" if pooled > 1 else ""
     lines.append(
         [Span(f"true ↓  predicted →  {counts.trace() / max(counts.sum(), 1):.1%} right{grouping}", "muted")]

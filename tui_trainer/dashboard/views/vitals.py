@@ -103,7 +103,7 @@ def _speed(session: Session) -> Tile:
     status, titles = session.status, ("samples/s",)
     if status.state != "running" or status.samples_per_second is None:
         return Tile(titles, _muted("-"), [], _muted(status.activity or f"{duration(status.seconds)} trained"))
-    value = [Span(_round(status.samples_per_second), "bold")]
+    value = [Span(three_digits(status.samples_per_second), "bold")]
     if status.activity:
         return Tile(
             titles,
@@ -115,11 +115,11 @@ def _speed(session: Session) -> Tile:
         return Tile(
             titles, value, [Span(" loader!", "warning")], [Span(f"{share:.0%} waiting for data", "warning")]
         )
-    return Tile(titles, value, [], _muted(f"{_round(status.steps_per_second or 0)} steps/s"))
+    return Tile(titles, value, [], _muted(f"{three_digits(status.steps_per_second or 0)} steps/s"))
 
 
-def _round(speed: float) -> str:
-    """Three digits: further ones only flicker."""
+def three_digits(speed: float) -> str:
+    """Further ones only flicker."""
     return f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 

@@ -17,6 +17,9 @@ class ChartPanel(Panel):
     class Clicked(Message):
         panel: "ChartPanel"
 
+    class Resized(Message):
+        pass
+
     def __init__(self, source: Callable[[], Chart | None], *, id: str | None = None) -> None:
         super().__init__(id=id)
         self.drawing = Drawing([])
@@ -33,6 +36,11 @@ class ChartPanel(Panel):
         else:
             self.drawing = Drawing(box(chart.title, [], width, height))
         return self.drawing.lines
+
+    def on_resize(self, event: events.Resize) -> None:  # type: ignore[override]
+        """Its view draws it, within a budget: a whole grid at once would hold up the keys."""
+        event.prevent_default()
+        self.post_message(self.Resized())
 
     def on_click(self, event: events.Click) -> None:
         self.post_message(self.Clicked(self))

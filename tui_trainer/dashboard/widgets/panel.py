@@ -1,16 +1,17 @@
-"""The widget under everything that we draw. It sends the terminal only the rows that changed."""
+"""The widget under everything that we draw. Only the rows that changed are rendered again."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
-from rich.cells import cell_len
 from rich.segment import Segment
 from textual import events
-from textual.filter import ANSIToTruecolor, LineFilter
+from textual.color import TRANSPARENT
+from textual.filter import ANSIToTruecolor
 from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tui_trainer.dashboard.lines import Line, fit, width_of
+from tui_trainer.dashboard.lines import Line, fit
 from tui_trainer.dashboard.theme import style_of
 
 Draw = Callable[[int, int], Sequence[Line]]
@@ -26,6 +27,8 @@ class Panel(Widget):
         self.auto_links = False
         self._draw = draw
         self._lines: Sequence[Line] = ()
+        self._strips: dict[int, Strip] = {}
+        self._strips_for = (0, "")
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
         return self._draw(width, height) if self._draw else ()
@@ -36,36 +39,37 @@ class Panel(Widget):
             return
         old, new = self._lines, self.draw(width, height)[:height]
         self._lines = new
-        changed = [
-            Region(0, row, width - _same_ending(_row(old, row), _row(new, row), width), 1)
-            for row in range(max(len(old), len(new)))
-            if _row(old, row) != _row(new, row)
-        ]
+        changed = [row for row in range(max(len(old), len(new))) if _row(old, row) != _row(new, row)]
+        for row in changed:
+            self._strips.pop(row, None)
         if changed:
-            self.refresh(*changed)
+            self.refresh(*(Region(0, row, width, 1) for row in changed))
 
     def on_resize(self) -> None:
         self.redraw()
 
-    def render_line(self, y: int) -> Strip:
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """Past Textual's styling, which we do not use and which costs as much as all our drawing."""
         width, theme = self.size.width, self.app.theme
-        # Each change of style costs some 25 bytes, so blanks and like spans join their neighbour.
-        runs: list[list[str]] = []
-        for span in fit(_row(self._lines, y), width):
-            if runs and (span.role == runs[-1][1] or _is_invisible(span.text, span.role, runs[-1][1])):
-                runs[-1][0] += span.text
-            elif span.text:
-                runs.append([span.text, span.role])
-        return Strip([Segment(text, style_of(role, theme)) for text, role in runs], width)
+        if self._strips_for != (width, theme):
+            self._strips, self._strips_for = {}, (width, theme)
+        for row in crop.line_range:
+            if row not in self._strips:
+                self._strips[row] = self._strip(row, width, theme)
+        return [self._strips[row].crop(crop.x, crop.right) for row in crop.line_range]
 
-    def get_line_filters(self) -> Sequence[LineFilter]:
-        """Leave our colours as they are: in RGB they would take twice the bytes."""
-        return [entry for entry in self.app.get_line_filters() if not isinstance(entry, ANSIToTruecolor)]
+    def _strip(self, row: int, width: int, theme: str) -> Strip:
+        runs = groupby(fit(_row(self._lines, row), width), lambda span: span.role)
+        segments = [Segment("".join(span.text for span in run), style_of(role, theme)) for role, run in runs]
+        for entry in self.app.get_line_filters():
+            if not isinstance(entry, ANSIToTruecolor):  # in RGB our colours would take twice the bytes
+                segments = entry.apply(segments, TRANSPARENT)
+        return Strip(segments, width)
 
     def on_click(self, event: events.Click) -> None:
         position = 0
         for span in _row(self._lines, event.y):
-            position += cell_len(span.text)
+            position += span.width
             if position > event.x:
                 if span.key:
                     event.stop()
@@ -75,21 +79,3 @@ class Panel(Widget):
 
 def _row(lines: Sequence[Line], row: int) -> Line:
     return lines[row] if 0 <= row < len(lines) else []
-
-
-def _same_ending(old: Line, new: Line, width: int) -> int:
-    """How many cells at the right need not be sent again."""
-    if width_of(old) != width or width_of(new) != width:
-        return 0
-    same = 0
-    for before, after in zip(reversed(old), reversed(new), strict=False):
-        if before != after:
-            break
-        same += cell_len(after.text)
-    return min(same, width - 1)
-
-
-def _is_invisible(text: str, *roles: str) -> bool:
-    """Blanks look alike in all styles that have no background of their own."""
-    words = " ".join(roles)
-    return text.isspace() and not ("selected" in words or "reverse" in words or "on " in words)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from textual import events
 from textual.message import Message
 
-from tui_trainer.dashboard.lines import Line, Span, box, fit, gap, joined, note, spread, width_of
+from tui_trainer.dashboard.lines import Line, Span, box, fit, folded, gap, joined, note, spread, width_of
 from tui_trainer.dashboard.widgets.panel import Panel
 
 _GAP = 2
@@ -113,7 +113,7 @@ class Table(Panel):
             self.cursor += rows
         else:
             self.top += rows
-            self.following = self._follows and self.top >= self._count - self._page
+            self.following = self._follows and rows > 0 and self.top >= self._count - self._page
         self.redraw()
         self.post_message(self.Moved())
 
@@ -142,6 +142,36 @@ class Table(Panel):
 
     def on_mouse_scroll_down(self) -> None:
         self.move(1 if self._selects else 3)
+
+
+class Prose(Table):
+    """Rows of one cell each, which are folded where they are too long. It follows their end."""
+
+    def __init__(self, source: Callable[[int], Rows], indent: int) -> None:
+        super().__init__(source, follows=True)
+        self._indent = indent
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        rows, room = self._source(width - 4), max(height - 2, 1)
+
+        def fill(indexes: range) -> list[list[Line]]:
+            blocks: list[list[Line]] = []
+            for index in indexes:
+                if sum(map(len, blocks)) >= room:
+                    break
+                blocks.append(folded(rows.row(index)[0], width - 4, self._indent))
+            return blocks
+
+        blocks = fill(range(rows.count)[::-1])[::-1]
+        self._count, self._page = rows.count, max(len(blocks), 1)
+        self._settle()
+        blocks = blocks if self.following else fill(range(self.top, rows.count))
+        body = [line for block in blocks for line in block]
+        body = body[-room:] if self.following else body[:room]
+        place = f"{self.top + 1:,}–{self.top + len(blocks):,} of {rows.count:,}"
+        foot = [Span(place, "muted")] if len(blocks) < rows.count else []
+        body = body or note(rows.empty, width - 4, room)
+        return box(rows.title, body, width, height, caption=rows.caption, foot=foot)
 
 
 class ListKeys:

@@ -1,0 +1,119 @@
+"""Remakes screenshots/ from real runs on the digits, which it trains and steers in a temporary folder."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from terminal_svg import terminal_svg
+from textual.pilot import Pilot
+
+from tui_trainer.dashboard.app import Dashboard
+from tui_trainer.launch.choosing import choose
+from tui_trainer.launch.launch import Launch
+from tui_trainer.launch.request import DEMO, Request
+from tui_trainer.run.commands import parse_command
+from tui_trainer.run.link import FolderLink
+
+SCREENSHOTS = Path(__file__).resolve().parents[1] / "screenshots"
+WIDE, SMALL = (140, 38), (80, 24)
+PATIENCE_SECONDS = 600
+
+
+class Camera:
+    def __init__(self, pilot: Pilot) -> None:
+        self.pilot, self.app = pilot, pilot.app
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            if time.monotonic() > deadline:
+                raise TimeoutError("the run did not get there")
+            await asyncio.sleep(0.02)
+
+    async def shoot(self, name: str, *keys: str) -> None:
+        await self.pilot.press(*keys)
+        await asyncio.sleep(1)
+        await self.until(lambda: not getattr(getattr(self.app.screen, "view", None), "drawing", False))
+        await self.pilot.pause()
+        rows = self.app.screen._compositor.render_strips()
+        svg = terminal_svg(rows, self.app.current_theme.background)
+        (SCREENSHOTS / f"{name}.svg").write_text(svg, encoding="utf-8")
+        print(f"screenshots/{name}.svg")
+
+
+@contextlib.asynccontextmanager
+async def dashboard(link=None, others=(), size=WIDE) -> AsyncIterator[Camera]:
+    async with Dashboard(None, link, others).run_test(size=size) as pilot:  # nothing is opened, so no host
+        yield Camera(pilot)
+
+
+def launch(*overrides: str) -> Launch:
+    return Launch(choose(Request([DEMO], overrides, fresh=True)))
+
+
+def trained(*overrides: str) -> Launch:
+    run = launch(*overrides)
+    run.wait()
+    return run
+
+
+def send(run: Launch, words: str) -> None:
+    run.send(parse_command(words.split(), "key"))
+
+
+async def steered_run() -> Launch:
+    """The rate is raised too far, and the run is rewound to go on with a better one."""
+    run = launch("train.epochs=60", "checkpoint.keep=8")
+    async with dashboard(run) as camera:
+        await camera.until(lambda: run.status().step >= 500)
+        send(run, "save")
+        await camera.until(lambda: run.status().answers)
+        saved = run.status().answers[0].step
+        send(run, "lr 300x")
+        await camera.until(lambda: run.status().step >= saved + 250)
+        for words in ("lr undo", f"rewind {saved}"):
+            send(run, words)
+        await camera.until(lambda: len(run.status().answers) == 4)
+        await camera.until(lambda: run.status().step >= 900)
+        send(run, "lr 0.5x")
+        await camera.until(lambda: run.status().step >= 1050)
+        for name, key in {"overview": "1", "charts": "2", "model": "4", "system": "5"}.items():
+            await camera.shoot(name, key)
+        await camera.shoot("zoom", "2", "enter", *["left"] * 60, "plus")
+        await camera.pilot.resize_terminal(*SMALL)
+        await camera.shoot("small", "1")
+        await camera.shoot("checkpoints", "6")
+        await camera.shoot("light", "1", "t")
+        send(run, "quit")
+        await camera.until(lambda: run.wait(0))
+    return run
+
+
+async def main() -> None:
+    first = await steered_run()
+    others = [
+        trained("train.epochs=25", "optimizer.lr=1e-3"),
+        trained("train.epochs=25", "optimizer.lr=3e-4", "model.dropout=0.6"),
+    ]
+    async with dashboard(FolderLink(first.folder), [run.folder for run in others]) as camera:
+        await camera.shoot("compare", "3")
+    diverged = trained("name=unstable", "optimizer={_target_: SGD, lr: 3000, momentum: 0.9}")
+    async with dashboard(FolderLink(diverged.folder), size=(110, 30)) as camera:
+        await camera.shoot("diagnosis", "4")
+    async with dashboard(size=(80, 16)) as camera:
+        await camera.shoot("start", "down")
+
+
+if __name__ == "__main__":
+    SCREENSHOTS.mkdir(exist_ok=True)
+    os.environ.pop("NO_COLOR", None)
+    with tempfile.TemporaryDirectory() as home:
+        project = Path(home).resolve() / "digits"
+        project.mkdir()
+        os.environ.update(HOME=str(project.parent), TERM="xterm-256color")
+        os.chdir(project)
+        asyncio.run(main())

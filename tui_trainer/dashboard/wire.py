@@ -1,0 +1,143 @@
+"""Sends the terminal only the cells that changed. Textual resends whole rows, with all their colours."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from rich.color import ColorSystem
+from rich.console import COLOR_SYSTEMS, Console
+from rich.style import Style
+from textual._compositor import ChopsUpdate, CompositorUpdate, LayoutUpdate
+from textual.strip import Strip
+
+# Anything else may be wide, or combine with its neighbour, and terminals disagree about which.
+_UNSURE = re.compile(
+    "[^ -~\xb0-\u024f\u2010-\u2027\u2190-\u2193\u2500-\u25fc\u2605\u2713\u2717\u2800-\u28ff]"
+)
+_EFFECTS = {"bold": "1", "dim": "2", "italic": "3", "underline": "4", "reverse": "7", "strike": "9"}
+_WORTH_A_JUMP = 4  # unchanged cells
+
+
+class _Pen(NamedTuple):
+    effects: str = ""
+    paper: str = "49"
+    ink: str = "39"
+    shows_on_blanks: bool = False
+
+
+_Cell = tuple[str, _Pen | str]  # an ordinary blank has just its paper
+
+
+class Wire:
+    """Remembers what the terminal shows."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, list[_Cell | None]] = {}
+        self._out: list[str] = []
+        self._pen = _Pen()
+        self._at: tuple[int, int] | None = None
+
+    def encode(self, update: ChopsUpdate | LayoutUpdate, colours: ColorSystem) -> str:
+        """A whole screen is sent in full, as it may be there to repair the terminal."""
+        if isinstance(update, LayoutUpdate):
+            self._rows.clear()
+        self._out, self._pen, self._at = [], _Pen(), None
+        for x, y, strip in _strips(update):
+            row = self._rows.setdefault(y, [])
+            row += [None] * (x + strip.cell_length - len(row))
+            if _UNSURE.search(strip.text):
+                self._send_whole(x, y, strip, colours)
+            else:
+                self._send_changes(x, y, _cells(strip, colours))
+        return "".join(self._out) + "\x1b[m" * bool(self._out)
+
+    def _send_whole(self, x: int, y: int, strip: Strip, colours: ColorSystem) -> None:
+        self._move(x, y)
+        for text, style, _ in strip:
+            self._take(_pen_of(style, colours))
+            self._out.append(text)
+        self._rows[y][x : x + strip.cell_length] = [None] * strip.cell_length
+        self._at = None
+
+    def _send_changes(self, x: int, y: int, cells: list[_Cell]) -> None:
+        row, sent = self._rows[y], None
+        for index in [index for index, cell in enumerate(cells) if cell != row[x + index]]:
+            if sent is None or index - sent >= _WORTH_A_JUMP or not self._are_cheap(cells[sent:index]):
+                self._move(x + index, y)
+                sent = index
+            for symbol, pen in cells[sent : index + 1]:
+                if isinstance(pen, _Pen):
+                    self._take(pen)
+                elif pen != self._pen.paper or self._pen.shows_on_blanks:
+                    self._take(_Pen(paper=pen))
+                self._out.append(symbol)
+            sent = index + 1
+            self._at = (x + sent, y)
+        row[x : x + len(cells)] = cells
+
+    def _are_cheap(self, cells: Iterable[_Cell]) -> bool:
+        return all(symbol.isascii() and pen in (self._pen, self._pen.paper) for symbol, pen in cells)
+
+    def _move(self, x: int, y: int) -> None:
+        if self._at is None or self._at[1] != y or self._at[0] > x:
+            self._out.append(f"\x1b[{y + 1};{x + 1}H")
+        elif self._at[0] < x:
+            self._out.append(f"\x1b[{x - self._at[0]}C")
+
+    def _take(self, pen: _Pen) -> None:
+        if pen != self._pen:
+            self._out.append(_change(self._pen, pen))
+            self._pen = pen
+
+
+class Encoded(CompositorUpdate):
+    """Encoded only if Textual does write it, so that the wire's memory stays true."""
+
+    def __init__(self, wire: Wire, update: ChopsUpdate | LayoutUpdate) -> None:
+        self._wire, self._update = wire, update
+
+    def render_segments(self, console: Console) -> str:
+        return self._wire.encode(self._update, COLOR_SYSTEMS[console.color_system or "truecolor"])
+
+
+def _strips(update: ChopsUpdate | LayoutUpdate) -> Iterator[tuple[int, int, Strip]]:
+    if isinstance(update, LayoutUpdate):
+        for y, strips in enumerate(update.strips, update.region.y):
+            yield update.region.x, y, Strip.join(strips)
+        return
+    for y, start, stop in update.spans:
+        for end, (x, strip) in zip(update.chop_ends[y], update.chops[y].items(), strict=False):
+            if strip is not None and x < stop and end > start:
+                yield x, y, strip
+
+
+def _cells(strip: Strip, colours: ColorSystem) -> list[_Cell]:
+    cells: list[_Cell] = []
+    for text, style, _ in strip:
+        pen = _pen_of(style, colours)
+        blank: _Cell = (" ", pen if pen.shows_on_blanks else pen.paper)
+        cells += [blank if symbol == " " else (symbol, pen) for symbol in text]
+    return cells
+
+
+@lru_cache(maxsize=4096)
+def _pen_of(style: Style | None, colours: ColorSystem) -> _Pen:
+    if style is None:
+        return _Pen()
+    paper, ink = style.bgcolor, style.color
+    return _Pen(
+        ";".join(code for name, code in _EFFECTS.items() if getattr(style, name)),
+        ";".join(paper.downgrade(colours).get_ansi_codes(foreground=False)) if paper else "49",
+        ";".join(ink.downgrade(colours).get_ansi_codes()) if ink else "39",
+        bool(style.reverse or style.underline or style.strike),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _change(old: _Pen, new: _Pen) -> str:
+    codes = []
+    if old.effects and old.effects != new.effects:
+        codes, old = ["0"], _Pen()
+    codes += [wanted for held, wanted in zip(old[:3], new[:3], strict=True) if held != wanted]
+    return f"\x1b[{';'.join(map(str, codes))}m"
