@@ -29,8 +29,8 @@ def batches(dataset=None, size=4):
     return DataLoader(points() if dataset is None else dataset, batch_size=size)
 
 
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+def sgd(model, lr=0.1):
+    return torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
 
 
 def assert_same_weights(run, model, tolerance=0.0):

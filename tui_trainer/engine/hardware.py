@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tui_trainer.config import Config
 from tui_trainer.config.schema import Settings
+from tui_trainer.engine import cuda
 from tui_trainer.engine.batches import map_tensors
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -49,6 +50,8 @@ def _choose_gpu(config: Config, device: torch.device, local_rank: int | None) ->
         index = (device.index or 0) + (local_rank or 0)
     if index >= found:
         raise config.error("device", f"there is no cuda:{index}; torch finds {found} GPUs")
+    if (mode := config.settings.speed.cuda_wait) != "auto" and not cuda.set_wait_mode(index, mode):
+        raise config.error("speed.cuda_wait", f"the GPU's driver does not accept `{mode}`")
     return torch.device("cuda", index)
 
 
@@ -56,6 +59,7 @@ class Hardware:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.device = device
         self._settings = settings
+        self._upload = cuda.Uploader(device) if device.type == "cuda" else None
         self._autocast_type = _AUTOCAST_TYPES.get(settings.precision)
         self._double = settings.precision == "fp64"
         self._channels_last = settings.speed.channels_last
@@ -81,7 +85,7 @@ class Hardware:
             return tensor.to(self.device)
         if self.device.type == "mps" and tensor.dtype is torch.float64:
             tensor = tensor.float()
-        tensor = tensor.to(self.device, non_blocking=self.device.type == "cuda")
+        tensor = tensor.to(self.device) if self._upload is None else self._upload(tensor)
         if self._double and tensor.is_floating_point():
             tensor = tensor.double()
         return _images_channels_last(tensor) if self._channels_last else tensor
