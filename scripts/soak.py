@@ -117,20 +117,27 @@ def status_of(run_dir: str) -> Status:
     return read_snapshot(RunFolder(Path(run_dir).absolute())) or Status()
 
 
+def newest_checkpoint() -> int:
+    return max(RunFolder(Path("soaked")).checkpoint_steps(), default=0)
+
+
 def launch_and_kill(chance: random.Random, start_seconds: float | None) -> tuple[str, float | None]:
     """Returns what was sent, and how long a launch takes to begin training."""
+    newest = newest_checkpoint()
     began, pid = time.monotonic(), start("job.yaml", "--run-dir", "soaked")
 
-    def trains_or_is_gone() -> bool:
+    def has_reached(step: int) -> bool:
         status = status_of("soaked")
-        return (status.pid, status.state) == (pid, "running") or psutil.Process(pid).status() == "zombie"
+        trains = (status.pid, status.state) == (pid, "running") and status.step >= step
+        return trains or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
     if chance.random() < 0.25 and start_seconds is not None:
-        time.sleep(chance.uniform(0, start_seconds))
+        time.sleep(chance.uniform(0, 1.5 * start_seconds))
     else:
-        wait_for(trains_or_is_gone, pid, "training to begin")
-        start_seconds = time.monotonic() - began
-        time.sleep(chance.uniform(0, 0.6))
+        wait_for(lambda: has_reached(0), pid, "training to begin")
+        start_seconds, goal = time.monotonic() - began, newest + chance.randrange(16)
+        wait_for(lambda: has_reached(goal), pid, f"step {goal}")
+        time.sleep(chance.uniform(0, 0.2))
     volley, send = chance.choice(VOLLEYS), chance.choice([os.kill, os.killpg])
     for number in volley:
         send(pid, number)
@@ -138,11 +145,10 @@ def launch_and_kill(chance: random.Random, start_seconds: float | None) -> tuple
     sent = "+".join(number.name for number in volley)
     if (code := exit_code(pid)) - 128 not in volley:
         raise SoakFailed(f"a launch exited with {code} after {sent}")
-    status = status_of("soaked")
-    if status.pid == pid and status.state == "interrupted" and "before training" not in status.reason:
-        saved = max(RunFolder(Path("soaked")).checkpoint_steps())
-        if saved != status.step:
-            raise SoakFailed(f"after {sent} the run left at step {status.step}, but saved step {saved}")
+    status, saved = status_of("soaked"), newest_checkpoint()
+    has_left = (status.pid, status.state) == (pid, "interrupted") and "before training" not in status.reason
+    if saved < newest or (has_left and saved != status.step):
+        raise SoakFailed(f"after {sent} at step {status.step}, the newest checkpoint is of step {saved}")
     return sent, start_seconds
 
 
@@ -154,7 +160,7 @@ def soak(kills: int, seed: int) -> None:
         tally[sent] += 1
         print(f"{count:4}  {sent:16} at step {status_of('soaked').step}")
 
-    steps = max(RunFolder(Path("soaked")).checkpoint_steps(), default=0) + 25
+    steps = newest_checkpoint() + 25
     for name, workers in (("soaked", 2), ("unbroken", 0)):
         run("job.yaml", "--run-dir", name, f"train.steps={steps}", f"data.workers={workers}")
         run("export", name, f"{name}.csv")

@@ -1,4 +1,4 @@
-"""A user's code in which a test can hold a run, or make it fail, by leaving files in the working directory."""
+"""A user's code that a test can hold up, or make fail, by leaving files in the working directory."""
 
 import os
 import threading

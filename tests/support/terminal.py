@@ -7,10 +7,10 @@ import re
 import select
 import shlex
 import struct
-import subprocess
 import termios
 import threading
 
+import psutil
 import pyte
 
 from tests.support.process import COMMAND, wait_for
@@ -85,6 +85,10 @@ class Terminal:
             return wait_for(found, repr(pattern))
         except AssertionError as error:
             raise AssertionError(f"{error} on this screen:\n{self.text}") from None
+
+    def foreground(self):
+        """The process that the shell is waiting for."""
+        return psutil.Process(os.tcgetpgrp(self._master))
 
     def exit_code(self):
         """Waits until the shell is back."""

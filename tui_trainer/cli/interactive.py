@@ -160,9 +160,12 @@ def _go_on_without(
 
 
 def _exit_code(launch: Launch | None, signals: Signals) -> int:
-    if launch is not None:
-        return report_launch(launch, cause_was_shown=False)
-    return 0 if signals.leave is None else left_by(signals.leave).exit_code
+    if launch is None:
+        return 0 if signals.leave is None else left_by(signals.leave).exit_code
+    if launch.ending is not None and launch.ending.state == "interrupted" and not launch.accepted:
+        show(launch.ending.reason)
+        return launch.ending.exit_code
+    return report_launch(launch, cause_was_shown=False)
 
 
 @contextlib.contextmanager

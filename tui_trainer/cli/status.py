@@ -9,6 +9,7 @@ import msgspec
 from tui_trainer.cli.output import show
 from tui_trainer.run import strict_json, text
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import require_readable
 from tui_trainer.run.status import Status
 from tui_trainer.run.watch import read_status
 
@@ -17,7 +18,7 @@ _INTERNAL = ("answers", "heartbeat", "locked")
 
 def status_command(run: Path, *, as_json: bool) -> int:
     folder = RunFolder.existing(run)
-    folder.read_identity()  # refuses a newer format
+    require_readable(folder)
     status = read_status(folder)
     if as_json:
         print_json(status_object(folder, status))
@@ -35,7 +36,6 @@ def status_object(folder: RunFolder, status: Status) -> dict[str, Any]:
 
 def print_json(value: object) -> None:
     """With all but ASCII escaped, so that no locale or terminal can alter the text."""
-
     show(json.dumps(json.loads(strict_json.encode(value)), indent=2))
 
 

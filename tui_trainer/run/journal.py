@@ -11,7 +11,7 @@ import msgspec
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
 from tui_trainer.run.events import AnyEvent, Event, Launched
-from tui_trainer.run.folder import decode_versioned
+from tui_trainer.run.folder import RunFolder, decode_versioned
 
 E = TypeVar("E", bound=Event)
 
@@ -53,6 +53,12 @@ def open_journal(path: Path) -> AppendOnlyFile:
         if (end := _line_start(file, size)) < size:
             file.truncate(end)
     return AppendOnlyFile(path)
+
+
+def require_readable(folder: RunFolder) -> None:
+    """Refuses a run of a newer format, or one whose journal is no journal. It reads one line of that."""
+    folder.read_identity()
+    JournalReader(folder.journal).read(max_bytes=1)
 
 
 def last_event(path: Path) -> Event | None:

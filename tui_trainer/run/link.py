@@ -7,6 +7,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run import mailbox
 from tui_trainer.run.commands import Command
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import require_readable
 from tui_trainer.run.status import Status
 from tui_trainer.run.watch import Watch
 
@@ -36,7 +37,7 @@ class FolderLink:
     attached = True
 
     def __init__(self, folder: RunFolder, *, read_only: bool = False) -> None:
-        folder.read_identity()  # refuses a newer format
+        require_readable(folder)
         self.folder = folder
         self.read_only = read_only
         self._watch = Watch(folder)

@@ -27,10 +27,8 @@ def post(folder: RunFolder, launch: str, command: Command) -> Path:
         try:
             with replacing(letter, durable=False) as file:
                 file.write(strict_json.encode(command))
-                with contextlib.suppress(OSError):
-                    os.fchmod(
-                        file.fileno(), 0o644
-                    )  # the run may belong to another member of the folder's group
+                with contextlib.suppress(OSError):  # the run may be another group member's
+                    os.fchmod(file.fileno(), 0o644)
         except FileNotFoundError:
             continue  # a launch or a rewind clears away unfinished files, and may have taken ours
         except OSError as error:

@@ -1,6 +1,7 @@
 """The thread between a live run and its folder: it writes the journal and status, and fetches commands."""
 
 import contextlib
+import errno
 import threading
 import time
 from collections.abc import Callable
@@ -63,6 +64,11 @@ class Scribe:
                 listener(taken)
 
     def sync(self) -> None:
+        if self._closing:  # an engine that was given up must not save steps that the journal lacks
+            raise OSError(errno.EBADF, "the launch is over")
+        self._sync()
+
+    def _sync(self) -> None:
         self.write_events()
         if self._journal is not None:
             self._journal.sync()
@@ -72,7 +78,7 @@ class Scribe:
         self._wake.set()
         self._thread.join()
         with contextlib.suppress(OSError):
-            self.sync()
+            self._sync()
         self._write_status()
         if self._journal is not None:
             self._journal.close()

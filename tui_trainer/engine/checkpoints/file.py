@@ -2,6 +2,7 @@
 
 import errno
 import io
+import stat
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -35,8 +36,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def read_tensors(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
-            flipped = archive.testzip()  # torch itself would load a flipped bit
-        if flipped is None:
+            # Torch itself would load a flipped bit, and leaves a tensor that is marked as a folder unread.
+            is_whole = archive.testzip() is None and not any(map(_passes_for_a_folder, archive.infolist()))
+        if is_whole:
             return torch.load(path, map_location="cpu", weights_only=True)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise Refusal(f"cannot read {path}: {error.strerror}") from None
@@ -46,6 +48,10 @@ def read_tensors(path: Path) -> Any:
         cause = "it is cut short" if isinstance(error, zipfile.BadZipFile) else "it cannot be loaded safely"
         raise Damaged(f"{path} is damaged or not a checkpoint: {cause}") from None
     raise Damaged(f"{path} is damaged: its checksum does not match")
+
+
+def _passes_for_a_folder(entry: zipfile.ZipInfo) -> bool:
+    return bool(entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY) and not entry.is_dir()
 
 
 def info_of(checkpoint: Checkpoint, path: Path) -> CheckpointInfo:

@@ -14,6 +14,7 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
 from tui_trainer.run.lineage import Lineage
 from tui_trainer.run.reporter import Reporter
+from tui_trainer.run.status import read_snapshot
 
 
 class Store:
@@ -23,7 +24,8 @@ class Store:
         self._folder = folder
         self._reporter = reporter
         self._announced: set[int] = set()
-        self.ever_saved = False
+        status = read_snapshot(folder)
+        self.ever_saved = status is not None and status.checkpoint_step is not None
         known: dict[int, CheckpointInfo] = {}
         for event in read_events(folder.journal, Checkpoints):
             self.ever_saved |= bool(event.saved)

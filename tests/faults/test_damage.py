@@ -1,0 +1,144 @@
+"""Run folders with damaged files, and files of a newer format."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.training import assert_identical, small_job, train, write_config
+from tui_trainer.cli.main import run_command
+from tui_trainer.errors import Refusal
+
+RUN = "runs/small/001"
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def flip_a_weight(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(torch.load(path)["model"]["0.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+def with_format_2(path):
+    if path.suffix == ".pt":
+        torch.save(torch.load(path) | {"format": 2}, path)
+    else:
+        path.write_text(re.sub(r'"format": ?1', '"format":2', path.read_text()))
+
+
+def contents(run):
+    """`train.log` tells of refusals too."""
+    files = (path for path in run.path.rglob("*") if path.is_file() and path.name != "train.log")
+    return {path: path.read_bytes() for path in files if path.name != "status.json"}
+
+
+def refusal_of(config):
+    try:
+        return train(config, code=2).ending.reason
+    except Refusal as refusal:
+        return str(refusal)
+
+
+@pytest.fixture
+def run():
+    return train(write_config(small_job()), at={14: "quit"}, code=75)
+
+
+@pytest.mark.parametrize(("damage", "cause"), [(truncate, "cut short"), (flip_a_weight, "checksum")])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, damage, cause):
+    damage(run.folder.checkpoint(14))
+    train("job.yaml")
+    assert re.search(f"WARNING .*step-00000014.pt is damaged.*{cause}.*trying the one before", run.log)
+    assert "continuing from step 12" in run.log
+    assert list(run.folder.checkpoints.glob("abandoned/*/step-00000014.pt"))
+    assert_identical(run, train("job.yaml", fresh=True))
+
+
+@pytest.mark.slow
+def test_the_command_warns_of_damage_and_refuses_when_nothing_is_left(run, cli):
+    flip_a_weight(run.folder.checkpoint(14))
+    warned = cli.run("job.yaml", "--detach", "--headless")
+    assert "step-00000014.pt is damaged" in warned.stderr
+    assert cli.run("ctl", RUN, "quit", code=None).returncode in (0, 1)  # it may have finished by now
+    for step in run.folder.checkpoint_steps():
+        truncate(run.folder.checkpoint(step))
+    refused = cli.run("--resume", RUN, "train.epochs=4", code=2)
+    assert "no usable checkpoint" in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+
+@pytest.mark.parametrize("damage", [truncate, Path.unlink])
+def test_with_no_usable_checkpoint_it_refuses_and_changes_nothing(run, damage):
+    for step in run.folder.checkpoint_steps():
+        damage(run.folder.checkpoint(step))
+    before = contents(run)
+    assert "has no usable checkpoint" in refusal_of("job.yaml")
+    assert contents(run) == before
+    assert (run.status.state, run.status.step) == ("interrupted", 14)
+    assert [path.name for path in Path("runs/small").iterdir()] == ["001"]
+
+
+def test_a_run_that_lost_its_checkpoints_and_its_journal_does_not_start_over(run):
+    shutil.rmtree(run.folder.checkpoints)
+    run.folder.journal.unlink()
+    assert "has no usable checkpoint" in refusal_of("job.yaml")
+
+
+@pytest.mark.parametrize("name", ["checkpoints/step-00000014.pt", "events.jsonl", "run.json", "status.json"])
+def test_a_newer_format_is_refused_by_name(run, name):
+    with_format_2(run.path / name)
+    before = contents(run)
+    assert re.search(f"{name} has format 2.*newer version", refusal_of("job.yaml"))
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [(with_format_2, "newer version"), (lambda path: path.write_text("a,b\n"), "not a tui-trainer journal")],
+)
+def test_readers_refuse_a_journal_that_they_cannot_know(run, damage, cause, capsys):
+    damage(run.folder.journal)
+    assert cause in refusal_of("job.yaml")
+    for words in (["export", RUN, "history.csv"], ["attach", RUN], ["status", RUN]):
+        assert run_command(words) == 2
+        assert cause in capsys.readouterr().err
+
+
+class Trojan:
+    def __reduce__(self):
+        return Path.touch, (Path("it-ran"),)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda path: path.write_text("hello"), "not a checkpoint"),
+        (lambda path: torch.save({"weight": torch.ones(1)}, path), "not a tui-trainer checkpoint"),
+        (lambda path: torch.save({"format": 1, "step": Trojan()}, path), "cannot be loaded safely"),
+    ],
+)
+def test_resuming_from_a_file_that_is_no_checkpoint_is_refused(write, cause, capsys):
+    write(Path("other.pt"))
+    with pytest.raises(Refusal, match=cause):
+        train(None, resume="other.pt")
+    assert cause in train(small_job(), resume="other.pt", code=2).ending.reason
+    assert [path.name for path in Path().iterdir()] == ["other.pt"]
+
+
+def test_a_torn_journal_and_a_lost_status_are_mended(run):
+    with run.folder.journal.open("ab") as journal:
+        journal.write(b'{"type":"scalars","seq":99')
+    run.folder.status_file.write_bytes(b"\0" * 100)
+    run.folder.last.unlink()
+    run.folder.epochs.unlink()
+    assert (run.status.state, run.status.step) == ("interrupted", 14)
+    train("job.yaml")
+    unbroken = train("job.yaml", fresh=True)
+    assert_identical(run, unbroken)
+    assert run.folder.epochs.read_text() == unbroken.folder.epochs.read_text()
+    assert run.checkpoint()["step"] == 18
