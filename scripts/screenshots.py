@@ -18,7 +18,8 @@ from tui_trainer.launch.request import DEMO, Request
 from tui_trainer.run.commands import parse_command
 from tui_trainer.run.link import FolderLink
 
-SCREENSHOTS = Path(__file__).resolve().parents[1] / "screenshots"
+ROOT = Path(__file__).resolve().parents[1]
+SCREENSHOTS = ROOT / "screenshots"
 WIDE, SMALL = (140, 38), (80, 24)
 PATIENCE_SECONDS = 600
 
@@ -51,12 +52,12 @@ async def dashboard(link=None, others=(), size=WIDE) -> AsyncIterator[Camera]:
         yield Camera(pilot)
 
 
-def launch(*overrides: str) -> Launch:
-    return Launch(choose(Request([DEMO], overrides, fresh=True)))
+def launch(*overrides: str, config: Path = DEMO) -> Launch:
+    return Launch(choose(Request([config], overrides, fresh=True)))
 
 
-def trained(*overrides: str) -> Launch:
-    run = launch(*overrides)
+def trained(*overrides: str, config: Path = DEMO) -> Launch:
+    run = launch(*overrides, config=config)
     run.wait()
     return run
 
@@ -83,7 +84,9 @@ async def steered_run() -> Launch:
         await camera.until(lambda: run.status().step >= 1050)
         for name, key in {"overview": "1", "charts": "2", "model": "4", "system": "5"}.items():
             await camera.shoot(name, key)
-        await camera.shoot("zoom", "2", "enter", *["left"] * 60, "plus")
+        await camera.pilot.press("2", "enter")
+        await camera.pilot.click(offset=(WIDE[0] // 3, WIDE[1] // 2))
+        await camera.shoot("zoom", "plus")
         await camera.pilot.resize_terminal(*SMALL)
         await camera.shoot("small", "1")
         await camera.shoot("checkpoints", "6")
@@ -101,7 +104,7 @@ async def main() -> None:
     ]
     async with dashboard(FolderLink(first.folder), [run.folder for run in others]) as camera:
         await camera.shoot("compare", "3")
-    diverged = trained("name=unstable", "optimizer={_target_: SGD, lr: 3000, momentum: 0.9}")
+    diverged = trained(config=ROOT / "configs/unstable.yaml")
     async with dashboard(FolderLink(diverged.folder), size=(110, 30)) as camera:
         await camera.shoot("diagnosis", "4")
     async with dashboard(size=(80, 16)) as camera:

@@ -74,12 +74,14 @@ def _without_outliers(highs: Floats, lows: Floats) -> float:
 def _log_scale(low: float, high: float, count: int) -> Scale:
     grain = min(round_up((high - low) / 20), 0.1)  # limits that move in jumps leave most of a chart as it was
     low, high = math.floor(low / grain) * grain, math.ceil(high / grain) * grain
-    if high - low < 0.75:
+    if high - low < 0.75 or (high - low < 1 and count > 5):
         step = round_up((10**high - 10**low) / (count + 1))
         ticks = [(math.log10(value), label) for value, label in _ticks(10**low, 10**high, step)]
         return Scale(low, high, ticks)
     stride = math.ceil((high - low) / (count + 1))
+    mantissas: tuple[int, ...]
     mantissas = (1, 2, 5) if (high - low) * 3 <= count + 2 else (1, 3) if high - low < count / 2 + 1 else (1,)
+    mantissas = (1, 2, 3, 5, 7) if (high - low) * 5 <= count else mantissas
     ticks = [
         (exponent + math.log10(mantissa), _label(mantissa * 10.0**exponent, 10.0**exponent))
         for exponent in range(math.floor(low), math.ceil(high) + 1)

@@ -122,7 +122,7 @@ class ModelView(ListKeys, View):
             cells = _module_cells(module, colours.get(module.name, ""))
             return cells + _reading_cells(readings.get(module.name)) if stats else cells
 
-        columns = [Column("module", least=16), Column("kind", need=3, least=9), Column("params", True)]
+        columns = [Column("module", least=14), Column("kind", need=3, least=12), Column("params", True)]
         if stats:
             columns += [*_READINGS.values(), Column("zeros", True, 5), Column()]
         title = "layers"

@@ -17,6 +17,7 @@ from tui_trainer.run.events import Timing
 MISSING = [Span("not available", "muted")]
 
 _LEAST_WIDTH, _LEAST_HEIGHT = 26, 6
+_TOPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 
 
 class _Trend(NamedTuple):
@@ -71,7 +72,7 @@ def _draw(trend: _Trend, width: int, height: int) -> list[Line]:
     """From 0 up, a cell for each reading, the newest at the right. Missing ones leave a gap."""
     canvas = Canvas(max(width - 4, 1), height - 2)
     shown = trend.values[-canvas.width :]
-    top = 1.0 if trend.is_share else round_up(max(filter(None, shown), default=1.0))
+    top = 1.0 if trend.is_share else round_up(max(filter(None, shown), default=1.0), _TOPS)
     if shown:
         tops = (np.array(shown, float) / top).repeat(DOTS_ACROSS).clip(0, 1) * canvas.top
         canvas.area(np.arange(-len(tops), 0.0) + canvas.width * DOTS_ACROSS, tops, trend.role)
