@@ -37,7 +37,7 @@ class Replay:
             setattr(self._control, script.last_action, Command(script.last_action, source="the replay"))
 
     def _with_defaults(self, cue: Steered) -> Steered:
-        """Where a later launch left out an optimizer's argument, ours knows only the value it was built with."""
+        """For arguments that a later launch left out: our optimizer was built with the first launch's."""
         arguments = inspect.signature(type(self._job.optimization.optimizer)).parameters
         defaults = {
             key: argument.default
