@@ -43,12 +43,22 @@ class LayerWatch:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.due = 0.0 if job.settings.log.layers and job.ranks.leads else math.inf  # by `time.monotonic`
+        self._hurried = -math.inf
         layers = [
             (name, module)
             for name, module in job.model.named_modules()
             if not any(module.children()) or next(module.parameters(recurse=False), None) is not None
         ]
         self._layers = dict(layers[:: math.ceil(len(layers) / _MOST_LAYERS) or 1])
+
+    def hurry(self) -> None:
+        """After a skipped step: a run that diverges would be over before its next reading."""
+        if self.due < math.inf and (now := time.monotonic()) - self._hurried > self._least_seconds:
+            self.due, self._hurried = 0.0, now
+
+    @property
+    def _least_seconds(self) -> float:
+        return max(_SECONDS_BETWEEN, _SECONDS_A_LAYER * len(self._layers))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -75,8 +85,7 @@ class LayerWatch:
             return
         self._job.reporter.emit(LayerStats(layers=readings), step)
         self.due = time.monotonic() + max(
-            _SECONDS_BETWEEN,
-            _SECONDS_A_LAYER * len(readings),
+            self._least_seconds,
             min(self._job.progress.seconds / 50, _LONGEST_BETWEEN),  # an old run changes slowly
             2 * (time.thread_time() - began) / _TIME_SHARE,
         )

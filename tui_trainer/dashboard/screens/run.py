@@ -103,7 +103,9 @@ class RunScreen(SteeringScreen):
         return [bars.state_line(self.session, width), bars.tabs_line(self.view_name, width)]
 
     def _banner_lines(self) -> list[Line]:
-        return bars.banner_lines(self.session, self.size.width, max(self.size.height // 6, 2))
+        width, height = self.size
+        in_view = self.view_name == "model"
+        return bars.banner_lines(self.session, width, max(height // 6, 2), diagnosis=not in_view)
 
     def _footer(self, width: int, height: int) -> list[Line]:
         steering_first = height == 1 and self.view_name == VIEWS[0]

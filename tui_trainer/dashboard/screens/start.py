@@ -102,7 +102,7 @@ class StartScreen(ListKeys, Screen[None]):
                 return [[Span("run", "curve1"), marked], *catalog.run_cells(entry)]
             case Path():
                 return [[Span("config", "accent")], [Span(tail(catalog.shown(entry), 40))], [], [], []]
-        return [[Span("demo", "good")], [Span("handwritten digits, 1 minute")], [], [], []]
+        return [[Span("demo", "good")], [Span("handwritten digits")], [], [], []]
 
     def _footer(self, width: int, height: int) -> list[Line]:
         entry = self._entry

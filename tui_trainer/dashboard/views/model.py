@@ -102,7 +102,8 @@ class ModelView(ListKeys, View):
         )
         details = [f"samples {samples}"] * bool(samples and "sample" not in found.text)
         details += [f"batch saved as {found.file}"] * bool(found.file and found.file not in found.text)
-        return wrapped(found.text[:2000], width) + wrapped("; ".join(details), width, "muted")
+        text = found.text.removeprefix(f"step {found.step}: ")  # the title has it
+        return wrapped(text[:2000], width) + wrapped("; ".join(details), width, "muted")
 
     def _draw_diagnosis(self, width: int, height: int) -> list[Line]:
         found = self.session.status.diagnosis

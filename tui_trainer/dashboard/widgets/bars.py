@@ -92,13 +92,13 @@ def tabs_line(current: str, width: int) -> Line:
     return first_fitting([tabs(full, " "), tabs(shorter, " "), tabs(_SHORT_TITLES, "")], width)
 
 
-def banner_lines(session: Session, width: int, most: int) -> list[Line]:
+def banner_lines(session: Session, width: int, most: int, *, diagnosis: bool) -> list[Line]:
     """What must not be missed, whichever view is open."""
     status = session.status
     texts = [(text, "bad") for text in session.problems.values()]
     if status.state in ("failed", "diverged", "lost"):
         texts.append((status.reason or status.state, "bad"))
-    if status.diagnosis and (status.skips.in_a_row or status.state == "diverged"):
+    if diagnosis and status.diagnosis and (status.skips.in_a_row or status.state == "diverged"):
         texts.append((status.diagnosis.text, "warning"))
     texts += [(text, "warning") for text in status.alerts.values()]
     lines = [
@@ -126,6 +126,7 @@ def footer_lines(session: Session, own: Sequence[Action], width: int, height: in
     usable = [action._replace(label=labels.get(action.call, action.label)) for action in usable]
     last = [*(action for action in usable if action.call == "quit"), *actions_in("screen")]
     steering = [action for action in usable if action not in last]
+    steering = [action for action in steering if action.key not in {mine.key for mine in own}]
     notice = session.notices.line()
     if height == 1:
         return [notice_line(notice, width) if notice else keys_line([*own, *steering], width, last)]
