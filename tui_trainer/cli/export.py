@@ -35,14 +35,16 @@ def _refuse_own_file(file: Path, source: Path) -> None:
     """Of any run, not just the one that is exported."""
     place = file.parent.resolve() / file.name
     folder = RunFolder(place.parent)
-    if RunFolder.around(place) or (folder.holds_run() and place in (folder.epochs, folder.model)):
+    if RunFolder.around(place) or (
+        folder.holds_run() and place in (folder.epochs, folder.model, folder.fold_table)
+    ):
         raise Refusal(f"{file} is one of a run's own files")
     if place == source.resolve():
         raise Refusal(f"{file} is the checkpoint itself")
 
 
 def _export_history(run: Path, file: Path) -> str:
-    folder = RunFolder.existing(run)
+    folder = RunFolder.existing(run).single()
     folder.read_identity()  # refuses a newer format
     with replacing(file) as raw:
         lines = io.TextIOWrapper(raw, encoding="utf-8", newline="")

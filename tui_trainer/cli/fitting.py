@@ -1,6 +1,8 @@
 """`fit`: training from Python."""
 
 import os
+import re
+import shlex
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from tui_trainer.cli.output import show
 from tui_trainer.config import load_config
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.choosing import choose
+from tui_trainer.launch.distributed.launcher import take_part
+from tui_trainer.launch.distributed.lifeline import Dismissal
 from tui_trainer.launch.headless import run_headless
 from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.notebook import run_in_notebook
@@ -19,6 +23,8 @@ from tui_trainer.launch.request import Claim, Request, Settled
 from tui_trainer.launch.signals import Signals
 from tui_trainer.launch.summary import settled_outcome, summary
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.outcome import FAILED
+from tui_trainer.run.placement import Placement, launcher_placement
 from tui_trainer.run.status import Status
 from tui_trainer.run.watch import read_status
 
@@ -64,11 +70,42 @@ def fit(
     Raises `Refusal` for a config or a folder that cannot be used, and `TrainingFailed`.
     """
     request = Request(_sources(config), _checked(overrides), _path(run_dir), _path(resume), fresh)
+    place = launcher_placement()
+    return _fit(request, headless) if place is None else _fit_as_rank(place, request)
+
+
+def _fit_as_rank(place: Placement, request: Request) -> FitResult:
+    """Every rank calls `fit`, with live objects of its own, and gets rank 0's result."""
+    failures: list[TrainingFailed] = []
+
+    def lead() -> Dismissal:
+        try:
+            return Dismissal(0, _fit(request, headless=True))
+        except TrainingFailed as failure:
+            failures.append(failure)
+            return Dismissal(FAILED, failure.result)
+
+    with guest.keeping_generators():
+        dismissal = take_part(place, request, lead, restore_signals=True)
+    if dismissal.exit_code in (Refusal.exit_code, LiveElsewhere.exit_code):
+        raise Refusal("the run was refused, and rank 0 tells why")
+    result: FitResult = dismissal.result or FitResult(
+        state="failed", reason="rank 0 tells why", step=0, epoch=0, metrics={}, run_dir=Path()
+    )
+    if dismissal.exit_code:
+        raise failures[0] if failures else TrainingFailed(result)
+    folder = RunFolder(result.run_dir)
+    if place.rank and request.sources and result.state == "finished" and folder.model.exists():
+        _fill_live_model(load_config(request.sources, request.overrides).settings.model, folder)
+    return result
+
+
+def _fit(request: Request, headless: bool) -> FitResult:
     with guest.alone(), guest.keeping_generators(), Signals() as signals:
         chosen = choose(request)
         launch = None if isinstance(chosen, Settled) else _train(chosen, signals, headless)
     if launch is not None and launch.accepted:
-        show(summary(launch.folder, launch.status()))
+        show(_in_python(summary(launch.folder, launch.status()), launch.folder))
     if signals.leave is not None:  # the run is saved; now the signal means what it always meant
         signal.raise_signal(signal.Signals[signals.leave])
     if isinstance(chosen, Settled):
@@ -96,11 +133,22 @@ def _settled(settled: Settled, request: Request) -> FitResult:
     words, code = settled_outcome(settled)
     if code == LiveElsewhere.exit_code:
         raise LiveElsewhere(words)
-    show(words.replace("--fresh", "fresh=True"))
+    show(_in_python(words, settled.folder))
     result = _result(settled.folder, settled.status)
     if request.sources:
         _fill_live_model(load_config(request.sources, request.overrides).settings.model, settled.folder)
     return result
+
+
+def _in_python(words: str, folder: RunFolder) -> str:
+    """Advice as a call, since no command could continue a run of live objects."""
+
+    def call(command: re.Match[str]) -> str:
+        overrides = "".join(f"{word!r}, " for word in command[1].split())
+        return f"fit(config, {overrides}resume={str(folder)!r})"
+
+    resuming = rf"tui-trainer --resume {re.escape(shlex.quote(str(folder)))}(.*)"
+    return re.sub(resuming, call, words).replace("--fresh", "fresh=True")
 
 
 def _fill_live_model(model: Any, folder: RunFolder) -> None:

@@ -9,9 +9,12 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from tui_trainer.cli.output import complain
 from tui_trainer.errors import Refusal
 
 _training = threading.Lock()
+_engines: list[threading.Thread] = []  # one that was interrupted while it built its job may still be at it
+_ENDING_SECONDS = 2.0
 _TERMINAL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
@@ -22,9 +25,17 @@ def alone() -> Iterator[None]:
             "another fit() is under way in this process, and the two would share its random generators; "
             "use a process for each"
         )
+    others = set(threading.enumerate())
     try:
+        for engine in _engines:
+            engine.join(_ENDING_SECONDS)
+            if engine.is_alive():
+                complain("waiting for the interrupted fit() to get out of your code")
+                engine.join()
+        _engines.clear()
         yield
     finally:
+        _engines.extend(one for one in threading.enumerate() if one.name == "engine" and one not in others)
         _training.release()
 
 

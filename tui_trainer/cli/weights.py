@@ -38,7 +38,7 @@ def find_weights(source: Path, which: str | None) -> Weights:
 
 
 def _of_run(folder: RunFolder, which: str | None) -> Weights:
-    identity, status = folder.read_identity(), read_status(folder)
+    identity, status = folder.single().read_identity(), read_status(folder)
     which = which or ("final" if status.state == "finished" else "last")
     if not (steps := folder.checkpoint_steps()):
         raise Refusal(f"{folder} has no checkpoint")

@@ -16,7 +16,7 @@ from tui_trainer.engine.data.sets import first_batch
 from tui_trainer.engine.preflight import check_job
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.scratch import scratch_site
-from tui_trainer.launch.sinks import make_sinks
+from tui_trainer.launch.sinks import make_sinks, require_extras
 
 # Each of these would make the few steps take long, end them early, or write where nothing stays.
 _WHILE_CHECKING = {
@@ -53,11 +53,12 @@ def _check(config: Config, steps: int | None, samples: Path | None, sample_rate:
         show(config.redact("\n".join([title, *(f"  {line}" for line in lines), ""])))
 
     section("Config, without the keys that have their defaults", describing.config_lines(config))
+    require_extras(config)
     with scratch_site(config.with_values(_WHILE_CHECKING)) as site:
         rehearsal = Rehearsal(site, warner(config), steps)
         with contextlib.ExitStack() as first_launch:
             job = first_launch.enter_context(built_job(rehearsal.first_site, fresh=True))
-            make_sinks(site.config, site.builder, site.folder)  # names a missing extra; nothing is written
+            make_sinks(site.config, site.builder, site.folder)  # they get no event, so they write nothing
             section("Data", describing.data_lines(job))
             batch = first_batch(job.data.train)
             section("First batch", describing.batch_lines(batch))

@@ -2,20 +2,18 @@
 
 import dataclasses
 import gc
-import hashlib
 import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
-from tui_trainer.engine.batches import named_tensors
 from tui_trainer.engine.building import Site
 from tui_trainer.engine.checkpoints.file import read_checkpoint
 from tui_trainer.engine.checkpoints.store import Store
+from tui_trainer.engine.data.digest import digest
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.loop import Loop
 from tui_trainer.engine.origin import Origin
@@ -44,7 +42,7 @@ class _Witness(Ranks):
     def wrap(self, module: nn.Module) -> Callable[..., Any]:
         def call(batch: Any, context: Any) -> Any:
             if context.step > self.after_step:
-                self.batches[context.step].append(_digest(batch))
+                self.batches[context.step].append(digest(batch))
             return module.forward(batch, context)
 
         return call
@@ -155,7 +153,7 @@ class Rehearsal:
     def _weights_digest(self) -> str:
         folder = self.first_site.folder
         checkpoint = read_checkpoint(folder.checkpoint(max(folder.checkpoint_steps())))
-        return _digest([checkpoint["model"], checkpoint["models"]])
+        return digest([checkpoint["model"], checkpoint["models"]])
 
     def _warn_once(self, words: str) -> None:
         if words not in self._warned:
@@ -171,11 +169,3 @@ def _first_difference(one: Mapping[str, float], other: Mapping[str, float]) -> s
     """Among the trainer's own figures: the user's may be timings. As text, NaN equals NaN."""
     names = ("train/loss", "grad_norm", "lr")
     return next((name for name in names if repr(one.get(name)) != repr(other.get(name))), None)
-
-
-def _digest(value: Any) -> str:
-    digest = hashlib.blake2b(digest_size=16)
-    for _, tensor in named_tensors(value):
-        if tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested:
-            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

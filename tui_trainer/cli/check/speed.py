@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 
 from tui_trainer.cli.check.describing import table
-from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import make_feed, preview
 from tui_trainer.engine.evaluation import evaluate
 from tui_trainer.engine.job import Job
@@ -65,20 +64,16 @@ def speed_lines(job: Job, in_loop: float | None, evaluating: float | None) -> li
 
 
 def _time_loader(job: Job) -> float:
-    feed, accumulate = job.data.train, job.settings.train.accumulate
+    """Workers deliver in bursts, so only a mean over whole rounds of them tells their pace."""
+    feed = job.data.train
+    per_round = max(1, feed.loading.workers)
 
-    def draw() -> None:
-        Window(feed, 1, cycle=True)
+    def draw(batches: int) -> None:
+        for _ in range(batches):
+            Window(feed, 1, cycle=True)
 
-    for _ in range(1 + _PREFETCHED_PER_WORKER * feed.loading.workers):
-        draw()
-    # Workers deliver in bursts, so only a mean over whole rounds of them tells their pace.
-    rounds = _timings(lambda: [draw() for _ in range(_round_length(feed))])
-    return statistics.fmean(rounds) / _round_length(feed) * accumulate
-
-
-def _round_length(feed: Feed) -> int:
-    return max(1, feed.loading.workers)
+    draw(1 + _PREFETCHED_PER_WORKER * feed.loading.workers)
+    return statistics.fmean(_timings(lambda: draw(per_round))) / per_round * job.settings.train.accumulate
 
 
 def _time_step(job: Job) -> float:
