@@ -4,13 +4,13 @@ import contextlib
 import pickle
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.engine.distributed import batchnorm
@@ -95,6 +95,8 @@ class Group(Ranks):
             time.sleep(_POLL_SECONDS)
 
     def prepare(self, model: nn.Module) -> nn.Module:
+        self._copy(model.parameters())  # a live model was not built from the seed
+        self.copy_buffers(model)
         return batchnorm.synchronised(model, self._device) if self._settings.sync_batchnorm else model
 
     def wrap(self, module: nn.Module) -> Replica:
@@ -108,15 +110,18 @@ class Group(Ranks):
     def unsynchronised(self, wrapped: Any) -> AbstractContextManager[Any]:
         return wrapped.unsynchronised()  # type: ignore[no-any-return]
 
-    @torch.no_grad()
     def copy_buffers(self, module: nn.Module) -> None:
-        for buffer in module.buffers():
-            if buffer.layout is torch.strided and buffer.numel():
-                copy = buffer.clone(memory_format=torch.contiguous_format)
+        self._copy(module.buffers())
+
+    @torch.no_grad()
+    def _copy(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if not nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided and tensor.numel():
+                copy = tensor.clone(memory_format=torch.contiguous_format)
                 group = self._control if copy.device.type == "cpu" else None
                 dist.broadcast(copy.view(-1).view(torch.uint8), 0, group=group)
-                if not torch.equal(copy, buffer):  # an expanded constant could not be written to
-                    buffer.copy_(copy)
+                if not torch.equal(copy, tensor):  # an expanded constant could not be written to
+                    tensor.copy_(copy)
 
     def on_its_own(self, module: nn.Module) -> AbstractContextManager[Any]:
         if self._replica is not None:

@@ -18,6 +18,7 @@ class Replica:
         self._module, self._find_unused = module, find_unused
         self._ddp: DistributedDataParallel | None = None
         self.synchronised = _Synchronised(self)
+        self._wrapped()
 
     def __call__(self, *arguments: Any) -> Any:
         return self._wrapped()(*arguments)
@@ -47,7 +48,6 @@ class Replica:
             ) from None
 
     def _wrapped(self) -> DistributedDataParallel:
-        """Built at first use, when it is known which parameters are frozen."""
         if self._ddp is None:
             gc.collect()  # an earlier wrapper holds as much memory as the gradients do
             self._ddp = DistributedDataParallel(
