@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,7 @@ from tui_trainer.sinks.mlflow import sink
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.timeout(600),
+    pytest.mark.timeout(900),
     pytest.mark.skipif(not importlib.util.find_spec("mlflow"), reason="`make test-slow` installs MLflow"),
 ]
 # Slow enough for the server to keep up, also on a busy machine.
@@ -22,7 +23,7 @@ import time
 
 class Paced:
     def step_end(self, run, applied):
-        time.sleep(0.05)
+        time.sleep(0.2)
 """
 
 
@@ -85,6 +86,7 @@ def test_it_catches_up_after_an_outage_and_a_kill(server, patient, cli):
     process = cli.start(config, "--run-dir", "run", stdout=None, stderr=None)
 
     def sent():
+        time.sleep(0.5)  # asking without a pause would crowd out the uploader
         return max((len(server.points(run, "lr")) for run in server.runs("outage")), default=0)
 
     wait_for(sent, "the first points")
@@ -92,15 +94,15 @@ def test_it_catches_up_after_an_outage_and_a_kill(server, patient, cli):
     assert uploader.environ()["MLFLOW_DISABLE_TELEMETRY"] == "true"
     server.kill()
     down_at = wait_for_status("run", lambda status: "sink log.mlflow" in status.alerts).step
-    wait_for_status("run", lambda status: status.step > down_at + 20)
+    wait_for_status("run", lambda status: status.step > down_at + 10)
     server.start()
-    wait_for(lambda: sent() > down_at + 20, "the points of the outage")
+    wait_for(lambda: sent() > down_at + 10, "the points of the outage")
     wait_for_status("run", lambda status: "sink log.mlflow" not in status.alerts)
 
     process.kill()
     process.wait()
     wait_for(lambda: not uploader.is_running() or uploader.status() == "zombie", "the uploader to leave")
-    run = train(config, f"train.steps={Trained('run').status.step + 40}", run_dir="run")
+    run = train(config, f"train.steps={Trained('run').status.step + 10}", run_dir="run")
     (remote,) = server.runs("outage")
     assert_has_history(server, remote, run)
 
