@@ -10,6 +10,7 @@ metrics: [{_target_: accuracy, class_dim: 1}]
 optimizer: {_target_: AdamW, lr: 5e-3}
 train: {epochs: 100, clip_norm: 1}
 stop: {target: 0.03, wait_for: curriculum}      # short sequences reach the target early, which must not count
+nan: {spike_factor: null}                       # each new length makes the loss jump
 
 callbacks:
   curriculum:

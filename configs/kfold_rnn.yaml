@@ -13,5 +13,5 @@ monitor: val/accuracy
 
 optimizer: {_target_: AdamW, lr: 0.01}
 scheduler: CosineAnnealingLR
-train: {epochs: 40, clip_norm: 5}
-stop: {patience: 10, min_epochs: 15}
+train: {epochs: 30, clip_norm: 5}
+stop: {patience: 6, min_epochs: 15}

@@ -69,14 +69,14 @@ class Probe(Callback):
         run.evaluate(batch)
         torch.manual_seed(seed)  # fetching a batch seeds each rank differently
         try:
-            self._score(run, batch, None, training=False)  # gives a lazy head its size
+            self._score(run, batch, _context(run, False))  # gives a lazy head its size
         except (RuntimeError, IndexError) as error:
             raise ValueError(refusal(run, f"the head, its loss and the target do not fit: {error}")) from None
         self._initial = copy.deepcopy(self.head.state_dict())
         self._start_over()
 
     def after_batch(self, run: Run, batch: Any, result: Result, context: Context) -> dict[str, Any]:
-        scalars = self._score(run, batch, context, training=context.training)
+        scalars = self._score(run, batch, context)
         return {f"{run.callback_name}/{name}": value for name, value in scalars.items()}
 
     def step_end(self, run: Run, applied: bool) -> None:
@@ -111,16 +111,16 @@ class Probe(Callback):
     def _keep_buffers(self) -> None:
         self._buffers = [buffer.clone() for buffer in self.head.buffers()]
 
-    def _score(self, run: Run, batch: Any, context: Context | None, *, training: bool) -> dict[str, Tensor]:
+    def _score(self, run: Run, batch: Any, context: Context) -> dict[str, Tensor]:
         """In training it also adds the batch's gradients, times its count, to the head's."""
         if not self._seen:
             raise ValueError(refusal(run, f"the layer `{self._layer}` did not run, or gave no tensor"))
         features, target = self._seen.pop().to(run.device, self._dtype), self._target_of(run, batch)
-        self.head.train(training)
-        with torch.set_grad_enabled(training):
+        self.head.train(context.training)
+        with torch.set_grad_enabled(context.training):
             output = self.head(features)
             result = self._loss(output, target, batch, context)
-            if training:
+            if context.training:
                 count = result.get("count", len(output))
                 (result["loss"] * count).backward()
                 self._count = self._count + count
@@ -169,17 +169,23 @@ class Probe(Callback):
         self._start_over()
         for batch in run.batches(self._retrain_on, self._retrain_epochs):
             run.evaluate(batch)
-            self._score(run, batch, None, training=True)
+            self._score(run, batch, _context(run, True))
             self._update(True)
         sums: dict[str, float] = {}
         samples = 0
         for batch in run.batches(self._retrain_on):
             count = run.evaluate(batch).samples
             samples += count
-            for name, value in self._score(run, batch, None, training=False).items():
+            for name, value in self._score(run, batch, _context(run, False)).items():
                 sums[name] = sums.get(name, 0.0) + float(value) * count
         for name, total in sums.items():
             run.log(f"retrained/{run.callback_name}/{name}", total / samples)
+
+
+def _context(run: Run, training: bool) -> Context:
+    """For the head's loss, on batches that are none of the run's."""
+    split = "train" if training else "val"
+    return Context(run.step, run.epoch, training, split, 0, run.device, run.run_dir, None, run.model)
 
 
 def _is_dataset(value: Any) -> bool:

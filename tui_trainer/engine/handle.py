@@ -28,6 +28,7 @@ class Run:
     def __init__(self, job: "Job") -> None:
         self._job = job
         self.callback_name = ""  # the receiving callback's key under `callbacks`
+        self._split_length = len(job.data.whole) if job.data.train.dataset is not job.data.whole else None
 
     @property
     def step(self) -> int:
@@ -135,6 +136,12 @@ class Run:
 
     def data_changed(self) -> None:
         """Drops prefetched batches before the next step. A new length takes effect with the next pass."""
+        if self._split_length is not None and len(self.dataset) != self._split_length:
+            raise self._job.config.error(
+                f"callbacks.{self.callback_name}",
+                "it changed the length of data.train, of which a share or a fold is held out by position. "
+                "Give data.val a data set of its own",
+            )
         self._job.data_is_stale = True
 
     def send(self, *words: str) -> None:
