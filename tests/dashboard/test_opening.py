@@ -48,6 +48,15 @@ async def test_an_edited_config_shows_its_differences_and_applies_the_live_ones(
 
 
 @piloted
+async def test_an_argument_that_the_file_leaves_out_is_not_set_to_null(job, config, host):
+    config.write_text(YAML.replace("optimizer: {lr: 0.001}", "train: {clip_norm: 1}"))
+    async with dashboard(job, host=host) as user:
+        await open_(user, "job.yaml")
+        await user.click("apply 1 live")
+        await user.until(lambda: job.asked == ["set train.clip_norm=1"])
+
+
+@piloted
 async def test_a_new_run_starts_only_once_this_one_is_saved(job, config, host):
     config.write_text(YAML + "seed: 3\n")
     async with dashboard(job, host=host) as user:

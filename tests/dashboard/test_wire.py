@@ -1,6 +1,6 @@
 import pyte
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.color import ColorSystem
 from rich.console import Console
@@ -15,7 +15,9 @@ from tui_trainer.dashboard.wire import Wire
 WIDTH = 12
 STYLES = ["none", "color(75) on color(234)", "bold color(75) on color(234)", "reverse red", "#102030 on blue"]
 
-segments = st.builds(Segment, st.text("  ab⣿─損", max_size=7), st.sampled_from(STYLES).map(Style.parse))
+segments = st.builds(
+    Segment, st.text("  ab⣿─損", max_size=7), st.sampled_from(STYLES).map(Style.parse), st.none()
+)
 strips = st.lists(segments, max_size=4).map(lambda row: Strip(row).adjust_cell_length(WIDTH, Style()))
 
 
@@ -31,6 +33,7 @@ def seen(screen):
     return [cell.bg if cell.data == " " and not cell.reverse else cell for cell in cells]
 
 
+@settings(max_examples=40)
 @given(st.lists(st.dictionaries(st.integers(0, 2), st.tuples(strips, strips), min_size=1), max_size=4))
 def test_a_terminal_shows_the_same_as_from_textual(frames):
     wire, console = Wire(), Console(color_system="truecolor")

@@ -231,22 +231,31 @@ def _bottom(chart: Chart, left: int, width: int, marks: dict[int, Span]) -> Line
     for column, mark in marks.items():
         cells[left + column] = mark
     weighty = {left + column for column, mark in marks.items() if mark is not MARKS["save"]}
+    labels = _x_labels(chart, left, width, weighty, width)
+    if sum(text != " epoch " for text in labels.values()) < 2:  # marks were in their way
+        labels = max(labels, _x_labels(chart, left, width, weighty, 2 * width), key=len)
+    for start, text in labels.items():
+        cells[start : start + len(text)] = [Span(symbol, "muted") for symbol in text]
+    return cells
+
+
+def _x_labels(chart: Chart, left: int, width: int, marks: set[int], density: int) -> dict[int, str]:
+    """By their first column."""
     first, last = chart.x_range
-    free = 1
     places = [
         (left + (at - first) / (last - first) * (width - 0.5), text)
-        for at, text in x_ticks(first, last, width, chart.axis)
+        for at, text in x_ticks(first, last, density, chart.axis)
     ]
     if chart.axis == "epoch":
         places.insert(0, (0, "epoch"))
+    labels, free = {}, 1
     for place, text in places:
         size = len(text) + 2
         for wanted in (int(place) - size // 2, int(place) + 1, int(place) - size):  # a mark pushes it aside
-            start = min(max(wanted, 1), len(cells) - size - 1)
-            if start >= free and weighty.isdisjoint(range(start, start + size)):
-                free = start + size
-                cells[start:free] = [Span(symbol, "muted") for symbol in f" {text} "]
-                break
+            start = min(max(wanted, 1), left + width - size)
             if start < free:
                 break
-    return cells
+            if marks.isdisjoint(range(start, start + size)):
+                labels[start], free = f" {text} ", start + size
+                break
+    return labels

@@ -108,10 +108,6 @@ def _happening(event: events.Event) -> Happening | None:
             return Happening(step, text, "warning", "spike")
         case events.Diagnosed():
             return Happening(step, event.text, "bad")
-        case events.Segment(cause="start"):
-            return Happening(step, "started")
-        case events.Segment(cause="resume" | "fork"):
-            return Happening(step, "continued" if event.cause == "resume" else "forked")
         case events.StateChanged() if event.state not in events.LIVE_STATES:
             role = {"finished": "good", "interrupted": "warning"}.get(event.state, "bad")
             return Happening(step, f"{event.state}: {event.reason}".removesuffix(": "), role)

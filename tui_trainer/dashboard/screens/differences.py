@@ -28,8 +28,10 @@ class Edit(NamedTuple):
 
 def compare(current: Mapping[str, Any], path: Path) -> Edit:
     """Raises `ConfigError`."""
-    changes = diff(current, load_config([path]).flat)
-    live = [change for change in changes if reach(change) is Reach.LIVE]
+    wanted = load_config([path]).flat
+    changes = diff(current, wanted)
+    # An argument that the file leaves out has its component's default, which we cannot know.
+    live = [change for change in changes if reach(change) is Reach.LIVE and change.key in wanted]
     return Edit(live, [change for change in changes if change not in live])
 
 
@@ -68,7 +70,7 @@ class Differences(ListKeys, Dialog[str]):
             Column("file", least=8),
             Column("takes"),
         ]
-        keys = choices_line(self._choices | {"escape": "cancel"})
+        keys = choices_line(self._choices | ({"escape": "cancel"} if width >= 64 else {}))
         return Rows(f"{self._path.name} differs from this run", columns, len(changes), row, caption=keys)
 
     def on_key(self, event: events.Key) -> None:

@@ -69,9 +69,9 @@ class ModelView(ListKeys, View):
         rows = min(len(self._diagnosis(self.size.width - 4)), max(self.size.height // 3, 2))
         rows = rows + 2 if rows and not self._page else 0
         set_height(self._finding, rows)
-        set_height(self._trends, self._room_for_trends(self.size.height - rows))
         show(self.table, not self._page)
         show(self._gallery, self._page > 0 or (bool(self._pictures()) and self.size.width >= _SIDE_BY_SIDE))
+        set_height(self._trends, self._room_for_trends(self.size.height - rows))
 
     def _room_for_trends(self, height: int) -> int:
         """What the table leaves, or in a tall window a third in any case."""
@@ -81,7 +81,7 @@ class ModelView(ListKeys, View):
             return 0
         needed = max(len(summary.modules) + 3, _PICTURE_ROWS * self._gallery.display)
         spare = max(height - needed, height // 3 if height >= 33 else 0)
-        return spare if spare >= 8 else 0
+        return min(spare, height * 2 // 5 if self._gallery.display else height) if spare >= 8 else 0
 
     def _colours(self) -> dict[str, str]:
         """Of the layers that have a curve."""

@@ -37,12 +37,16 @@ class OverviewView(ListKeys, ChartView):
     def metric(self) -> str:
         return "loss"
 
+    def _logged(self) -> list[str]:
+        """Until our run has logged something, as at the start of a fold, what the overlaid ones have."""
+        return next((list(history.series) for history in self.session.histories if history.series), [])
+
     def _main(self) -> str:
-        names = self.session.history.series
+        names = self._logged()
         return main_metric(names, self.session.status.monitor) or ("grad_norm" if names else "accuracy")
 
     def _names(self, metric: str) -> list[str]:
-        names = (name for name in self.session.history.series if metric_of(name) == metric)
+        names = (name for name in self._logged() if metric_of(name) == metric)
         return [name for name in in_reading_order(names) if not name.startswith("test/")][:_MOST_CURVES]
 
     def _chart(self, metric: str) -> Chart:

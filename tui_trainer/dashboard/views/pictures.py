@@ -4,6 +4,7 @@ import math
 import zlib
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tui_trainer.dashboard.lines import Line, Span, centred, gap, note
 from tui_trainer.run.events import Confusion, Image
@@ -20,7 +21,8 @@ def draw_confusion(confusion: Confusion, width: int, height: int, *, colour: boo
         return note("no counts", width, height)
     counts = np.array(confusion.counts)
     margin = len(str(size - 1)) + 1
-    pooled = math.ceil(size / max(min(height - 2, (width - margin) // 2), 1))
+    rows = height - 1 if size == height - 1 else height - 2  # the caption gives way to the last class
+    pooled = math.ceil(size / max(min(rows, (width - margin) // 2), 1))
     starts = np.arange(0, size, pooled)
     table = np.add.reduceat(np.add.reduceat(counts, starts), starts, axis=1)
     digits = len(str(table.max()))
@@ -59,6 +61,14 @@ def _cell(count: int, share: float, right: bool, width: int, numbered: bool, col
     return Span(text, f"color(231) on color({paper})")
 
 
+def _resized(pixels: NDArray[np.uint8], count: int, zoom: float) -> NDArray[np.uint8]:
+    """Along the first axis. Shrinking averages, since skipping pixels makes stripes of fine patterns."""
+    starts = (np.arange(count) / zoom).astype(int).clip(0, len(pixels) - 1)
+    sizes = np.diff(starts, append=len(pixels)).clip(1)
+    means: NDArray[np.float64] = np.add.reduceat(pixels, starts, dtype=float) / sizes[:, None, None]
+    return means.round().astype(np.uint8)
+
+
 def draw_image(image: Image, width: int, height: int, *, colour: bool) -> list[Line]:
     """Two pixels to a cell, one above the other; without colour, a character for their brightness."""
     try:
@@ -68,13 +78,8 @@ def draw_image(image: Image, width: int, height: int, *, colour: bool) -> list[L
     except (zlib.error, ValueError, ZeroDivisionError):
         return note("the preview is damaged", width, height)
     zoom = math.floor(zoom) if zoom >= 1 else zoom  # whole factors keep pixels square
-    rows = (
-        (np.arange(2 * max(math.ceil(image.height * zoom / 2), 1)) / zoom)
-        .astype(int)
-        .clip(0, image.height - 1)
-    )
-    columns = (np.arange(max(int(image.width * zoom), 1)) / zoom).astype(int).clip(0, image.width - 1)
-    scaled = pixels[rows][:, columns]
+    scaled = _resized(pixels, 2 * max(math.ceil(image.height * zoom / 2), 1), zoom)
+    scaled = _resized(scaled.swapaxes(0, 1), max(int(image.width * zoom), 1), zoom).swapaxes(0, 1)
     lines = []
     for upper, lower in zip(scaled[::2], scaled[1::2], strict=True):
         if colour:

@@ -63,9 +63,10 @@ class SystemView(ListKeys, View):
 
     def _host(self, width: int) -> Rows:
         facts, status = self.session.history.facts, self.session.status
-        rows = _readings(facts.system[-1], min(width // 4, 30)) if facts.system else []
+        bar = min(max(width - 52, 6), width // 4, 30)
+        rows = _readings(facts.system[-1], bar) if facts.system else []
         if (ranks := facts.latest(Ranks)) and len(ranks.ranks) > 1:
-            rows += _rank_rows(ranks, min(width // 4, 30))
+            rows += _rank_rows(ranks, bar)
         caption = [Span(f"{status.device} {status.precision}", "muted")] if status.device else []
         columns = [Column(), Column(need=1), Column(least=12)]
         return Rows(status.host or "host", columns, len(rows), rows.__getitem__, "no readings yet", caption)

@@ -1,0 +1,149 @@
+"""What the engine measures for the Model view and the timings, against independent calculations."""
+
+import io
+import zlib
+from types import SimpleNamespace
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from torch import nn
+
+from tests.support.parts import net, points
+from tests.support.training import part, small_job, train
+from tui_trainer.engine.images import as_rgb, store_image
+from tui_trainer.engine.layers import LayerWatch, summarise
+from tui_trainer.engine.timing import Timer
+from tui_trainer.run.events import LayerStats
+from tui_trainer.run.folder import RunFolder
+
+
+def watched(model, inputs, *, step=1, overflow=False):
+    """The readings of one step of SGD, by layer."""
+    emitted = []
+    job = SimpleNamespace(
+        model=model,
+        settings=SimpleNamespace(log=SimpleNamespace(layers=True), compile=False),
+        ranks=SimpleNamespace(leads=True),
+        scale=SimpleNamespace(value=8.0),
+        progress=SimpleNamespace(step=step, seconds=0.0),
+        reporter=SimpleNamespace(emit=lambda event, step: emitted.extend(event.layers)),
+    )
+    with LayerWatch(job).watching():
+        (model(inputs) - 1).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        job.scale.value /= 1 + overflow
+    return {reading.name: reading for reading in emitted}
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def test_a_runs_readings_equal_those_of_a_plain_step():
+    config = small_job(
+        data={"train": part("points"), "batch_size": 22},
+        model=part("net"),
+        optimizer={"_target_": "SGD", "lr": 0.1},
+        train={"epochs": 1},
+    )
+    run, model = train(config), net()
+    model.load_state_dict(run.checkpoint(0)["model"])
+    inputs, labels = points().tensors
+    nn.functional.cross_entropy(model(inputs), labels).backward()
+    (stats,) = run.events(LayerStats)
+    for index in (0, 4):
+        reading, output = stats.layers[index], model[: index + 1](inputs).detach()
+        before, gradient = flat(model[index].parameters()), flat(p.grad for p in model[index].parameters())
+        after = before - 0.1 * gradient
+        expected = {
+            "weight_norm": after.norm(),
+            "grad_norm": gradient.norm(),
+            "update_ratio": 0.1 * gradient.norm() / max(before.norm(), after.norm()),
+            "activation_mean": output.mean(),
+            "activation_std": output.std(),
+        }
+        for name, value in expected.items():
+            assert getattr(reading, name) == pytest.approx(value.item(), 1e-4), name
+    assert [reading.flag for reading in stats.layers] == [None] * 5
+
+
+def test_a_large_layer_is_estimated_from_a_sample_that_reaches_every_column():
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(600, 330), nn.ReLU()), torch.randn(150, 600)
+    model[0].bias.data[::3] = -5
+    before, zeros = flat(model.parameters()), (model(inputs) == 0).float().mean()
+    readings = watched(model, inputs)
+    moved = (flat(model.parameters()) - before).norm()
+    assert readings["0"].update_ratio == pytest.approx(moved / before.norm(), 0.05)
+    assert readings["1"].zero_share == pytest.approx(zeros, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("bias", "flags"), [(0, [None, None]), (-100, ["dead", "dead"]), (1e6, ["exploding", "exploding"])]
+)
+def test_dead_and_exploding_layers_are_flagged(bias, flags):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
+    nn.init.constant_(model[0].bias, bias)
+    assert [reading.flag for reading in watched(model, torch.randn(16, 4)).values()] == flags
+
+
+def test_a_head_that_starts_at_zero_and_an_fp16_overflow_raise_no_alarm():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2, bias=False))
+    nn.init.zeros_(model[1].weight)
+    assert [reading.flag for reading in watched(model, torch.ones(2, 4), step=0).values()] == [None, None]
+    assert watched(model, torch.full((2, 4), torch.inf), overflow=True) == {}
+
+
+def test_the_summary_counts_frozen_and_tied_parameters():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2).requires_grad_(False))
+    model[1].weight = model[0].weight
+    counts = [(module.name, module.trainable, module.frozen) for module in summarise(model).modules]
+    assert counts == [("", 24, 10), ("0", 20, 0), ("1", 20, 0), ("2", 0, 10)]
+
+
+def test_the_timings_add_up_to_the_runs_clock():
+    emitted, progress = [], SimpleNamespace(seconds=0.0)
+    keeper, epochs = SimpleNamespace(paused_seconds=0.0), SimpleNamespace(evaluating_seconds=0.0)
+    job = SimpleNamespace(progress=progress, reporter=SimpleNamespace(emit=emitted.append))
+    timer = Timer(job, keeper, epochs)
+    for step in range(8):
+        progress.seconds = 0.0 if step == 5 else progress.seconds + 1  # a rewind
+        keeper.paused_seconds += 0.0625
+        epochs.evaluating_seconds += 0.125
+        timer.add(0.25)
+    parts = [(timing.data, timing.compute, timing.evaluation, timing.saving) for timing in emitted]
+    assert parts == [(0.5, 1.125, 0.25, 0.125)] * 3
+
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        PIXELS,
+        PIXELS.astype(np.int64),
+        PIXELS[::-1].copy()[::-1],
+        PIL.Image.fromarray(PIXELS).convert("RGBA"),
+        (torch.tensor(PIXELS).permute(2, 0, 1) / 255).requires_grad_(),
+    ],
+    ids=["bytes", "integers", "reversed", "pillow", "floats"],
+)
+def test_an_image_is_stored_and_previewed_pixel_for_pixel(tmp_path, image):
+    event = store_image(RunFolder(tmp_path), "../val/my picture", 3, image)
+    file = tmp_path / event.file
+    assert file.parent == tmp_path / "images"
+    assert np.array_equal(PIL.Image.open(io.BytesIO(file.read_bytes())), PIXELS)
+    assert (event.width, event.height, zlib.decompress(event.preview)) == (7, 5, PIXELS.tobytes())
+
+
+def test_a_large_preview_is_averaged_and_odd_values_are_clamped(tmp_path):
+    stripes = torch.tensor([0.0, 0.8]).repeat(20, 96)
+    event = store_image(RunFolder(tmp_path), "stripes", 1, stripes)
+    assert (event.width, event.height, set(zlib.decompress(event.preview))) == (96, 10, {102})
+    assert as_rgb([[torch.nan, -1.0, torch.inf]])[0].tolist() == [[0, 0, 255]]
+    with pytest.raises(ValueError, match=r"not \[2, 5, 5\]"):
+        as_rgb(torch.zeros(2, 5, 5))
