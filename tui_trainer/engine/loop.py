@@ -101,6 +101,8 @@ class Loop:
         rate = job.rate.apply(progress.step + 1)
         with self._layers.watching() if time.monotonic() >= self._layers.due else contextlib.nullcontext():
             outcome = self._stepper.step(window)
+        if outcome.skipped:
+            self._layers.hurry()
         diagnosed = self._guard.diagnose(window, outcome) if outcome.skipped else None
         job.hooks.step_end(outcome.applied)
         job.stepping = False
