@@ -77,18 +77,24 @@ class Schedule:
         self.rates = [float(group["lr"]) for group in groups]
 
     def _replace(self, rebuild: Callable[[], Any], old_state: dict[str, Any] | None) -> None:
+        """If this fails, also while winding forward, nothing has changed: a live setting may be refused."""
         groups = self._optimizer.param_groups
-        before = [dict(group) for group in groups]
+        own, before = dict(vars(self)), [dict(group) for group in groups]
+        try:
+            self._build_and_wind(rebuild, old_state)
+        except BaseException:
+            vars(self).update(own)
+            for group, options in zip(groups, before, strict=True):
+                group.update(options)
+            raise
+
+    def _build_and_wind(self, rebuild: Callable[[], Any], old_state: dict[str, Any] | None) -> None:
+        groups = self._optimizer.param_groups
         for group, rate in zip(groups, self._initial, strict=True):
             group["lr"] = rate
             for key in _SCHEDULER_KEYS:
                 group.pop(key, None)
-        try:
-            self.scheduler = rebuild()
-        except BaseException:  # a refused live setting must change nothing
-            for group, options in zip(groups, before, strict=True):
-                group.update(options)
-            raise
+        self.scheduler = rebuild()
         self._end = _end_of(self.scheduler)
         if isinstance(self.scheduler, ReduceLROnPlateau) and old_state is not None:
             vars(self.scheduler).update({key: old_state[key] for key in _PLATEAU_MEMORY})
