@@ -14,7 +14,7 @@ from tui_trainer.config.flat import flatten, leaves
 from tui_trainer.config.interpolation import Resolver, expand_here
 from tui_trainer.config.keys import DEFAULTS
 from tui_trainer.config.merge import apply_override, assign, key_parts, merge
-from tui_trainer.config.paths import absolute, anchor
+from tui_trainer.config.paths import absolute, anchor, file_name
 from tui_trainer.config.reader import Reader
 from tui_trainer.config.scalars import is_scalar, read_number
 from tui_trainer.config.tree import KeyPath, Live, Node, escape, from_python, long_form, origin_of
@@ -50,6 +50,10 @@ class Config:
     @property
     def has_live_objects(self) -> bool:
         return bool(self._lives)
+
+    @property
+    def folder_name(self) -> str:
+        return file_name(self.settings.name)
 
     def is_live(self, value: object) -> bool:
         return id(value) in self._lives

@@ -20,9 +20,18 @@ _DOTTED_TARGET = re.compile(r"\w+(\.\w+)+")
 Resolve = Callable[[Node, KeyPath], Any]
 
 
+def file_name(text: str) -> str:
+    """Where the locale cannot spell a name, it means the file that has it in UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="surrogateescape"))
+    return text
+
+
 def absolute(path: str | Path, folder: Path) -> Path:
     """Links are followed in the folders, but the last part keeps the name that it was given."""
-    joined = folder / os.path.expanduser(path)  # noqa: PTH111 (Path's raises on an unknown user)
+    joined = folder / os.path.expanduser(file_name(str(path)))  # noqa: PTH111 (Path's raises on ~nobody)
     if joined.name == "..":
         return Path(os.path.realpath(joined))
     return Path(os.path.realpath(joined.parent), joined.name)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tui_trainer.config import modules, sources
 from tui_trainer.config.errors import did_you_mean
-from tui_trainer.config.paths import FILE_TARGET, FOLDER_TARGET, absolute, module_file
+from tui_trainer.config.paths import FILE_TARGET, FOLDER_TARGET, absolute, file_name, module_file
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
 
@@ -67,10 +67,10 @@ class Targets:
 
     def _import(self, target: str) -> tuple[ModuleType, Any]:
         if file := FILE_TARGET.fullmatch(target):
-            module = modules.import_file(self._existing(Path(file[1])))
+            module = modules.import_file(self._existing(Path(file_name(file[1]))))
             return module, _attribute(module, file[2].split("."), file[1])
         if local := FOLDER_TARGET.fullmatch(target):
-            return self._import_from(Path(local[1]), local[2])
+            return self._import_from(Path(file_name(local[1])), local[2])
         if _IMPORT_PATH.fullmatch(target) and not target.endswith(".py"):
             return _import_path(target.replace(":", "."))
         raise NotFound(f"{target!r} is no target; write file.py:name, a dotted import path or a short name")
