@@ -39,7 +39,7 @@ def choose_for(config: Config, request: Request) -> Claim | Settled:
 
 
 def _new(config: Config, run_dir: Path | None, forked_from: Path | None = None) -> Claim:
-    path = (RUNS / config.settings.name if run_dir is None else run_dir.expanduser()).absolute()
+    path = (RUNS / config.folder_name if run_dir is None else run_dir.expanduser()).absolute()
     with folders.writing_to(path):
         made = folders.make_directories(path)
         folder = folders.next_numbered(path) if run_dir is None else RunFolder(path)
@@ -49,7 +49,7 @@ def _new(config: Config, run_dir: Path | None, forked_from: Path | None = None) 
 
 
 def _by_name(config: Config, fresh: bool) -> Claim | Settled:
-    directory = (RUNS / config.settings.name).absolute()
+    directory = (RUNS / config.folder_name).absolute()
     with folders.writing_to(directory):
         made = folders.make_directories(directory)
         with folders.one_at_a_time(directory):
