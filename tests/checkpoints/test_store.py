@@ -1,3 +1,4 @@
+import errno
 import threading
 from pathlib import Path
 
@@ -42,6 +43,33 @@ def test_training_goes_on_while_a_consistent_snapshot_is_written(monkeypatch):
     late, prompt = run.checkpoint(6), reference.checkpoint(6)
     torch.testing.assert_close(late["model"], prompt["model"], rtol=0, atol=0)
     assert repr(late["state"]["optimizer"]) == repr(prompt["state"]["optimizer"])
+
+
+class Wide(torch.nn.Sequential):
+    """Large enough for its snapshots to share their memory."""
+
+    def __init__(self):
+        super().__init__(torch.nn.Linear(4, 6000), torch.nn.Tanh(), torch.nn.Linear(6000, 3))
+
+
+def test_a_best_checkpoint_that_found_no_room_is_written_later_as_it_was(monkeypatch):
+    write, addresses, refusals = store.write_tensors, {}, [OSError(errno.ENOSPC, "no space")] * 3
+
+    def write_unless_full(path, checkpoint):
+        addresses.setdefault(checkpoint["step"], checkpoint["model"]["0.weight"].data_ptr())
+        if checkpoint["step"] == 6 and refusals:
+            raise refusals.pop()
+        write(path, checkpoint)
+
+    job = small_job(model={"_target_": f"{__file__}:Wide"}, train={"steps": 10})
+    monkeypatch.setattr(store, "write_tensors", write_unless_full)
+    run = train(job, *EVERY_STEP)
+    assert run.folder.checkpoint_steps() == [0, 1, 2, 3, 4, 5, 6, 9, 10]
+    assert addresses[3] == addresses[4] == addresses[6] != addresses[9]
+    monkeypatch.setattr(store, "write_tensors", write)
+    for step in (4, 6, 9):
+        alone = train(job, f"train.steps={step}", fresh=True)
+        torch.testing.assert_close(run.checkpoint(step)["model"], alone.weights(), rtol=0, atol=0)
 
 
 def test_one_save_is_in_flight_and_the_journal_is_ahead_of_it(monkeypatch):

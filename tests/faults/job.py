@@ -65,7 +65,7 @@ class Job(Trained):
 
     def assert_saved_where_it_left(self):
         assert self.status.state == "interrupted"
-        assert self.checkpoint()["step"] == self.status.step == max(self.values("train/loss"))
+        assert self.checkpoint()["step"] == self.status.step == max(self.values("train/loss"), default=0)
 
     def assert_continues_exactly(self):
         Path("slowly").unlink(missing_ok=True)

@@ -33,6 +33,8 @@ def start(train: Callable[[Callable[[Launch], None]], int]) -> RunFolder | int:
         return _train_alone(train, news_in)
     for descriptor in (news_in, out_in, err_in):
         os.close(descriptor)
+    if os.isatty(2):
+        complain("starting in the background; until training has begun, Ctrl+C cancels it")
     previous = _forward((signal.SIGINT, signal.SIGTERM), child)
     try:
         path, printed = _listen(news, out, err)

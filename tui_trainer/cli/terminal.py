@@ -60,6 +60,8 @@ class Terminal:
             # Frames that were never shown make room, so that the terminal is usable once the link is back.
             with contextlib.suppress(termios.error):
                 termios.tcflush(self.screen, termios.TCOFLUSH)
+                for action in (termios.TCOOFF, termios.TCOON):  # which wakes a write that is waiting
+                    termios.tcflow(self.screen, action)
             write_unless_stalled(self.screen, _RESTORE)
         point_at_nothing(self.keys, self.screen)
         return caught_up and not self.gone

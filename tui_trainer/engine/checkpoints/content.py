@@ -2,21 +2,23 @@
 
 import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
+from tui_trainer.engine.checkpoints.spares import Form, Spares, form_of
 from tui_trainer.engine.job import Job
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import FORMAT, CheckpointInfo, Steered
 
 
-def capture(job: Job, steered: Steered, *, pinned: bool) -> Checkpoint:
+def capture(job: Job, steered: Steered, spares: Spares, *, pinned: bool) -> Checkpoint:
     """A consistent copy, taken between two steps. Its `healthy` does not yet look at the weights."""
     progress, monitor = job.progress, job.monitor
     job.refresh_data()
@@ -36,7 +38,7 @@ def capture(job: Job, steered: Steered, *, pinned: bool) -> Checkpoint:
     )
     states = {name: part.state_dict() for name, part in job.stateful().items()}
     models = {name: model.state_dict() for name, model in job.hooks.models().items()}
-    copied = snapshot(states | {"models": models})
+    copied = snapshot(states | {"models": models}, spares)
     return {
         "format": FORMAT,
         "step": progress.step,
@@ -50,6 +52,17 @@ def capture(job: Job, steered: Steered, *, pinned: bool) -> Checkpoint:
         "flat_config": job.launch_config.flat,
         "global_batch": _global_batch(job),
     }
+
+
+def largest_forms(job: Job) -> list[Form]:
+    """Of the tensors that make up the bulk of a checkpoint."""
+    moments = (value for state in job.optimization.optimizer.state.values() for value in _values_of(state))
+    weights = (parameter.detach() for parameter in job.model.parameters() if not is_lazy(parameter))
+    return [form for tensor in (*weights, *moments) if (form := form_of(tensor)) is not None]
+
+
+def _values_of(state: object) -> Iterable[object]:
+    return state.values() if isinstance(state, Mapping) else ()
 
 
 def load(job: Job, checkpoint: Checkpoint, only: Collection[str] | None = None) -> None:

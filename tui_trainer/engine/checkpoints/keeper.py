@@ -5,9 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from tui_trainer.engine.checkpoints.content import capture, weights_are_finite
+from tui_trainer.engine.checkpoints.content import capture, largest_forms, weights_are_finite
 from tui_trainer.engine.checkpoints.file import Checkpoint, read_checkpoint
 from tui_trainer.engine.checkpoints.retention import steps_to_keep
+from tui_trainer.engine.checkpoints.spares import Spares
 from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.steering import Steering
@@ -26,6 +27,8 @@ class Keeper:
         self._parameters = {name for name, _ in job.model.named_parameters(remove_duplicate=False)}
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._in_flight: Future[None] | None = None
+        self._spares = Spares()
+        self._reserving: Future[None] | None = None
         self._unsaved_best: Checkpoint | None = None
         self._last_try = time.monotonic()
         self._retry_seconds = _FIRST_RETRY_SECONDS
@@ -39,6 +42,9 @@ class Keeper:
         overdue = minutes is not None and self.unsaved and waited >= 60 * minutes
         if self.wanted or overdue or (self.error is not None and waited >= self._retry_seconds):
             self.save()
+        elif self._reserving is None and self.unsaved and self._store is not None:
+            # The optimizer has its state only now, after the first step.
+            self._reserving = self._writer.submit(self._spares.reserve, largest_forms(self._job))
 
     def save(self, asked_by: Command | None = None) -> None:
         """A save that someone asked for is pinned, and answered once it is on the disk."""
@@ -49,7 +55,7 @@ class Keeper:
         self.wait()
         earlier = store.infos.get(self._job.progress.step)
         pinned = asked_by is not None or (earlier is not None and earlier.pinned)
-        checkpoint = capture(self._job, self._steering.snapshot(), pinned=pinned)
+        checkpoint = capture(self._job, self._steering.snapshot(), self._spares, pinned=pinned)
         self._last_try = time.monotonic()
         self._in_flight = self._writer.submit(self._write, store, checkpoint, asked_by)
         self.paused_seconds += time.perf_counter() - began
@@ -63,6 +69,8 @@ class Keeper:
         return self._job.ranks.share(lambda: self.error)
 
     def wait(self) -> None:
+        if self._reserving is not None:
+            self._reserving.exception()  # without spares a save is only slower
         in_flight, self._in_flight = self._in_flight, None
         if in_flight is not None:
             in_flight.result()
@@ -117,6 +125,7 @@ class Keeper:
                 job.reporter.say(f"saving works again: step {step} is on the disk")
             self.error = None
             job.reporter.alert("save", None)
+        (self._spares.give_away if self._unsaved_best is checkpoint else self._spares.take_back)()
         if asked_by is not None:
             words = (
                 f"saved {job.folder.checkpoint(step).name}"

@@ -9,60 +9,65 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tui_trainer.engine.checkpoints.spares import Spares
 from tui_trainer.errors import Refusal
 
 _TAG = "__tui_trainer__"
 _PLAIN = (type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device, torch.Size)
 
 
-def snapshot(state: Any) -> Any:
+class _Tensors:
+    def __init__(self, spares: Spares) -> None:
+        self._spares = spares
+        self._seen: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        key: object = id(tensor)
+        if tensor.layout is torch.strided and not tensor.is_quantized:
+            key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if key not in self._seen:
+            # Holding the original keeps its address from being reused by another tensor.
+            self._seen[key] = tensor, self._spares.copy(tensor)
+        return self._seen[key][1]
+
+
+def snapshot(state: Any, spares: Spares | None = None) -> Any:
     """Tensors that were tied stay tied. Raises `Refusal` for an object that is not data."""
-    return _copy(state, "state", {})
+    return _copy(state, "state", _Tensors(spares or Spares()))
 
 
-def _copy(value: Any, path: str, seen: dict[object, tuple[Tensor, Tensor]]) -> Any:
+def _copy(value: Any, path: str, tensors: _Tensors) -> Any:
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor):
-        return _copy_tensor(value, seen)
+        return tensors.copy(value)
     if isinstance(value, Mapping):
-        items = {_copy(key, path, seen): _copy(item, f"{path}.{key}", seen) for key, item in value.items()}
+        items = {
+            _copy(key, path, tensors): _copy(item, f"{path}.{key}", tensors) for key, item in value.items()
+        }
         if hasattr(value, "_metadata"):  # a module's state dict keeps its layers' versions there
             versioned: Any = OrderedDict(items)
             versioned._metadata = value._metadata
             return versioned
         return {_TAG: "counter", "value": items} if isinstance(value, Counter) else items
     if isinstance(value, list | tuple):
-        copied = [_copy(item, f"{path}[{index}]", seen) for index, item in enumerate(value)]
+        copied = [_copy(item, f"{path}[{index}]", tensors) for index, item in enumerate(value)]
         return copied if isinstance(value, list) else tuple(copied)
-    return _copy_other(value, path, seen)
+    return _copy_other(value, path, tensors)
 
 
-def _copy_tensor(tensor: Tensor, seen: dict[object, tuple[Tensor, Tensor]]) -> Tensor:
-    is_dense = tensor.layout is torch.strided and not tensor.is_quantized
-    key = (
-        (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        if is_dense
-        else id(tensor)
-    )
-    if key not in seen:
-        # Holding the original keeps its address from being reused by another tensor.
-        seen[key] = tensor, tensor.detach().to("cpu", copy=True)
-    return seen[key][1]
-
-
-def _copy_other(value: Any, path: str, seen: dict[object, tuple[Tensor, Tensor]]) -> Any:
+def _copy_other(value: Any, path: str, tensors: _Tensors) -> Any:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names:
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         return {_TAG: "array", "value": raw, "dtype": value.dtype.str, "shape": value.shape}
     if isinstance(value, np.generic):
-        return _copy(value.item(), path, seen)
+        return _copy(value.item(), path, tensors)
     if isinstance(value, PurePath):
         return {_TAG: "path", "value": str(value)}
     if isinstance(value, set | frozenset):
-        return {_TAG: "set", "value": _copy(list(value), path, seen)}
+        return {_TAG: "set", "value": _copy(list(value), path, tensors)}
     if isinstance(value, deque):
-        return {_TAG: "deque", "value": _copy(list(value), path, seen), "maxlen": value.maxlen}
+        return {_TAG: "deque", "value": _copy(list(value), path, tensors), "maxlen": value.maxlen}
     for kind in (str, int, float):
         if isinstance(value, kind):
             return kind(value)
