@@ -14,11 +14,12 @@ from tests.distributed.support import (
     endless_job,
     free_port,
     notes,
+    part,
     plain_job,
     wait_until_gone,
 )
 from tests.support.process import wait_for, wait_for_status
-from tests.support.training import Trained, train, write_config
+from tests.support.training import Trained, assert_identical, small_job, train, write_config
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +83,22 @@ def test_a_script_calls_fit_with_a_live_model_under_torchrun(cli):
     assert_alike(Trained("second"), train(config, run_dir="alone"))
 
 
+def test_torchrun_restarts_after_an_error_that_reached_the_log(cli, tmp_path, two):
+    mishap = part("Mishap", what="raise", step=5, once=str(tmp_path / "once"))
+    config = write_config(small_job(callbacks={"mishap": mishap}))
+    flags = [
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    cli.run(*flags, "-m", "tui_trainer", config, "--headless", program=TORCHRUN)
+    run = Trained("runs/small/001")
+    for words in ("[rank 1] last words", "rank 1: KeyError: 'no such label'", "continuing from step"):
+        assert words in run.log
+    assert_identical(run, two.train(config, run_dir="whole"))
+
+
 def test_two_nodes_train_are_steered_lose_a_node_and_continue(cli, tmp_path):
     config, run, port = write_config(endless_job(tmp_path)), Trained("runs/small/001"), free_port()
 
@@ -89,10 +106,11 @@ def test_two_nodes_train_are_steered_lose_a_node_and_continue(cli, tmp_path):
         flags = ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--local-addr=127.0.0.1"]
         flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
         flags += [f"--rdzv-conf=is_host={int(number == 0)},keep_alive_interval=2"]
+        # With the store that agents share by default, a new agent cannot join one that has restarted.
+        env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         with Path(f"node-{number}.log").open("ab") as log:
-            return cli.start(
-                *flags, "-m", "tui_trainer", config, "--headless", program=TORCHRUN, stdout=log, stderr=log
-            )
+            words = [*flags, "-m", "tui_trainer", config, "--headless"]
+            return cli.start(*words, program=TORCHRUN, env=env, stdout=log, stderr=log)
 
     agents = [node(0), node(1)]
     first = wait_for_status(run.path, lambda status: status.step > 6)

@@ -94,5 +94,5 @@ class _Shell(nn.Module):
                 first_row = torch.zeros(1, dtype=torch.int64, device=parameter.device)
                 is_sparse = id(parameter) in sparse
                 used = nn.functional.embedding(first_row, parameter, sparse=True) if is_sparse else parameter
-                terms.append(used.sum().real.float().cpu())
+                terms.append(used.sum().real.float())
         return torch.stack(terms).sum() * 0
