@@ -80,7 +80,7 @@ def kernel(monkeypatch):
 
     monkeypatch.delenv("PYTEST_CURRENT_TEST")  # which makes the kernel treat its descriptors differently
     monkeypatch.setenv("IPYTHONDIR", str(Path("ipython").absolute()))
-    manager, client = start_new_kernel(startup_timeout=120, transport="ipc")
+    manager, client = start_new_kernel(startup_timeout=120)
     yield manager, client
     client.stop_channels()
     manager.shutdown_kernel(now=True)
