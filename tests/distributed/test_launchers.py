@@ -92,7 +92,9 @@ def test_torchrun_restarts_after_an_error_that_reached_the_log(cli, tmp_path, tw
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    cli.run(*flags, "-m", "tui_trainer", config, "--headless", program=TORCHRUN)
+    agent = cli.start(*flags, "-m", "tui_trainer", config, "--headless", program=TORCHRUN)
+    _, errors = agent.communicate(timeout=240)  # it loads torch three times in a row
+    assert agent.returncode == 0, errors
     run = Trained("runs/small/001")
     for words in ("[rank 1] last words", "rank 1: KeyError: 'no such label'", "continuing from step"):
         assert words in run.log

@@ -100,7 +100,8 @@ class Group(Ranks):
         return batchnorm.synchronised(model, self._device) if self._settings.sync_batchnorm else model
 
     def wrap(self, module: nn.Module) -> Replica:
-        self._replica = None
+        if self._replica is not None:
+            self._replica.release()
         self._replica = Replica(module, find_unused=self._settings.find_unused_parameters)
         return self._replica
 

@@ -29,7 +29,13 @@ class Replica:
     def was_bypassed(self) -> None:
         """On all ranks. DDP would take the parameters of a backward pass outside it as used in the next."""
         if self._find_unused:
+            self.release()
+
+    def release(self) -> None:
+        """The wrapper holds as much memory as the gradients do."""
+        if self._ddp is not None:
             self._ddp = None
+            gc.collect()
 
     def check_reduced(self) -> None:
         """DDP itself would complain only at the next step, after an update that differs between ranks."""
@@ -49,7 +55,6 @@ class Replica:
 
     def _wrapped(self) -> DistributedDataParallel:
         if self._ddp is None:
-            gc.collect()  # an earlier wrapper holds as much memory as the gradients do
             self._ddp = DistributedDataParallel(
                 _Shell(self._module), find_unused_parameters=self._find_unused
             )
