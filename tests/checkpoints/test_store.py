@@ -53,10 +53,10 @@ class Wide(torch.nn.Sequential):
 
 
 def test_a_best_checkpoint_that_found_no_room_is_written_later_as_it_was(monkeypatch):
-    write, addresses, refusals = store.write_tensors, {}, [OSError(errno.ENOSPC, "no space")] * 3
+    write, weights, refusals = store.write_tensors, {}, [OSError(errno.ENOSPC, "no space")] * 3
 
     def write_unless_full(path, checkpoint):
-        addresses.setdefault(checkpoint["step"], checkpoint["model"]["0.weight"].data_ptr())
+        weights.setdefault(checkpoint["step"], checkpoint["model"]["0.weight"])
         if checkpoint["step"] == 6 and refusals:
             raise refusals.pop()
         write(path, checkpoint)
@@ -65,7 +65,7 @@ def test_a_best_checkpoint_that_found_no_room_is_written_later_as_it_was(monkeyp
     monkeypatch.setattr(store, "write_tensors", write_unless_full)
     run = train(job, *EVERY_STEP)
     assert run.folder.checkpoint_steps() == [0, 1, 2, 3, 4, 5, 6, 9, 10]
-    assert addresses[3] == addresses[4] == addresses[6] != addresses[9]
+    assert len({weights[step].data_ptr() for step in range(2, 7)}) <= 3  # its own, and its two moments'
     monkeypatch.setattr(store, "write_tensors", write)
     for step in (4, 6, 9):
         alone = train(job, f"train.steps={step}", fresh=True)

@@ -79,10 +79,9 @@ def test_detach_reports_what_goes_wrong_at_the_start_and_a_run_that_ends_at_once
 def test_several_dashboards_attach_and_leave_and_the_run_goes_on(job, new_terminal):
     first, second = new_terminal(), new_terminal()
     first.run("job.yaml", "--detach")
-    second_words = ("attach", RUN, "--read-only")
     first.wait_for(r"\A running .*attached")
     trainer = job.wait_until_training()
-    second.run(*second_words)
+    second.run("attach", RUN, "--read-only")
     second.wait_for(r"\A running ")
     second.press("l")
     second.wait_for("✗ .*read-only")

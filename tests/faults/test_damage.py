@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.process import wait_for_status
 from tests.support.training import assert_identical, small_job, train, write_config
 from tui_trainer.cli.main import run_command
 from tui_trainer.errors import Refusal
@@ -64,7 +65,7 @@ def test_the_command_warns_of_damage_and_refuses_when_nothing_is_left(run, cli):
     flip_a_weight(run.folder.checkpoint(14))
     warned = cli.run("job.yaml", "--detach", "--headless")
     assert "step-00000014.pt is damaged" in warned.stderr
-    assert cli.run("ctl", RUN, "quit", code=None).returncode in (0, 1)  # it may have finished by now
+    wait_for_status(RUN, lambda status: status.state == "finished")
     for step in run.folder.checkpoint_steps():
         truncate(run.folder.checkpoint(step))
     refused = cli.run("--resume", RUN, "train.epochs=4", code=2)

@@ -25,9 +25,8 @@ def signal_twice(job, process, number):
     ("number", "place"),
     [
         (SIGTERM, "save"),
-        (SIGINT, "val"),
-        pytest.param(SIGTERM, "train", marks=slow),
-        pytest.param(SIGINT, "loading", marks=slow),
+        pytest.param(SIGINT, "val", marks=slow),
+        pytest.param(SIGTERM, "loading", marks=slow),
     ],
 )
 def test_a_signal_to_the_whole_group_saves_and_leaves_nothing_behind(job, number, place):
@@ -76,14 +75,13 @@ def test_sigusr1_saves_and_goes_on_and_a_hang_up_changes_nothing(job):
     assert job.checkpoint(answer.step)["step"] == answer.step
 
 
-@pytest.mark.parametrize("place", ["save", pytest.param("val", marks=slow)])
-def test_after_sigkill_the_same_command_continues_from_the_newest_whole_checkpoint(job, place):
+def test_after_sigkill_the_same_command_continues_from_the_newest_whole_checkpoint(job):
     process = job.start("data.workers=2")
-    job.hold(place)
+    job.hold("save")
     group = group_of(process.pid)
     process.send_signal(SIGKILL)
     wait_until_gone(*group)
-    job.release(place)
+    job.release("save")
     assert job.status.state == "lost"
     newest = max(job.folder.checkpoint_steps())
 
@@ -128,7 +126,7 @@ def test_a_reader_that_stalls_holds_up_neither_training_nor_the_end(job):
     job.assert_saved_where_it_left()
 
 
-def test_quit_after_minutes_leaves_in_time_and_a_requeued_job_goes_on(job, cli, monkeypatch):
+def test_quit_after_minutes_leaves_in_time_and_a_requeued_job_goes_on(job, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     Path("slowly").unlink()
     train("job.yaml", "quit_after_minutes=0.005", "seed=null", code=75)

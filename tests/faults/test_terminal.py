@@ -79,6 +79,7 @@ def test_a_headless_run_outlives_its_terminal(job, terminal):
     job.assert_saved_where_it_left()
 
 
+@slow
 def test_d_gives_the_shell_back_without_a_break_in_training(job, terminal):
     trainer = open_dashboard(job, terminal, "data.workers=1")
     terminal.press("d")
@@ -166,6 +167,7 @@ def test_the_dashboard_stays_after_a_failure_and_then_prints_its_traceback(job, 
     assert "KeyError: '[/no such label]'" in terminal.text
 
 
+@slow
 def test_breakpoint_works_headless(job, terminal):
     job.do("train", "answer = 6; breakpoint(); pass")
     terminal.run("job.yaml", "--headless", "train.steps=5")

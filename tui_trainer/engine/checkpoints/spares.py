@@ -1,4 +1,4 @@
-"""Memory that one snapshot after another is copied into. Fresh pages cost several times more than the copy."""
+"""Memory for one snapshot after another, since fresh pages cost several times more than the copying."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
