@@ -42,12 +42,17 @@ def anchored_target(target: str, folder: Path) -> str:
     if "\0" in target or target.endswith(".py"):
         return target
     if file := FILE_TARGET.fullmatch(target):
-        return f"{absolute(file[1], folder)}:{file[2]}"
+        return f"{_as_text(absolute(file[1], folder))}:{file[2]}"
     if _DOTTED_TARGET.fullmatch(target) and not target.startswith(f"{OWN_PACKAGE}."):
         for start in (folder, Path.cwd()):
             if module_file(start, target):
-                return f"{start}:{target}"
+                return f"{_as_text(start)}:{target}"
     return target
+
+
+def _as_text(path: Path) -> str:
+    """Undoes `file_name`, so that a saved config says the same in every locale."""
+    return str(path).encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def module_file(folder: Path, target: str) -> Path | None:

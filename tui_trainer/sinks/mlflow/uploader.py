@@ -117,8 +117,9 @@ def _value(value: Any) -> str:
 
 def _cause(error: BaseException) -> str:
     """The innermost error says it best, and does not spell out the server's address."""
-    while (inner := error.__cause__ or error.__context__) is not None:
-        error = inner
+    for inner in (error.__cause__, error.__context__, *error.args):
+        if isinstance(inner, BaseException):
+            return _cause(inner)
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return re.sub(r"(?<=//)[^/\s]*@", "", " ".join(text.split()))[:200]
 
