@@ -53,7 +53,7 @@ async def test_an_argument_that_the_file_leaves_out_is_not_set_to_null(job, conf
     async with dashboard(job, host=host) as user:
         await open_(user, "job.yaml")
         await user.click("apply 1 live")
-        await user.until(lambda: job.asked == ["set train.clip_norm=1"])
+        await user.until(lambda: job.asked == ["set train.clip_norm=1.0"])
 
 
 @piloted

@@ -97,6 +97,11 @@ def test_a_head_that_starts_at_zero_and_an_fp16_overflow_raise_no_alarm():
     assert watched(model, torch.full((2, 4), torch.inf), overflow=True) == {}
 
 
+def test_layers_are_read_again_after_a_rewind():
+    run = train(small_job(), at={2: "rewind 0"})
+    assert (2, 1) in [(stats.segment, stats.step) for stats in run.events(LayerStats)]
+
+
 def test_the_summary_counts_frozen_and_tied_parameters():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2).requires_grad_(False))
     model[1].weight = model[0].weight

@@ -149,4 +149,5 @@ async def test_a_diverged_run_shows_its_diagnosis():
         await user.sees("✗")
         await user.press("4")
         await user.sees(f"NaN diagnosis, step {run.status.diagnosis.step:,}")
+        await user.sees("exploding")
         assert run.status.diagnosis.text.partition(": ")[2][:100] in user.text

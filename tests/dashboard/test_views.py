@@ -250,6 +250,10 @@ async def test_only_the_rows_that_changed_are_rendered(run, monkeypatch):
         run.snapshot.seconds_left = 5
         await user.sees("5s left")
         assert drawn == [("header", 0)]
+        updates = []
+        monkeypatch.setattr(user.app, "_display", lambda _, update: updates.append(type(update).__name__))
+        await user.press("ctrl+l")
+        await user.until(lambda: "LayoutUpdate" in updates, "the whole screen")
 
 
 def test_the_first_frame_needs_no_heavy_import():

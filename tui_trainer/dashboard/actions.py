@@ -66,6 +66,7 @@ ACTIONS = (
     Action("screen", "question_mark", "app.help", "help", "Help"),
     Action("screen", "t", "app.next_theme", "", "Switch the theme: dark, light, or the terminal's colours"),
     Action("app", "ctrl+p", "palette", "", "Command palette"),
+    Action("app", "ctrl+l", "repaint", "", "Draw the screen again"),
     Action("app", "ctrl+c,ctrl+q", "leave", "", "Save and quit without asking (also ctrl+q)"),
     Action("list", "up,k", "move(-1)", "", "Up"),
     Action("list", "down,j", "move(1)", "", "Down"),

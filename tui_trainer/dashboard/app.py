@@ -79,6 +79,14 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
     def on_mount(self) -> None:
         self.push_screen(self._base_screen())
 
+    def on_resize(self) -> None:
+        """Also to the size that we had: the terminal may have been another size in between."""
+        self.action_repaint()
+
+    def action_repaint(self) -> None:
+        if self.screen_stack:
+            self.screen.refresh()
+
     def _base_screen(self) -> Screen[None]:
         return RunScreen(self.session) if self.session else StartScreen(self.opener)
 

@@ -42,8 +42,8 @@ class LayerWatch:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self.due = 0.0 if job.settings.log.layers and job.ranks.leads else math.inf  # by `time.monotonic`
-        self._hurried = -math.inf
+        self._due = 0.0 if job.settings.log.layers and job.ranks.leads else math.inf
+        self._hurried, self._read_at = -math.inf, 0
         layers = [
             (name, module)
             for name, module in job.model.named_modules()
@@ -51,10 +51,15 @@ class LayerWatch:
         ]
         self._layers = dict(layers[:: math.ceil(len(layers) / _MOST_LAYERS) or 1])
 
+    @property
+    def due(self) -> float:
+        """By `time.monotonic`. A rewind undoes the last reading, and so calls for the next at once."""
+        return 0.0 if self._job.progress.step < self._read_at and self._due < math.inf else self._due
+
     def hurry(self) -> None:
         """After a skipped step: a run that diverges would be over before its next reading."""
-        if self.due < math.inf and (now := time.monotonic()) - self._hurried > self._least_seconds:
-            self.due, self._hurried = 0.0, now
+        if self._due < math.inf and (now := time.monotonic()) - self._hurried > self._least_seconds:
+            self._due, self._hurried = 0.0, now
 
     @property
     def _least_seconds(self) -> float:
@@ -81,10 +86,11 @@ class LayerWatch:
             ]
         except RuntimeError as error:  # tensors from inside vmap, say
             self._job.reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
-            self.due = math.inf
+            self._due = math.inf
             return
         self._job.reporter.emit(LayerStats(layers=readings), step)
-        self.due = time.monotonic() + max(
+        self._read_at = step
+        self._due = time.monotonic() + max(
             self._least_seconds,
             min(self._job.progress.seconds / 50, _LONGEST_BETWEEN),  # an old run changes slowly
             2 * (time.thread_time() - began) / _TIME_SHARE,

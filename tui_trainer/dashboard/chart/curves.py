@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -127,10 +128,8 @@ def _overlaid(
         if known := [name for name in names if name in history.series]:
             name = next((name for name in known if name in history.evaluated), known[0])
             buckets = Clock(history, look.axis).placed(detail.get(history, history.buckets(name)))
-            noisy = _is_noisy(history, name)
-            curves.append(
-                Curve(buckets, overlay_role(index), overlay.label, "", "noisy" if noisy else "exact")
-            )
+            kind: Literal["noisy", "exact"] = "noisy" if _is_noisy(history, name) else "exact"
+            curves.append(Curve(buckets, overlay_role(index), overlay.label, kind=kind, overlaid=True))
     return curves
 
 

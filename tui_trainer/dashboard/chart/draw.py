@@ -33,6 +33,7 @@ class Curve:
     label: str = ""
     value: str = ""  # the latest, for the legend
     kind: Literal["noisy", "exact", "abandoned"] = "exact"
+    overlaid: bool = False  # another run's, which must not hide ours
 
 
 @dataclass
@@ -141,6 +142,7 @@ def _paint(canvas: Canvas, chart: Chart, scale: Scale, ink: Ink) -> None:
         x, *values = _columns(curve, chart, dots)
         if len(x):
             placed.append((curve, marker, x, scale.shares(np.array(values))))
+    placed.sort(key=lambda entry: not entry[0].overlaid)
     for curve, marker, x, shares in placed:
         low, high, mean = shares.clip(0, 1) * canvas.top
         if curve.kind == "abandoned":

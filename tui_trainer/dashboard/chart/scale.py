@@ -37,8 +37,8 @@ def y_scale(lows: Floats, highs: Floats, rows: int, *, log: bool) -> Scale:
     """For the finite extremes of each column of a chart."""
     low, high = -_without_outliers(-lows, -highs), _without_outliers(highs, lows)
     if high - low <= max(abs(high) * 1e-9, _SMALLEST):
-        margin = 0.5 if log else abs(high) / 2 if abs(high) > _SMALLEST else 1.0
-        low, high = low - margin * (log or not 0 <= low < margin), high + margin
+        flat = max(low, high, key=abs) if abs(high) > _SMALLEST else 1.0  # its own value becomes a tick
+        low, high = (low - 0.5, high + 0.5) if log else (min(flat, 0.0), max(flat, 0.0))
     if log:
         return _log_scale(low, high, min(max(rows // 2, 2), 8))
     return _linear_scale(low, high, max(rows, 2))

@@ -71,7 +71,13 @@ class Facts:
                 self.happenings.pop()
             self.happenings.append(happening)
 
-    def keep_epochs(self, lineage: Lineage) -> None:
+    def keep_line(self, lineage: Lineage) -> None:
+        """Forget what describes a model that a rewind undid."""
+        if (stats := self.latest(events.LayerStats)) and not lineage.survives(stats.segment, stats.seq):
+            del self._latest[events.LayerStats]
+        self.pictures = {
+            name: shown for name, shown in self.pictures.items() if lineage.survives(shown.segment, shown.seq)
+        }
         while self.epochs and not lineage.survives(self.epochs[-1].segment, self.epochs[-1].seq):
             self.epochs.pop()
 

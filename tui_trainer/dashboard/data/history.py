@@ -4,11 +4,20 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import groupby
+from typing import cast
 
 import numpy as np
 
 from tui_trainer.dashboard.data.facts import Facts
-from tui_trainer.dashboard.data.index import CHUNK_BYTES, JournalIndex, Numbers, columns_of
+from tui_trainer.dashboard.data.index import (
+    CHUNK_BYTES,
+    JournalIndex,
+    Numbers,
+    as_one_block,
+    columns_of,
+    runs_of_blocks,
+)
 from tui_trainer.dashboard.data.series import FIRST, LAST, NO_BUCKETS, Floats, Series, merged
 from tui_trainer.run import events
 from tui_trainer.run.folder import RunFolder
@@ -17,7 +26,7 @@ from tui_trainer.run.lineage import Lineage
 
 LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}
 
-_FOLD_AFTER_VALUES = 200_000
+_FOLD_AFTER_VALUES = 100_000
 _ABANDONED_LINES = 6
 _ABANDONED_BUCKETS = 256
 _LAYERS_FOLLOWED = 4
@@ -51,9 +60,13 @@ class History:
             start = self._reader.offset
             batch = self._reader.read(CHUNK_BYTES)
             self._index.add(start, self._reader.offset, batch)
-            for event in batch:
-                self._apply(event)
-                self.seq = event.seq
+            for kind, run in groupby(batch, type):
+                if kind is events.Scalars:
+                    self._add_blocks(cast("list[events.Scalars]", list(run)))
+                else:
+                    for event in run:
+                        self._apply(event)
+            self.seq = batch[-1].seq if batch else self.seq
             self.caught_up = self._reader.offset - start < CHUNK_BYTES // 2
             if self.caught_up or time.monotonic() > deadline:
                 return
@@ -68,7 +81,8 @@ class History:
                 yield event
 
     def _apply(self, event: events.Event) -> None:
-        if isinstance(event, Numbers):
+        self.seq = event.seq
+        if isinstance(event, events.Evaluated):
             self._add_numbers(event)
             return
         self.facts.apply(event)
@@ -88,6 +102,13 @@ class History:
                 self._follow_layers(event)
             case events.Plan() | events.EpochEnded():
                 self.revision += 1
+
+    def _add_blocks(self, blocks: list[events.Scalars]) -> None:
+        """Neighbours are taken in as one, which makes reading a long run several times quicker."""
+        for alike in runs_of_blocks(blocks):
+            for block in alike[:-1]:
+                self.seconds.add(block.step, block.ended)
+            self._add_numbers(as_one_block(alike))
 
     def _add_numbers(self, event: Numbers, from_step: int = 0) -> None:
         for name, steps, values in columns_of(event):
@@ -135,7 +156,7 @@ class History:
         self._lineage.add(segment)
         if self.series and not (on_this_line and self._lineage.survives(*self._last_numbers)):
             self._go_back(segment.step, shared_until=segment.step if on_this_line else 0)
-        self.facts.keep_epochs(self._lineage)
+        self.facts.keep_line(self._lineage)
         for group in (self.marks, *self.layers.values()):
             for series in group.values():
                 series.drop_from(segment.step + 1)

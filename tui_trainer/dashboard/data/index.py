@@ -1,10 +1,15 @@
 """Where in the journal the steps are, so that any stretch can be read again at full detail."""
 
+import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import iadd
 from pathlib import Path
-from typing import cast
+
+import numpy as np
+from msgspec.structs import replace
 
 from tui_trainer.run.events import Evaluated, Event, Scalars
 from tui_trainer.run.journal import JournalReader
@@ -49,17 +54,33 @@ class JournalIndex:
                         yield event
 
 
+def runs_of_blocks(blocks: Sequence[Scalars]) -> Iterator[list[Scalars]]:
+    """Blocks that follow each other without a gap, and have the same names."""
+    run: list[Scalars] = []
+    for block in blocks:
+        if run and (block.first_step != run[-1].step + 1 or block.columns.keys() != run[-1].columns.keys()):
+            yield run
+            run = []
+        run.append(block)
+    yield run
+
+
+def as_one_block(run: Sequence[Scalars]) -> Scalars:
+    columns = {name: reduce(iadd, [block.columns[name] for block in run], []) for name in run[0].columns}
+    return replace(run[-1], first_step=run[0].first_step, columns=columns)
+
+
 def columns_of(event: Numbers) -> Iterator[tuple[str, "array[float]", "array[float]"]]:
     """Each name in an event, with its steps and values."""
     if isinstance(event, Evaluated):
         for name, value in event.values.items():
             yield name, array("d", [event.step]), array("d", [value])
         return
-    steps = array("d", range(event.first_step, event.step + 1))
+    steps = array("d", np.arange(event.first_step, event.step + 1, dtype=float).tobytes())
     for name, column in event.columns.items():
         try:
-            values = array("d", cast("list[float]", column))  # quicker than looking for None
-        except TypeError:
+            values = array("d", struct.pack(f"{len(column)}d", *column))  # the quickest way, by far
+        except struct.error:  # None, where a step did not log the name
             logged = {step: entry for step, entry in zip(steps, column, strict=False) if entry is not None}
             yield name, array("d", logged), array("d", logged.values())
         else:

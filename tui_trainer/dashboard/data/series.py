@@ -22,9 +22,24 @@ def buckets_of(steps: Floats, values: Floats) -> Floats:
     return np.array([steps, steps, kept, kept, np.where(finite, kept, 0.0), finite, ~finite])
 
 
+def _summary(steps: Floats, values: Floats, stride: int) -> Floats:
+    """Buckets of `stride` steps. Ordinary values need no bucket of their own first."""
+    keys = np.floor(steps / stride)
+    if not -LARGEST <= values.min() <= values.max() <= LARGEST:
+        return merged(buckets_of(steps, values), keys)
+    starts = _starts(keys)
+    ends = np.append(starts[1:], len(keys))
+    figures = (fold.reduceat(values, starts) for fold in (np.minimum, np.maximum, np.add))
+    return np.array([steps[starts], steps[ends - 1], *figures, ends - starts, np.zeros(len(starts))])
+
+
+def _starts(keys: Floats) -> NDArray[np.intp]:
+    return np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1])))
+
+
 def merged(buckets: Floats, keys: Floats) -> Floats:
     """Join neighbours that have the same key."""
-    starts = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1])))
+    starts = _starts(keys)
     if len(starts) >= len(keys):
         return buckets
     joined = np.empty((7, len(starts)))
@@ -57,9 +72,9 @@ class Series:
     def fold(self) -> None:
         if not self._steps:
             return
-        fresh = buckets_of(np.frombuffer(self._steps), np.frombuffer(self._values))
+        fresh = _summary(np.frombuffer(self._steps), np.frombuffer(self._values), self._stride)
         self._steps, self._values = array("d"), array("d")
-        buckets = np.concatenate((self._buckets, self._at_stride(fresh)), axis=1)
+        buckets = np.concatenate((self._buckets, fresh), axis=1)
         while (buckets := self._at_stride(buckets)).shape[1] > CAPACITY:
             self._stride *= 2
         self._buckets = buckets

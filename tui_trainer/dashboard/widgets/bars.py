@@ -97,7 +97,8 @@ def banner_lines(session: Session, width: int, most: int, *, diagnosis: bool) ->
     status = session.status
     texts = [(text, "bad") for text in session.problems.values()]
     if status.state in ("failed", "diverged", "lost"):
-        texts.append((status.reason or status.state, "bad"))
+        more = f" (more in the log: {VIEWS.index('log') + 1})" * (status.exit_code == 1)
+        texts.append(((status.reason or status.state) + more, "bad"))
     if diagnosis and status.diagnosis and (status.skips.in_a_row or status.state == "diverged"):
         texts.append((status.diagnosis.text, "warning"))
     texts += [(text, "warning") for text in status.alerts.values()]
