@@ -99,6 +99,16 @@ def batches(marked=()):
     return list(zip(inputs.split(4), labels.split(4), strict=True))
 
 
+def reciprocal(optimizer, pole):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 1 / (pole - epoch))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for inputs, label in points():
+            yield inputs + 0.05 * torch.randn(4), label
+
+
 @dataclass
 class Example:
     inputs: torch.Tensor

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.steering.jobs import weighted
+from tests.steering.jobs import fault, weighted
 from tests.support.training import assert_identical, scripted, small_job, train
 
 JOB = small_job(loss=weighted(fit=1.0), scheduler={"_target_": "StepLR", "step_size": 1, "gamma": 0.5})
@@ -94,3 +94,18 @@ def test_a_key_that_the_config_changes_follows_the_config_and_the_others_stay():
     assert run.status.settings == {"train.epochs": 4}
     twin = train(JOB, at={3: "set train.clip_norm=0.1 train.epochs=4", 5: "set train.clip_norm=0.3"})
     assert_identical(run, twin)
+
+
+def test_a_loss_weight_that_the_config_drops_is_one_again():
+    train(JOB, "loss.weights.margin=3", run_dir="run", at={5: "quit"}, code=75)
+    run = train(JOB, run_dir="run", at={7: "rewind 5"})
+    assert list(run.values("train/weight/margin").values()) == [3] * 5 + [1] * 13
+
+
+def test_a_scheduler_that_fails_while_it_is_wound_forward_is_left_as_it_was():
+    config = small_job(
+        scheduler=fault("reciprocal", pole=9), train={"epochs": 3, "scheduler_interval": "epoch"}
+    )
+    run = train(config, at={14: "set scheduler.pole=1"})
+    assert not run.answers()[0][1]
+    assert_identical(run, train(config, run_dir="plain"))

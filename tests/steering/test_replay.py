@@ -39,6 +39,15 @@ def test_an_argument_that_a_later_launch_left_out(key):
     assert "may not be exact" not in again.log
 
 
+@pytest.mark.parametrize("overrides", [[], ["train.steps_per_epoch=4", "train.epochs=5"]])
+def test_a_stream(overrides):
+    config = small_job(checkpoint={"every_steps": 2}, scheduler="CosineAnnealingLR")
+    config["data"] |= {"train": fault("Stream")}
+    train(config, *overrides, at={6: ["lr 0.5x", "eval"], 9: "rewind 8", 12: ["lr 3x", "quit"]}, code=75)
+    run = train(config, *overrides, at={13: "set train.epochs=4"})
+    assert_identical(run, replay(run))
+
+
 def test_a_change_that_no_replay_can_follow_is_warned_of():
     train(small_job(), run_dir="run", at={8: "quit"}, code=75)
     run = train(small_job(), "speed.fused=false", run_dir="run")

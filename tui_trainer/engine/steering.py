@@ -1,5 +1,6 @@
 """All that was changed by hand or by a rollback. Neither a resume nor a rewind undoes it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,7 +48,12 @@ class Steering:
         """A key that the config has changed since then follows the config."""
         changes = [] if config_then is None else diff(config_then, self._job.launch_config.flat)
         changed = {change.key for change in changes}
-        self._configure({key: value for key, value in steered.settings.items() if key not in changed})
+        settings = {key: value for key, value in steered.settings.items() if key not in changed}
+        flat = self._job.launch_config.flat
+        if flat.get("loss._target_") == "WeightedLoss":  # its checkpoints would bring a dropped weight back
+            dropped = (change.key for change in changes if change.new is None)
+            settings |= {key: 1.0 for key in dropped if re.fullmatch(r"loss\.weights\.[^.]+", key)}
+        self._configure(settings)
         self.factors, self.rollbacks = list(steered.factors), steered.rollbacks
         self.rolled_back_to, self.rolled_back_from = steered.rolled_back_to, steered.rolled_back_from
 
