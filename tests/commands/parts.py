@@ -1,7 +1,9 @@
 """Parts with the habits that `check`, `eval` and `export` must cope with."""
 
 import time
+import weakref
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -60,6 +62,17 @@ class Counting(nn.Linear):
     def forward(self, inputs):
         self.calls += self.training
         return super().forward(inputs) / (1 + self.calls)
+
+
+class OneAtATime(nn.Linear):
+    """Stands for a model that fills its GPU."""
+
+    alive: ClassVar = weakref.WeakSet()
+
+    def __init__(self):
+        super().__init__(4, 3)
+        assert not self.alive
+        self.alive.add(self)
 
 
 class Faulty(nn.Linear):

@@ -72,6 +72,7 @@ def test_its_figures_are_those_of_a_real_run(check):
         ({"data": {"train": own("Stream")}}, "  exact: resumed at step 10"),
         ({"data": {"workers": 1}, "train": {"epochs": 4, "accumulate": 2}}, "  exact: resumed at step 6"),
         ({"callbacks": {"ema": "EMA"}, "scheduler": "CosineAnnealingLR"}, "  exact: resumed at step 9"),
+        ({"model": own("OneAtATime")}, "  exact: resumed at step 9"),
         ({"train": {"steps": 1}}, "not tested: the run ended after 1 step"),
         ({"stop": {"target": 100}}, "not tested: the run ended after 6 steps"),
         ({"stop": {"target": 100, "min_epochs": 2}}, "  exact: resumed at step 9"),

@@ -103,6 +103,6 @@ def test_the_manual_has_every_command_and_flag():
     names = [name for name in app if not name.startswith("-")]
     assert [name for name in names if f"tui-trainer {name}" not in manual] == []
     for command in (app, *(app[name] for name in names)):
-        arguments = command.assemble_argument_collection()
+        arguments = command.assemble_argument_collection(default_parameter=app.default_parameter)
         flags = {name for one in arguments if one.show for name in one.names if name.startswith("--")}
         assert flags <= set(re.findall(r"--[a-z-]+", manual))

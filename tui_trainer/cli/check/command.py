@@ -1,6 +1,5 @@
 """The order of the report. Each part is printed once it is known, since the next may fail."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -56,9 +55,8 @@ def _check(config: Config, steps: int | None, samples: Path | None, sample_rate:
     require_extras(config)
     with scratch_site(config.with_values(_WHILE_CHECKING)) as site:
         rehearsal = Rehearsal(site, warner(config), steps)
-        with contextlib.ExitStack() as first_launch:
-            job = first_launch.enter_context(built_job(rehearsal.first_site, fresh=True))
-            make_sinks(site.config, site.builder, site.folder)  # they get no event, so they write nothing
+        with built_job(rehearsal.site, fresh=True) as job:
+            make_sinks(site.config, rehearsal.site.builder, site.folder)  # without events they write nothing
             section("Data", describing.data_lines(job))
             batch = first_batch(job.data.train)
             section("First batch", describing.batch_lines(batch))
@@ -73,9 +71,10 @@ def _check(config: Config, steps: int | None, samples: Path | None, sample_rate:
                 complain(f"error: {ending.state} at step {job.progress.step}: {config.redact(ending.reason)}")
                 return ending.exit_code
             scored = speed.evaluate_briefly(job)
-            section("Evaluation", describing.evaluation_lines(job, scored.values))
+            title = f"Evaluation, on up to {speed.EVALUATED_BATCHES} batches a set"
+            section(title, describing.evaluation_lines(job, scored.values))
             section("Speed", speed.speed_lines(job, rehearsal.step_seconds(), scored.whole_seconds))
-        del job  # a GPU may not have room for two
+        del job  # before the second is built
         section("Stop and resume", rehearsal.resume())
     show("Nothing was kept." if samples is None else f"Nothing was kept but the samples in {samples}.")
     return 0

@@ -71,7 +71,7 @@ class Rehearsal:
         self._saved_at: int | None = None
         self._clock: list[float] = []
         self._first, self._first_batches = _Prompter(self._warn_once, self._lead), _Witness()
-        self.first_site = dataclasses.replace(site, reporter=self._first, ranks=self._first_batches)
+        self.site = _relaunched(site, self._first, self._first_batches)
         self._on_gpu = False
 
     @property
@@ -79,7 +79,7 @@ class Rehearsal:
         return self._first.steps
 
     def train(self, job: Job) -> Ending:
-        """`job` is built on `first_site`."""
+        """`job` is built on `site`."""
         self._last_step = min(self._last_step, job.plan().total_steps or self._last_step)
         self._on_gpu = job.hardware.device.type != "cpu"
         loop = Loop(job, Store(job.folder, job.reporter))
@@ -99,11 +99,10 @@ class Rehearsal:
         return statistics.median(gaps) if gaps else None
 
     def resume(self) -> list[str]:
-        site, first, last = self.first_site, self._saved_at, self._last_step
+        folder, first, last = self.site.folder, self._saved_at, self._last_step
         if first is None or first >= last:
             return [f"not tested: the run ended after {text.plural(last, 'step')}"]
-        gc.collect()
-        weights, size = self._weights_digest(), text.size(site.folder.checkpoint(first).stat().st_size)
+        weights, size = self._weights_digest(), text.size(folder.checkpoint(first).stat().st_size)
 
         def quit_at_last(step: int, _: float) -> None:
             if step == last:
@@ -111,8 +110,9 @@ class Rehearsal:
 
         second, batches = _Prompter(self._warn_once, quit_at_last), _Witness()
         batches.after_step = first
-        again = dataclasses.replace(site, builder=make_builder(site.config), reporter=second, ranks=batches)
-        train(again, Origin(site.folder.checkpoint(first)), lambda: None)
+        self.site = _relaunched(self.site, second, batches)
+        gc.collect()  # a GPU may not have room for the first job too
+        train(self.site, Origin(folder.checkpoint(first)), lambda: None)
 
         for step in range(first + 1, last + 1):
             if batches.batches[step] != self._first_batches.batches[step]:
@@ -134,7 +134,7 @@ class Rehearsal:
         kernels = ["On a GPU, first try deterministic=true."]
         return _not_exact(
             f"after a resume at step {self._saved_at}, {finding}",
-            *(kernels if self._on_gpu and not self.first_site.config.settings.deterministic else []),
+            *(kernels if self._on_gpu and not self.site.config.settings.deterministic else []),
             "Look for a counter, a generator or a running value that no checkpoint holds. In a module,",
             f"make it a buffer; in a step, a loss or a callback, {_OWN_STATE}.",
         )
@@ -151,7 +151,7 @@ class Rehearsal:
             self._first.commands.put(Command("quit", source="check"))
 
     def _weights_digest(self) -> str:
-        folder = self.first_site.folder
+        folder = self.site.folder
         checkpoint = read_checkpoint(folder.checkpoint(max(folder.checkpoint_steps())))
         return digest([checkpoint["model"], checkpoint["models"]])
 
@@ -159,6 +159,11 @@ class Rehearsal:
         if words not in self._warned:
             self._warned.add(words)
             self._warn(words)
+
+
+def _relaunched(site: Site, reporter: Transcript, ranks: Ranks) -> Site:
+    """With a builder of its own, since a builder holds on to what it has built."""
+    return dataclasses.replace(site, builder=make_builder(site.config), reporter=reporter, ranks=ranks)
 
 
 def _not_exact(finding: str, *advice: str) -> list[str]:

@@ -18,7 +18,7 @@ from tui_trainer.engine.stepper import Stepper
 from tui_trainer.engine.window import Window
 from tui_trainer.run import text
 
-_EVALUATED_BATCHES = 10
+EVALUATED_BATCHES = 10
 _MOST_REPEATS = 30
 _PATIENCE_SECONDS = 2.0
 _PREFETCHED_PER_WORKER = 2
@@ -34,7 +34,7 @@ def evaluate_briefly(job: Job) -> Scored:
     whole: float | None = 0.0
     for name, feed in job.data.val.items():
         batches = feed.batches_per_pass()
-        taken = min(batches or _EVALUATED_BATCHES, _EVALUATED_BATCHES)
+        taken = min(batches or EVALUATED_BATCHES, EVALUATED_BATCHES)
         loading = dataclasses.replace(feed.loading, max_batches=taken)
         with contextlib.closing(make_feed(feed.dataset, loading, lambda _: None)) as shortened:
             began = time.perf_counter()
