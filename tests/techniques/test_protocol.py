@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 
 from tests.engine.plain import plain_job
 from tests.support.parts import points
-from tests.support.training import small_job, train
+from tests.support.training import assert_identical, small_job, train
 from tests.techniques.tools import assert_equal, assert_resumes_exactly, near, ours, own, refusal
 from tui_trainer.engine.callback import Callback
 from tui_trainer.engine.handle import Run
@@ -102,3 +103,24 @@ def test_the_protocol_and_each_short_name_are_documented():
         assert name.startswith("_") or re.search(rf"`{name}[`(]", protocol), name
     manual = (DOCS / "techniques.md").read_text() + (DOCS / "builtins.md").read_text()
     assert [name for name in SHORT_NAMES if f"`{name}`" not in manual] == []
+
+
+def test_the_manuals_callback_works():
+    Path("clamp.py").write_text(
+        re.findall(r"```python\n(.*?)```", (DOCS / "callbacks.md").read_text(), re.S)[0]
+    )
+    run = assert_resumes_exactly(small_job(callbacks={"clamp": ours("clamp.py:Clamp", limit=0.1)}), stops=[4])
+    assert run.weights()["0.weight"].abs().max().item() == near(0.1)
+    assert run.values("clamp/moved")[18] > run.values("clamp/moved")[1] > 0
+
+
+@pytest.mark.slow
+def test_the_techniques_give_the_same_figures_with_a_compiled_model(monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    callbacks = {
+        "probe": ours("Probe", layer="2", outputs=3),
+        "ema": ours("EMA", decay=0.5),
+        "noise": ours("WeightNoise", std=0.1),
+    }
+    config = small_job(callbacks=callbacks, train={"epochs": 1})
+    assert_identical(train(config), train(config, "compile=true"))

@@ -205,7 +205,9 @@ def _trainable(model: nn.Module, trained: nn.Module) -> Iterator[Named]:
 def _refuse_overwritten_rates(config: Config, builder: Builder, groups: list[Group]) -> None:
     """Some schedulers replace each group's rate by one of their own."""
     spec = config.settings.scheduler
-    argument = _SETS_THE_RATES.get(builder.resolve(spec, "scheduler")) if isinstance(spec, Mapping) else None
+    if not isinstance(spec, Mapping):
+        return
+    argument = _SETS_THE_RATES.get(builder.resolve(spec, "scheduler"))
     if argument is None or isinstance(spec.get(argument), list):
         return
     for group in groups:

@@ -2,6 +2,7 @@
 
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -30,7 +31,7 @@ def pretrained(path: str | Path, model: nn.Module | None = None, key: str | None
     return model
 
 
-def _built_as_in_its_run(path: Path) -> object:
+def _built_as_in_its_run(path: Path) -> Any:
     config, sources = _config_of(path)
     builder = make_builder(config, sources)
     references = [str(value) for name, value in config.flat.items() if name.startswith("model.")]
