@@ -30,6 +30,7 @@ def job(name, batch_size, directory):
     return plain_job(batch_size, part("Growing"), callbacks={"it": {"_target_": name, **arguments}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHORT_NAMES)
 def test_it_matches_one_rank_and_resumes_exactly(two, tmp_path, name):
     torch.save(common.net().state_dict(), tmp_path / "start.pt")

@@ -1,6 +1,5 @@
 """`devices: N`, by the installed command."""
 
-import ipaddress
 import signal
 import time
 
@@ -19,11 +18,13 @@ from tests.distributed.support import (
 from tests.support.process import wait_for, wait_for_status
 from tests.support.terminal import Terminal
 from tests.support.training import Trained, train, write_config
+from tui_trainer import fit
 from tui_trainer.run.events import Ranks
 
 pytestmark = pytest.mark.slow
 
 TIME_OUT_SECONDS = 15
+LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 def wait_for_steps(run_dir, past=0):
@@ -37,7 +38,7 @@ def test_headless_through_a_long_pause_and_the_death_of_each_rank(cli, tmp_path)
     wait_for_steps(run.path)
     (follower,) = followers_of(process.pid)
     for member in (psutil.Process(process.pid), follower):
-        assert all(ipaddress.ip_address(one.laddr.ip).is_loopback for one in member.net_connections("inet"))
+        assert {one.laddr.ip for one in member.net_connections("inet")} <= LOOPBACK
     assert not [file for file in follower.open_files() if file.path.startswith(str(run.path))]
     newest = wait_for(
         lambda: [e for e in run.events(Ranks) if all(one.samples_per_second for one in e.ranks)]
@@ -101,10 +102,10 @@ def test_the_dashboard_steers_all_ranks_and_detaches(cli, tmp_path):
     assert Trained("run").checkpoint()["step"] == status.step == notes(tmp_path, 1)[-1]["step"]
 
 
-def test_folds_start_their_ranks_one_after_another():
+def test_fit_starts_the_ranks_for_each_fold():
     config = plain_job(folds=2)
     del config["data"]["val"]
-    together, alone = train(config, "devices=2"), train(config, "data.batch_size=8")
+    together, alone = Trained(fit(config, "devices=2").run_dir), train(config, "data.batch_size=8")
     for number in (1, 2):
         assert_alike(*(Trained(run.folder.fold(number).path) for run in (together, alone)))
         assert "training on 2 ranks" in Trained(together.folder.fold(number).path).log

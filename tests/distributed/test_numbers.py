@@ -123,3 +123,18 @@ def test_unused_parameters_are_a_setting(two, tmp_path):
 def test_rank_0_builds_the_data_first(two, tmp_path):
     two.train(plain_job(train=part("downloaded", directory=str(tmp_path))), "train.epochs=1")
     assert (notes(tmp_path, 0), notes(tmp_path, 1)) == ([True], [False])
+
+
+@pytest.mark.slow
+def test_a_download_may_take_longer_than_the_time_out(two, tmp_path):
+    two.train(plain_job())  # so that loading torch's optimizers does not count
+    config = plain_job(train=part("downloaded", directory=str(tmp_path), seconds=7))
+    assert two.train(config, "distributed.timeout_minutes=0.1").status.state == "finished"
+
+
+@pytest.mark.gpu
+def test_two_gpus_match_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    keys = CASES["synchronised BatchNorm"] | {"device": "cuda"}
+    assert_alike(train(plain_job(8, devices=2, **keys)), train(plain_job(16, **keys)))

@@ -28,13 +28,15 @@ def test_every_action(two, tmp_path):
     assert seen == states(tmp_path, 1)
     assert [state["step"] for state in seen] == [1, 2, 3, 4, 5, 6, 3, 4, 5, 6, 7, 8]
     assert [state["lr"] for state in seen] == [0.01] * 2 + [0.005] * 10
-    assert [state["decay"] for state in seen] == [0.01] * 3 + [0.3] * 9  # the epoch's evaluation took it along
+    # A command waits for the next step, or here for the evaluation that ends the epoch.
+    assert [state["decay"] for state in seen] == [0.01] * 3 + [0.3] * 9
     assert [command for command, ok, _ in run.answers() if not ok] == ["rewind 99"]
     assert len(run.answers()) == 10
     assert [event.step for event in run.events(Evaluated) if event.cause == "request"] == [3]
     assert (run.status.state, run.status.step) == ("finished", 8)
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_follower_saves_or_ends_them_all(two, tmp_path):
     save, leave = part("Mishap", what="SIGUSR1", step=1), part("Mishap", what="SIGTERM", step=4)
     config = witnessed(tmp_path, save=save, leave=leave, slow=part("Slow"))

@@ -103,7 +103,7 @@ class Launch:
         if self._folds is not None and (fold := self._folds.launch) is not None:
             fold.abandon(ending)
         # Torchrun sends SIGTERM when another rank has failed, and that failure is the news.
-        failure = self._lead and self._lead.blame(None)
+        failure = None if self._lead is None else self._lead.blame(None)
         self._close(ending if failure is None else self._fail(failure.ending, failure.trace))
 
     def _work(self) -> None:
@@ -116,7 +116,7 @@ class Launch:
                 recorder.say("this file system has no locks: do not start this run twice at once", "warning")
             ending = self._train() if self._folds is None else self._train_folds(self._folds)
         except BaseException as error:
-            if failure := self._lead and self._lead.blame(error):
+            if self._lead is not None and (failure := self._lead.blame(error)) is not None:
                 ending = self._fail(failure.ending, failure.trace)
             else:
                 self.error = error

@@ -42,7 +42,7 @@ def _pooled_forward(layer: Any, inputs: Tensor) -> Tensor:
     others, shape = [0, *range(2, inputs.ndim)], (1, -1) + (1,) * (inputs.ndim - 2)
     wide = inputs.double()  # so that the variance can follow from the sum of squares
     own_count = wide.new_full((wide.shape[1],), wide.numel() // wide.shape[1])
-    count, total, squares = _SumOverRanks.apply(
+    count, total, squares = _SumOverRanks.apply(  # type: ignore[no-untyped-call]
         torch.stack([own_count, wide.sum(others), wide.square().sum(others)])
     )
     mean = total / count
@@ -65,7 +65,7 @@ class _SumOverRanks(torch.autograd.Function):
         return _summed(tensor)
 
     @staticmethod
-    def backward(_: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(_: Any, gradient: Tensor) -> Tensor:
         return _summed(gradient)
 
 

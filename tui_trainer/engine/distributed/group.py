@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.engine.distributed import batchnorm
@@ -28,7 +29,7 @@ _POLL_SECONDS = 0.02
 class Group(Ranks):
     def __init__(
         self,
-        store: dist.Store,
+        store: Store,
         control: dist.ProcessGroup,
         local_rank: int,
         device: torch.device,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from tui_trainer.config import Config
 from tui_trainer.engine.distributed.group import Group
@@ -19,10 +20,10 @@ from tui_trainer.run.placement import Placement
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
-def host_store(listener: socket.socket, host: str, minutes: float) -> dist.TCPStore:
+def host_store(listener: socket.socket, host: str, minutes: float) -> TCPStore:
     """On a socket of ours, as torch's own would listen on every interface."""
     port, timeout = listener.getsockname()[1], datetime.timedelta(minutes=minutes)
-    return dist.TCPStore(
+    return TCPStore(
         host,
         port,
         is_master=True,
@@ -32,12 +33,12 @@ def host_store(listener: socket.socket, host: str, minutes: float) -> dist.TCPSt
     )
 
 
-def find_store(host: str, port: int, minutes: float) -> dist.TCPStore:
-    return dist.TCPStore(host, port, timeout=datetime.timedelta(minutes=minutes))
+def find_store(host: str, port: int, minutes: float) -> TCPStore:
+    return TCPStore(host, port, timeout=datetime.timedelta(minutes=minutes))
 
 
 @contextlib.contextmanager
-def joined(config: Config, place: Placement, store: dist.Store, check: Callable[[], None]) -> Iterator[Group]:
+def joined(config: Config, place: Placement, store: Store, check: Callable[[], None]) -> Iterator[Group]:
     """All ranks enter it together. `check` raises once one of them has gone."""
     settings = config.settings.distributed
     device = choose_device(config, place.local_rank)

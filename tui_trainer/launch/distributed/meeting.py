@@ -7,10 +7,11 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from tui_trainer.engine.distributed.joining import find_store, host_store
 from tui_trainer.errors import Refusal
@@ -21,10 +22,10 @@ from tui_trainer.run.placement import Placement
 _KEY = "tui-trainer/lifelines"
 _HANDSHAKE_SECONDS = 10.0
 _POLL_SECONDS = 0.1
-_stores: dict[Placement, dist.Store] = {}  # a script may call `fit` several times
+_stores: dict[Placement, Store] = {}  # a script may call `fit` several times
 
 
-def receive_followers(place: Placement, minutes: float) -> Iterator[tuple[Lifeline, Any]]:
+def receive_followers(place: Placement, minutes: float) -> Generator[tuple[Lifeline, Any], None, None]:
     """Each one's line and its first message, until the time is up. The caller knows when it has them all."""
     store, deadline = _store(place, minutes), time.monotonic() + 60 * minutes
     token = secrets.token_hex(16)
@@ -75,7 +76,7 @@ def _shake_hands(connection: socket.socket, token: str, *, leads: bool) -> bool:
     return False
 
 
-def _store(place: Placement, minutes: float) -> dist.Store:
+def _store(place: Placement, minutes: float) -> Store:
     assert place.port is not None
     # Torchrun's agent has one there already, and so has a script that made its own process group.
     is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or dist.is_initialized()
