@@ -65,6 +65,26 @@ def test_a_model_needs_no_step_and_its_mean_is_that_of_one_big_batch(model):
     assert_identical(run, train(config, run_dir="pieces"))
 
 
+def test_a_collator_pads_each_batch():
+    tokenizer = {
+        "_target_": "transformers.AutoTokenizer.from_pretrained",
+        "_args_": ["distilbert/distilgpt2"],
+        "pad_token": "!",  # the token 0
+    }
+    samples = [{"input_ids": list(range(1, length)), "label": length % 2} for length in range(2, 9)]
+    dataset = {"_target_": lambda: samples}
+    collate = {"_target_": "transformers.DataCollatorWithPadding", "tokenizer": {"_ref_": "vars.tokenizer"}}
+    data = {"train": dataset, "val": dataset, "batch_size": 3, "collate": collate}
+    model = {"kind": "BertForSequenceClassification", "intermediate_size": 8}
+    run = train(
+        small_job(vars={"tokenizer": tokenizer}, data=data, model={"_target_": tiny, **model}, loss=None)
+    )
+    bare = tiny(**model).eval()
+    bare.load_state_dict(run.weights())
+    alone = [bare(torch.tensor([one["input_ids"]]), labels=torch.tensor([one["label"]])) for one in samples]
+    assert run.values("val/loss")[9] == pytest.approx(sum(one.loss.item() for one in alone) / 7, rel=1e-5)
+
+
 @pytest.mark.timeout(900)
 def test_distilgpt2_learns_our_docs(cli):
     from transformers import AutoModelForCausalLM, AutoTokenizer
