@@ -13,6 +13,7 @@ from tui_trainer.engine.batches import batch_length, map_tensors
 from tui_trainer.engine.hardware import Hardware
 from tui_trainer.errors import Refusal
 from tui_trainer.losses import RESERVED_KEYS, TARGET_KEYS, AdaptedLoss
+
 _NO_LABEL = -100
 
 
