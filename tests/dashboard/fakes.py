@@ -265,12 +265,12 @@ class User:
             self.app.simulate_key(key)
 
     async def until(self, condition, what="the condition"):
-        deadline = time.monotonic() + 60
+        deadline, pause = time.monotonic() + 60, 0.008
         while not condition():
             assert time.monotonic() < deadline, f"waited in vain for {what}:\n{self.text}"
             if self.app.is_running and hasattr(screen := self.app.screen_stack[-1], "action_answer_key"):
                 screen.call_later(screen.action_answer_key)  # in place of waiting for the clock
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(min(pause := pause * 1.3, 0.2))
 
     async def sees(self, text):
         await self.until(lambda: text in self.text, repr(text))

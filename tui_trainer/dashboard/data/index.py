@@ -66,7 +66,9 @@ def runs_of_blocks(blocks: Sequence[Scalars]) -> Iterator[list[Scalars]]:
 
 
 def as_one_block(run: Sequence[Scalars]) -> Scalars:
-    columns = {name: reduce(iadd, [block.columns[name] for block in run], []) for name in run[0].columns}
+    columns: dict[str, list[float | None]] = {
+        name: reduce(iadd, [block.columns[name] for block in run], []) for name in run[0].columns
+    }
     return replace(run[-1], first_step=run[0].first_step, columns=columns)
 
 
