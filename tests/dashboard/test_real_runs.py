@@ -25,6 +25,7 @@ def host(monkeypatch):
     log_step = Recorder.log_step
     monkeypatch.setattr(Recorder, "log_step", lambda *arguments: (log_step(*arguments), time.sleep(0.03)))
     host = LocalHost(SimpleNamespace(), SimpleNamespace(leave=None), None)
+    host.drawn.set()
     yield host
     if host.current.ending is None:
         host.current.send(Command("quit"))

@@ -4,6 +4,7 @@ import contextlib
 import locale
 import shlex
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ from tui_trainer.run.link import FolderLink, Link
 from tui_trainer.run.outcome import left_by
 
 _ROUND_SECONDS = 0.1
+_FIRST_FRAME_SECONDS = 1.0
 
 
 class LocalHost:
@@ -35,6 +37,7 @@ class LocalHost:
     def __init__(self, capture: Capture, signals: Signals, tether: Tether | None) -> None:
         self.current: Launch | None = None
         self.signals, self.tether = signals, tether
+        self.drawn = threading.Event()
         self._capture = capture
 
     def launch(self, target: Path | None, *, fresh: bool = False) -> Link:
@@ -50,9 +53,13 @@ class LocalHost:
         return FolderLink(chosen.folder) if isinstance(chosen, Settled) else self.start(chosen)
 
     def start(self, claim: Claim) -> Launch:
-        self.current = Launch(claim)
+        self.current = Launch(claim, before_torch=self._wait_for_the_screen)
         connect(self.current, self._capture, self.signals)
         return self.current
+
+    def _wait_for_the_screen(self) -> None:
+        """Loading torch holds the GIL so much that the first frame would take twice as long."""
+        self.drawn.wait(_FIRST_FRAME_SECONDS)
 
     def detach_refusal(self) -> str | None:
         return (
@@ -69,6 +76,9 @@ class _WatchedDashboard(Dashboard):
 
     def on_mount(self) -> None:  # Textual calls the base class's too
         self.set_interval(_ROUND_SECONDS, self._look_around)
+
+    def on_ready(self) -> None:
+        self.screen.call_after_refresh(self._local.drawn.set)
 
     def _look_around(self) -> None:
         signals = self._local.signals

@@ -42,7 +42,11 @@ class Launch:
     read_only = False
 
     def __init__(
-        self, claim: Claim, listeners: tuple[Listener, ...] = (), began: float | None = None
+        self,
+        claim: Claim,
+        listeners: tuple[Listener, ...] = (),
+        began: float | None = None,
+        before_torch: Callable[[], object] = lambda: None,
     ) -> None:
         """`listeners` must return at once. `quit_after_minutes` counts from `began`, by `time.monotonic`."""
         self.folder, self.config = claim.folder, claim.config
@@ -68,7 +72,7 @@ class Launch:
         self._recorder.activity = "loading torch"
         self._recorder.scribe.listeners += [self._log.write_events, *listeners]
         self._recorder.scribe.start()
-        threading.Thread(target=self._work, name="engine", daemon=True).start()
+        threading.Thread(target=self._work, args=(before_torch,), name="engine", daemon=True).start()
 
     def status(self) -> Status:
         return self._recorder.status()
@@ -106,7 +110,7 @@ class Launch:
         failure = None if self._lead is None else self._lead.blame(None)
         self._close(ending if failure is None else self._fail(failure.ending, failure.trace))
 
-    def _work(self) -> None:
+    def _work(self, before_torch: Callable[[], object]) -> None:
         claim, recorder = self._claim, self._recorder
         try:
             recorder.emit(launched(self.config, recorder.status()))
@@ -114,6 +118,7 @@ class Launch:
                 recorder.say(text, level)
             if not claim.lock.supported:
                 recorder.say("this file system has no locks: do not start this run twice at once", "warning")
+            before_torch()
             ending = self._train() if self._folds is None else self._train_folds(self._folds)
         except BaseException as error:
             if self._lead is not None and (failure := self._lead.blame(error)) is not None:
