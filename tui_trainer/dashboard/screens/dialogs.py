@@ -50,7 +50,7 @@ class Dialog(ModalScreen[T | None]):
             self.dismiss(answer)
 
     def on_click(self, event: events.Click) -> None:
-        if event.screen_offset not in self.query_one(".dialog").region:
+        if not self.query_one(".dialog").region.contains_point(event.screen_offset):
             self.close(None)
 
 
