@@ -68,7 +68,7 @@ def send(run: Launch, words: str) -> None:
 
 async def steered_run() -> Launch:
     """The rate is raised too far, and the run is rewound to go on with a better one."""
-    run = launch("train.epochs=60", "checkpoint.keep=8")
+    run = launch("checkpoint.keep=8")
     async with dashboard(run) as camera:
         await camera.until(lambda: run.status().step >= 500)
         send(run, "save")
@@ -91,7 +91,8 @@ async def steered_run() -> Launch:
         await camera.shoot("small", "1")
         await camera.shoot("checkpoints", "6")
         await camera.shoot("light", "1", "t")
-        send(run, "quit")
+        if run.ending is None:  # a fast machine has finished by now
+            send(run, "quit")
         await camera.until(lambda: run.wait(0))
     return run
 
