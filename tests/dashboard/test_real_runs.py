@@ -78,10 +78,7 @@ async def test_a_rate_is_set_and_a_rewind_leaves_a_dimmed_curve(host):
         await user.until(lambda: launch.status().step > saved + 8)
         await answered(user, launch, "p")
         await user.until(lambda: saved in user.app.session.history.facts.checkpoints)
-        await user.press("r")
-        await user.sees("pinned")
-        listed = sorted(user.app.session.history.facts.checkpoints, reverse=True)
-        await answered(user, launch, "end", *["up"] * listed[::-1].index(saved), "enter")
+        await answered(user, launch, "r", *"pinned", "enter")
         await user.sees("◀")
         assert (launch.status().step, launch.status().lr) == (saved, pytest.approx(2e-3))
         assert user.app.session.history.abandoned and max(run.values("lr")) == saved
