@@ -38,7 +38,9 @@ class Camera:
     async def shoot(self, name: str, *keys: str) -> None:
         await self.pilot.press(*keys)
         await asyncio.sleep(1)
-        await self.until(lambda: not getattr(getattr(self.app.screen, "view", None), "drawing", False))
+        if view := getattr(self.app.screen, "view", None):
+            view.changed()  # live charts take turns, and a still picture should show them at one moment
+            await self.until(lambda: not view.drawing)
         await self.pilot.pause()
         rows = self.app.screen._compositor.render_strips()
         svg = terminal_svg(rows, self.app.current_theme.background)

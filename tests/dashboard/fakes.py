@@ -8,6 +8,8 @@ import time
 import zlib
 from contextlib import asynccontextmanager
 
+from textual._context import visible_screen_stack
+
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.dashboard.chart import plot
 from tui_trainer.errors import Refusal
@@ -251,6 +253,7 @@ class User:
 
     @property
     def strips(self):
+        visible_screen_stack.set(self.app._background_screens)  # what shows around a dialog
         return self.app.screen._compositor.render_strips()
 
     @property
@@ -284,7 +287,10 @@ class User:
 
         def still():
             view = getattr(self.app.screen, "view", True)
-            seen.append(self.text if view and not getattr(view, "drawing", False) else len(seen))
+            screen = self.app.screen
+            laying_out = any(node._layout_required for node in screen.walk_children(with_self=True))
+            busy = not view or getattr(view, "drawing", False) or laying_out
+            seen.append(len(seen) if busy else self.text)
             return seen[-3:] == [seen[-1]] * 3
 
         await self.until(still, "the screen to settle")
