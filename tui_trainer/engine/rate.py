@@ -59,7 +59,11 @@ class LearningRate:
         return factor * (step / self._warmup_steps) if step < self._warmup_steps else factor
 
     def state_dict(self) -> dict[str, Any]:
-        return {"configured_at_start": self._configured_at_start, "scripted": self._scripted, "aim": self._aim}
+        return {
+            "configured_at_start": self._configured_at_start,
+            "scripted": self._scripted,
+            "aim": self._aim,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._configured_at_start, self._scripted = state["configured_at_start"], state["scripted"]

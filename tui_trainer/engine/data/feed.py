@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader
+
 
 class Draw(NamedTuple):
     """One rank's part of a batch."""
@@ -38,6 +40,16 @@ class Feed(ABC):
     def __init__(self, dataset: Any, loading: Loading) -> None:
         self.dataset = dataset
         self.loading = loading
+
+    @property
+    def has_own_batches(self) -> bool:
+        """Whether something other than `batch_size` forms them."""
+        loading = self.loading
+        return (
+            loading.batch_size is None
+            or loading.batch_sampler is not None
+            or isinstance(self.dataset, DataLoader)
+        )
 
     @abstractmethod
     def batches_per_pass(self) -> int | None: ...

@@ -164,9 +164,12 @@ class DataBuilder:
     def _feed(self, dataset: Any, loading: Loading) -> Feed:
         if is_stream(dataset) and (loading.sampler is not None or loading.batch_sampler is not None):
             raise self._config.error(loading.key, "a stream has an order of its own, and takes no sampler")
-        if loading.ranks > 1 and _has_distributed_sampler(dataset if isinstance(dataset, DataLoader) else loading):
+        if loading.ranks > 1 and _has_distributed_sampler(
+            dataset if isinstance(dataset, DataLoader) else loading
+        ):
             raise self._config.error(
-                loading.key, "the batches are dealt out to the ranks for you; leave out the DistributedSampler"
+                loading.key,
+                "the batches are dealt out to the ranks for you; leave out the DistributedSampler",
             )
         if not is_stream(dataset) and not len(dataset):
             raise self._config.error(loading.key, "the data set is empty")
