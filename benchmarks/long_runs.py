@@ -58,6 +58,16 @@ def _made_up_run(steps: int) -> RunFolder:
     recorder = Recorder(folder, Status(name="long"), str)
     recorder.scribe.start()
     recorder.scribe.open_journal()
+    launch = {
+        "launch": "0",
+        "config": {},
+        "config_text": "",
+        "command": [],
+        "host": "",
+        "pid": 0,
+        "versions": {},
+    }
+    recorder.emit(events.Launched(format=events.FORMAT, **launch))
     recorder.open_segment(events.Segment(cause="start", parent=None, inherited=0, epoch=0))
     for epoch in range(1, steps // _EPOCH + 1):
         level = 2 / epoch**0.3

@@ -20,6 +20,7 @@ RESERVED_KEYS = frozenset({"loss", "output", "target", "count"})
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 _EXTRA_ARGUMENTS = ("batch", "context")
 _DEFAULT_IGNORE_INDEX = -100
+_FEW_LABELS = 256  # Python looks through this many sooner than torch has begun
 
 
 def adapt_loss(loss: Loss, *, padded: bool = False) -> AdaptedLoss:
@@ -69,7 +70,7 @@ class LossCall:
 
     def _counted(self, loss: Tensor, output: Tensor, target: Tensor, options: Any) -> dict[str, Any]:
         weight, ignore_index = options["weight"], options["ignore_index"]
-        if weight is None and ignore_index < 0 and not self._padded and _has_a_label_for_each_sample(target):
+        if weight is None and ignore_index < 0 and not self._padded and has_a_label_for_each_sample(target):
             return {"loss": loss}
         if target.is_floating_point():  # probabilities: torch divides by their number, whatever the weights
             return {"loss": loss} if output.ndim <= 2 else {"loss": loss, "count": output[:, 0].numel()}
@@ -84,9 +85,11 @@ class LossCall:
         return {"loss": loss.masked_fill(count == 0, 0), "count": count}
 
 
-def _has_a_label_for_each_sample(target: Tensor) -> bool:
+def has_a_label_for_each_sample(target: Tensor) -> bool:
     """Looking at a tensor on a GPU would stall the step, so there the answer is no."""
-    return target.ndim <= 1 and target.is_cpu and target.numel() > 0 and target.min().item() >= 0
+    if target.ndim != 1 or not target.is_cpu or not (count := target.numel()):
+        return False
+    return bool((min(target.tolist()) if count <= _FEW_LABELS else target.min().item()) >= 0)
 
 
 def _with_total(call: LossCall, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:

@@ -74,12 +74,14 @@ def test_a_compiled_model_learns_the_same_and_saves_bare_keys(device):
 
 
 class Reads(TorchFunctionMode):
-    """Counts the calls that would make the CPU wait for a GPU."""
+    """Counts the calls that would make the CPU wait for a GPU, and says of each tensor that it is on one."""
 
     WAITING = ("item", "tolist", "numpy", "cpu", "nonzero", "equal", "__bool__", "__int__", "__float__")
     count = 0
 
     def __torch_function__(self, function, types, arguments=(), options=None):
+        if function == torch.Tensor.is_cpu.__get__:
+            return False
         self.count += getattr(function, "__name__", "") in self.WAITING
         return function(*arguments, **options or {})
 
@@ -108,7 +110,7 @@ def watched_job(context, **keys):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_step_reads_from_the_device_once(precision):
     reads = Reads()
-    train(watched_job(reads, precision=precision, loss=lambda scores, labels: cross_entropy(scores, labels)))
+    train(watched_job(reads, precision=precision))
     assert reads.count == 7
 
 

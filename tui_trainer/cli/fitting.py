@@ -12,6 +12,7 @@ from typing import Any
 from tui_trainer.cli import guest
 from tui_trainer.cli.output import show
 from tui_trainer.config import load_config
+from tui_trainer.engine.openmp import release_own_threads
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.choosing import choose
 from tui_trainer.launch.distributed.launcher import take_part
@@ -102,6 +103,7 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
 
 def _fit(request: Request, headless: bool) -> FitResult:
     with guest.alone(), guest.keeping_generators(), Signals() as signals:
+        release_own_threads()
         chosen = choose(request)
         launch = None if isinstance(chosen, Settled) else _train(chosen, signals, headless)
     if launch is not None and launch.accepted:

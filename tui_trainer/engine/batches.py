@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -64,15 +65,19 @@ def batch_length(batch: Any) -> int | None:
 
 def read_numbers(tensors: list[Tensor]) -> list[float]:
     """All elements of these tensors, in one read from the device."""
-    if not tensors:
-        return []
+    if all(tensor.is_cpu and not tensor.ndim for tensor in tensors):  # there is nothing to wait for
+        return [float(tensor.item()) for tensor in tensors]
     device = tensors[0].device
-    dtype = torch.float32 if device.type == "mps" else torch.float64
-    wide = [tensor.to(device, dtype) for tensor in tensors]
-    joined = (
-        torch.cat([part.reshape(-1) for part in wide])
-        if any(part.ndim for part in wide)
-        else torch.stack(wide)
-    )
+    parts = [tensor if tensor.device == device else tensor.to(_widest(device)) for tensor in tensors]
+    if any(part.ndim for part in parts):
+        joined = torch.cat([_widest(device).reshape(1), *(part.reshape(-1) for part in parts)])
+    else:
+        joined = torch.stack([_widest(device), *parts])
     numbers: list[float] = joined.tolist()
-    return numbers
+    return numbers[1:]
+
+
+@functools.cache
+def _widest(device: torch.device) -> Tensor:
+    """Joined to other tensors it gives them its type, which is quicker than converting each."""
+    return torch.zeros((), device=device, dtype=torch.float32 if device.type == "mps" else torch.float64)

@@ -148,6 +148,8 @@ def _scores(output: Any) -> Any:
 
 def _with_own_loss(output: Any, labels: Any, module: nn.Module) -> dict[str, Any]:
     """The model gave the loss alone, as the first of a tuple, or under the name `loss`."""
+    loss: Any
+    scores: Any
     if isinstance(output, Tensor):
         loss, scores = output, None
     elif type(output) in (tuple, list):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -47,14 +48,8 @@ class Hook:
 class Hooks:
     def __init__(self, config: Config, callbacks: dict[str, Any], run: "Run", seeder: Seeder) -> None:
         for name, callback in callbacks.items():
-            if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
-                raise config.error(
-                    f"callbacks.{name}", "needs both state_dict and load_state_dict, or neither"
-                )
-            if not any(hasattr(callback, method) for method in (*_METHODS, "state_dict")):
-                raise config.error(
-                    f"callbacks.{name}", f"has none of a callback's methods: {', '.join(_METHODS)}"
-                )
+            if (fault := _fault_of(callback)) is not None:
+                raise config.error(f"callbacks.{name}", fault)
         self._config, self.callbacks = config, callbacks
         handled = [(callback, _handle_for(name, run)) for name, callback in callbacks.items()]
         self.setup, self.start, self.epoch_start, self.before_update = (
@@ -95,6 +90,23 @@ class Hooks:
                     raise self._config.error(f"callbacks.{key}", f"another model is already called {name}")
                 models[name] = model
         return models
+
+
+def _fault_of(callback: Any) -> str | None:
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        return "needs both state_dict and load_state_dict, or neither"
+    defined = [method for method in _METHODS if _defines(callback, method)]
+    if not defined and not hasattr(callback, "state_dict"):
+        return f"has none of a callback's methods: {', '.join(_METHODS)}"
+    for method in defined:
+        names = list(inspect.signature(getattr(Callback, method)).parameters)[1:]
+        try:
+            inspect.signature(getattr(callback, method)).bind(*names)
+        except TypeError:
+            return f"its {method} must be {method}({', '.join(['self', *names])})"
+        except ValueError:  # a function in C has no signature
+            continue
+    return None
 
 
 def _defines(callback: Any, method: str) -> bool:

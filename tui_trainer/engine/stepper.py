@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tui_trainer.engine.buffers import BufferBackup
 from tui_trainer.engine.forward import detached, read_result
+from tui_trainer.engine.fused_adam import step_directly
 from tui_trainer.engine.gradients import clip, gradients_of, total_norm
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.totals import Totals, Unread, combined
@@ -123,7 +124,7 @@ class Stepper:
         clip(gradients, norm, train.clip_norm, train.clip_value)
         if job.optimization.needs_closure:
             job.optimization.optimizer.step(self._closure(window, loss, correction))
-        else:
+        elif not step_directly(job.optimization.optimizer):
             job.optimization.optimizer.step()
 
     def _closure(self, window: Window, loss: float, correction: float) -> Any:

@@ -86,6 +86,7 @@ class Scribe:
 
     def _work(self) -> None:
         launch, next_lines, next_beat = self._recorder.status().launch, 0.0, 0.0
+        listed, next_listing = 0, 0.0
         while True:
             if hurried := self._wake.wait(_MAIL_SECONDS):
                 self._wake.clear()
@@ -99,8 +100,11 @@ class Scribe:
                 next_lines = now + _JOURNAL_SECONDS
                 self.write_events()
             with contextlib.suppress(OSError):
-                for command in mailbox.collect(self._folder, launch):
-                    self._recorder.commands.put(command)
+                # Listing takes the GIL from the engine once for each file, so look only if there may be news.
+                if (changed := self._folder.path.stat().st_mtime_ns) != listed or now >= next_listing:
+                    listed, next_listing = changed, now + HEARTBEAT_SECONDS
+                    for command in mailbox.collect(self._folder, launch):
+                        self._recorder.commands.put(command)
 
     def _write_status(self) -> None:
         status = self._recorder.status()

@@ -3,6 +3,7 @@
 from tui_trainer.builtin.arguments import finite_number, whole_number
 from tui_trainer.builtin.metrics.base import Batch, Metric, Tally, ratio, widened
 from tui_trainer.builtin.metrics.classes import ClassMetric
+from tui_trainer.losses import has_a_label_for_each_sample
 
 
 class Accuracy(ClassMetric):
@@ -13,6 +14,8 @@ class Accuracy(ClassMetric):
     def tally(self, batch: Batch) -> Tally:
         scores, labels = self.read(batch)
         hits = scores.argmax(-1) == labels
+        if self.ignore_index < 0 and has_a_label_for_each_sample(labels):
+            return hits.count_nonzero(), labels.numel()
         counted = labels != self.ignore_index
         if self.ignore_index >= 0:  # a negative one is never predicted
             hits &= counted

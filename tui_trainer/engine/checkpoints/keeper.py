@@ -11,6 +11,7 @@ from tui_trainer.engine.checkpoints.retention import steps_to_keep
 from tui_trainer.engine.checkpoints.spares import Spares
 from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.job import Job
+from tui_trainer.engine.openmp import release_own_threads
 from tui_trainer.engine.steering import Steering
 from tui_trainer.run.commands import Command
 
@@ -45,6 +46,7 @@ class Keeper:
         elif self._reserving is None and self.unsaved and self._store is not None:
             # The optimizer has its state only now, after the first step.
             self._reserving = self._writer.submit(self._spares.reserve, largest_forms(self._job))
+            self._writer.submit(release_own_threads)
 
     def save(self, asked_by: Command | None = None) -> None:
         """A save that someone asked for is pinned, and answered once it is on the disk."""
@@ -100,6 +102,7 @@ class Keeper:
     def _write(self, store: Store, checkpoint: Checkpoint, asked_by: Command | None) -> None:
         job, info, step = self._job, checkpoint["info"], checkpoint["step"]
         info["healthy"] = info["healthy"] and weights_are_finite(checkpoint["model"], self._parameters)
+        release_own_threads()
         if info["best_step"] == step:
             self._unsaved_best = checkpoint
         try:

@@ -32,9 +32,8 @@ class StreamFeed(Feed):
         # A stream that keeps its place would otherwise go on from wherever an evaluation left it.
         self._at_first = copy.deepcopy(self._own_state()) if loading.repeat and self._is_iterable else None
         self._samplers = _samplers(self._loader)
-        self._generators = [
-            part.generator for part in (self._loader, *self._samplers) if _has_generator(part)
-        ]
+        parts: list[Any] = [self._loader, *self._samplers]
+        self._generators = [part.generator for part in parts if _has_generator(part)]
         self._generators_at_start = self._generator_states()
         self._passes = self._offset = 0
         self._over = self._resumed_by_state = self._resumed_blind = False
@@ -134,7 +133,7 @@ class StreamFeed(Feed):
 
     def _find_keeper(self) -> Any:
         """What has the stream's state. With workers, a data set's own lives in other processes."""
-        candidates = [self.dataset] if isinstance(self.dataset, DataLoader) else []
+        candidates: list[Any] = [self.dataset] if isinstance(self.dataset, DataLoader) else []
         candidates += [self._source] if self._is_iterable and not self._loader.num_workers else []
         return next((one for one in candidates if hasattr(one, "load_state_dict")), None)
 
@@ -220,7 +219,7 @@ class StreamFeed(Feed):
 class _AsDataset(IterableDataset[Any]):
     """Torch would take any other iterable for a data set with indexes."""
 
-    def __init__(self, samples: Any) -> None:
+    def __init__(self, samples: Iterable[Any]) -> None:
         self._samples = samples
 
     def __iter__(self) -> Iterator[Any]:
