@@ -17,7 +17,12 @@ from tui_trainer.run.status import Status
 
 _TURN_SECONDS, _WATCH_SECONDS = 3.0, 20.0
 # Each key, and text that only its answer has.
-_KEYS = (("2", "grad_norm"), ("1", "samples/s"), ("?", "Evaluate now"), ("?", "samples/s"), ("s", "save"))
+VIEW_KEYS = (("2", "grad_norm"), ("1", "samples/s"))
+_KEYS = {
+    "a steering key": (("s", "save"), ("l", "lr 0.5x")),
+    "another view": VIEW_KEYS,
+    "opening or closing help": (("?", "Evaluate now"), ("?", "samples/s")),
+}
 
 
 def beside_training(rounds: int) -> None:
@@ -38,7 +43,7 @@ def beside_training(rounds: int) -> None:
         _send("shown", "continue")
         time.sleep(_TURN_SECONDS)
         watched = _wait(_WATCH_SECONDS)
-        delays = key_delays(terminal, 12 * rounds)
+        delays = {kind: key_delays(terminal, 4 * rounds, keys) for kind, keys in _KEYS.items()}
     frames = [(at, rows) for at, rows in terminal.frames() if watched[0] <= at < watched[1]]
     report("speed as a share of headless", ratios)
     report("output while training", terminal.bytes_per_second(*watched) / 1000, "KB/s")
@@ -46,7 +51,8 @@ def beside_training(rounds: int) -> None:
     report("the oldest that the step count got", max(_ages(frames)), "s")
     for title in ("loss", "accuracy"):
         report(f"the longest that the {title} chart stood still", max(_standstills(frames, title)), "s")
-    report("a key to its answer, 95th percentile", 1000 * percentile_95(delays), "ms", 0)
+    for kind, seconds in delays.items():
+        report(f"{kind}, 95th percentile", 1000 * percentile_95(seconds), "ms", 0)
 
 
 def attached(rounds: int) -> None:
@@ -60,7 +66,7 @@ def attached(rounds: int) -> None:
     report("the dashboard's share of a core", loads, "%", 1)
 
 
-def key_delays(terminal: Terminal, count: int, keys: tuple[tuple[str, str], ...] = _KEYS) -> list[float]:
+def key_delays(terminal: Terminal, count: int, keys: tuple[tuple[str, str], ...]) -> list[float]:
     delays, moments = [], random.Random(0)
     for key, answer in itertools.islice(itertools.cycle(keys), count):
         time.sleep(moments.uniform(0.2, 0.5))

@@ -42,6 +42,10 @@ def small_net(stamps_file: str | None = None) -> nn.Module:
     return Stamped(nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)))
 
 
+def tiny_net() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+
 def conv_net() -> nn.Module:
     from configs.fashion_net import FashionNet
 

@@ -29,7 +29,7 @@ def attaching(rounds: int) -> None:
         for _ in range(max(1, rounds // 3)):
             with Terminal("attach", folder.path) as terminal:
                 seconds.append(terminal.time_of(_LAST_WORDS) - terminal.began)
-                delays += dashboard.key_delays(terminal, 20, (("2", "grad_norm"), ("1", "samples/s")))
+                delays += dashboard.key_delays(terminal, 20, dashboard.VIEW_KEYS)
                 status = Path(f"/proc/{terminal.worker().pid}/status").read_text()
                 memory += [int(kilobytes) / 1000 for kilobytes in re.findall(r"VmHWM:\s+(\d+)", status)]
         report(f"{steps:,} steps: time", seconds, "s")
@@ -38,17 +38,20 @@ def attaching(rounds: int) -> None:
 
 
 def a_million_steps(rounds: int) -> None:
-    """The small job for a million steps: its last tenth against its second."""
+    """A linear model on the digits for a million steps, on one thread: its last tenth against its second."""
+    job = write_job("long", "tiny_net")
+    overrides = ["data.train={_target_: Digits, split: train}", "speed.threads=1", "train.epochs=null"]
     samples = []
-    with headless(write_job("long"), "train.epochs=null", "train.steps=1000000", run_dir="run") as process:
+    with headless(job, *overrides, "train={steps: 1000000, steps_per_epoch: 1000}", run_dir="run") as process:
         link, engine = FolderLink(RunFolder(Path("run"))), psutil.Process(process.pid)
         while (status := link.status()).state == "running":
-            samples.append((status.step, status.steps_per_second, engine.memory_info().rss / 1e6))
+            samples.append((status.step, sum(engine.cpu_times()[:2]), engine.memory_info().rss / 1e6))
             time.sleep(1)
     for label, first in (("second", 100_000), ("last", 900_000)):
-        tenth = [(speed, memory) for step, speed, memory in samples if speed and 0 <= step - first < 100_000]
-        report(f"the {label} tenth: step", [1e6 / speed for speed, _ in tenth], "µs", 0)
-        report(f"the {label} tenth: memory", statistics.median(memory for _, memory in tenth), "MB", 0)
+        steps, seconds, memory = zip(*(one for one in samples if 0 <= one[0] - first < 100_000), strict=True)
+        cost = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0])
+        report(f"the {label} tenth: CPU time a step", 1e6 * cost, "µs", 0)
+        report(f"the {label} tenth: memory", statistics.median(memory), "MB", 0)
 
 
 def _made_up_run(steps: int) -> RunFolder:

@@ -17,4 +17,5 @@ metrics: [accuracy, confusion_matrix]
 optimizer: {_target_: AdamW, lr: 1e-4, weight_decay: 0.05}
 scheduler: CosineAnnealingLR
 train: {epochs: 150, warmup_steps: 600}
+speed: {threads: 1}   # the pictures are tiny, and the dashboard gets a core to itself
 checkpoint: {every_epochs: 5, keep: 5}

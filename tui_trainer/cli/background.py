@@ -1,19 +1,23 @@
 """Gives the shell back while a run goes on: at once for `--detach`, or later for the `d` key."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import select
 import signal
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tui_trainer.cli.output import complain, show
 from tui_trainer.launch.capture import keep_copy, point_at_nothing
-from tui_trainer.launch.launch import Launch
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.parenting import die_with_parent
 from tui_trainer.sinks.outlet import write_unless_stalled
+
+if TYPE_CHECKING:
+    from tui_trainer.launch.launch import Launch
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT)
 

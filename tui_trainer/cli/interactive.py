@@ -1,5 +1,7 @@
 """Runs the dashboard in a real terminal. Whatever becomes of either, a run in this process goes on."""
 
+from __future__ import annotations
+
 import contextlib
 import locale
 import shlex
@@ -8,27 +10,29 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tui_trainer.cli.background import Tether
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.terminal import Terminal
-from tui_trainer.cli.training import report_launch, report_settled
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.capture import Capture, point_at_nothing
-from tui_trainer.launch.choosing import choose
-from tui_trainer.launch.headless import connect, gave_up, see_through
-from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.request import DEMO, Claim, Request, Settled
 from tui_trainer.launch.signals import Signals
 from tui_trainer.launch.summary import summary
+from tui_trainer.run import garbage
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.link import FolderLink, Link
 from tui_trainer.run.outcome import left_by
 
+# What only training needs is imported where it is used, so that `attach` starts sooner.
+if TYPE_CHECKING:
+    from tui_trainer.launch.launch import Launch
+
 _ROUND_SECONDS = 0.1
 _FIRST_FRAME_SECONDS = 1.0
+_STARTING_SECONDS = 3.0
 
 
 class LocalHost:
@@ -41,6 +45,8 @@ class LocalHost:
         self._capture = capture
 
     def launch(self, target: Path | None, *, fresh: bool = False) -> Link:
+        from tui_trainer.launch.choosing import choose
+
         if self.current is not None:
             self.current.wait()
         if target is None:
@@ -53,6 +59,9 @@ class LocalHost:
         return FolderLink(chosen.folder) if isinstance(chosen, Settled) else self.start(chosen)
 
     def start(self, claim: Claim) -> Launch:
+        from tui_trainer.launch.headless import connect
+        from tui_trainer.launch.launch import Launch
+
         self.current = Launch(claim, before_torch=self._wait_for_the_screen)
         connect(self.current, self._capture, self.signals)
         return self.current
@@ -79,6 +88,7 @@ class _WatchedDashboard(Dashboard):
 
     def on_ready(self) -> None:
         self.screen.call_after_refresh(self._local.drawn.set)
+        self.set_timer(_STARTING_SECONDS, garbage.collect_as_usual)
 
     def _look_around(self) -> None:
         signals = self._local.signals
@@ -91,6 +101,9 @@ class _WatchedDashboard(Dashboard):
 
 def train_with_dashboard(request: Request | None, *, ascii_only: bool) -> int:
     """None opens the start screen."""
+    from tui_trainer.cli.training import report_settled
+    from tui_trainer.launch.choosing import choose
+
     tether = Tether()
     with Signals(restore=False) as signals:
         chosen = None if request is None else choose(request)
@@ -132,7 +145,6 @@ def run_dashboard(
             point_at_nothing(capture.out, capture.err)
         if launch is not None and launch.ending is None:
             _go_on_without(launch, host, capture, choice, crash)
-            see_through(launch, signals)
         elif crash is not None:
             capture.tell(crash)
     capture.release()
@@ -153,6 +165,8 @@ def _show(app: Dashboard) -> tuple[str | None, str | None]:
 def _go_on_without(
     launch: Launch, host: LocalHost, capture: Capture, choice: str | None, crash: str | None
 ) -> None:
+    from tui_trainer.launch.headless import gave_up, see_through
+
     attach = f"tui-trainer attach {shlex.quote(str(launch.folder))}"
     if crash is not None:
         launch.say(f"the dashboard failed, and training goes on without it:\n{crash}")
@@ -167,6 +181,7 @@ def _go_on_without(
         launch.abandon(gave_up("key", launch))
     elif host.signals.leave is None:
         launch.say("the terminal has gone, and training goes on without it")
+    see_through(launch, host.signals)
 
 
 def _exit_code(launch: Launch | None, signals: Signals) -> int:
@@ -175,6 +190,8 @@ def _exit_code(launch: Launch | None, signals: Signals) -> int:
     if launch.ending is not None and launch.ending.state == "interrupted" and not launch.accepted:
         show(launch.ending.reason)
         return launch.ending.exit_code
+    from tui_trainer.cli.training import report_launch
+
     return report_launch(launch, cause_was_shown=False)
 
 

@@ -14,6 +14,7 @@ from cyclopts import App, CycloptsError, Parameter
 import tui_trainer
 from tui_trainer.cli.output import complain
 from tui_trainer.errors import Refusal
+from tui_trainer.run import garbage
 
 app = App(
     name="tui-trainer",
@@ -250,6 +251,7 @@ def run_command(words: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    garbage.collect_rarely()
     code = run_command(sys.argv[1:])
     # Leaving by `sys.exit` would wait for the user's threads, or crash on an engine that is stuck in a step.
     atexit._run_exitfuncs()

@@ -28,6 +28,7 @@ from tui_trainer.engine.rate import LearningRate
 from tui_trainer.engine.schedule import Schedule
 from tui_trainer.engine.seeding import Seeder
 from tui_trainer.losses import adapt_loss
+from tui_trainer.run import garbage
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.reporter import Reporter
 
@@ -49,6 +50,7 @@ def built_job(site: Site, *, fresh: bool) -> Iterator[Job]:
     """Leaving the context ends the loader workers and restores torch's global switches."""
     hardware = Hardware(site.config.settings, choose_device(site.config, site.ranks.local_rank))
     site.builder.check_targets()
+    garbage.collect_as_usual()
     with hardware.tuned(), torch.enable_grad():
         job = _build_parts(site, hardware, fresh)
         try:

@@ -13,6 +13,7 @@ from tui_trainer.engine.loop import Loop
 from tui_trainer.engine.origin import Origin
 from tui_trainer.engine.preflight import check_job
 from tui_trainer.engine.timeline import find_departure
+from tui_trainer.run import garbage
 from tui_trainer.run.events import StateChanged
 from tui_trainer.run.outcome import FAILED, Ending
 
@@ -43,7 +44,10 @@ def train(site: Site, origin: Origin, accept: Callable[[], None]) -> Ending:
         ending = Ending("failed", "the run failed", FAILED)
         try:
             job.inbox.exchange(None)
-            with torch.autograd.set_detect_anomaly(job.settings.nan.detect_anomaly):
+            with (
+                torch.autograd.set_detect_anomaly(job.settings.nan.detect_anomaly),
+                garbage.ignoring_what_exists(),
+            ):
                 ending = loop.run()
         finally:
             _answer_the_rest(job, loop, ending)

@@ -1,11 +1,13 @@
 """The folds' scores side by side, with their mean and deviation."""
 
+from __future__ import annotations
+
 import csv
 import io
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tui_trainer.config.schema import Settings
 from tui_trainer.run import text
 from tui_trainer.run.events import Evaluated
 from tui_trainer.run.files import write_whole
@@ -13,6 +15,9 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.history import csv_text
 from tui_trainer.run.lineage import surviving_events
 from tui_trainer.run.watch import read_status
+
+if TYPE_CHECKING:
+    from tui_trainer.config.schema import Settings
 
 Scores = Mapping[int, Mapping[str, float]]
 

@@ -1,17 +1,21 @@
 """What was asked for, and what that turns out to mean."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tui_trainer import builtin
-from tui_trainer.config import Config
 from tui_trainer.engine.origin import Origin
 from tui_trainer.run.events import Level
 from tui_trainer.run.folder import Identity, RunFolder
 from tui_trainer.run.lock import FileLock
 from tui_trainer.run.status import Status
+
+if TYPE_CHECKING:
+    from tui_trainer.config import Config
 
 DEMO = Path(builtin.__file__).with_name("demo.yaml")
 

@@ -40,7 +40,10 @@ class Fetcher(Dataset[Any]):
         if self._whole is not None:
             rows = indices if isinstance(indices, Tensor) else torch.tensor(indices)
             rows = rows if self._rows is None else self._rows.index_select(0, rows)
-            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self._whole.tensors]
+            return [
+                tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+                for tensor in self._whole.tensors
+            ]
         seed_host(derive(*ticket.purpose))
         indices = indices.tolist() if isinstance(indices, Tensor) else indices
         if self._one_item:

@@ -219,11 +219,12 @@ class StreamFeed(Feed):
 class _AsDataset(IterableDataset[Any]):
     """Torch would take any other iterable for a data set with indexes."""
 
-    def __init__(self, samples: Iterable[Any]) -> None:
+    def __init__(self, samples: Any) -> None:
         self._samples = samples
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._samples)
+        samples: Iterator[Any] = iter(self._samples)
+        return samples
 
     def __len__(self) -> int:
         return len(self._samples)
