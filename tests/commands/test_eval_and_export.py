@@ -66,6 +66,11 @@ def test_eval_of_a_checkpoint_without_its_run(run, command):
     assert f"{loss:#.4g}" in command("eval", "alone.pt").stdout
 
 
+def test_eval_refuses_bare_weights(command):
+    torch.save(net().state_dict(), "w.pt")
+    assert "holds bare weights" in command("eval", "w.pt", code=2).stderr
+
+
 def test_eval_uses_the_runs_copy_of_a_file_that_is_gone(command, scores):
     command("init")
     Path("starter.py").write_text(Path("starter.py").read_text() + "\nprint('chatter')\n")

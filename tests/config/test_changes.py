@@ -56,6 +56,8 @@ def test_a_var_changes_through_the_keys_that_use_it(load):
         ("data.train.files", ["/a/1", "/a/2"], ["/b/1", "/b/2"], Reach.RELAUNCH),
         ("model.token", "${env:T}#aa", "${env:T}#bb", Reach.RELAUNCH),
         ("data.train.x", "${env:T}#aa/set", "${env:T}#bb/set", Reach.RELAUNCH),
+        ("model._target_", "${env:D}#aa/nets.py:Net", "${env:D}#bb/nets.py:Net", Reach.RELAUNCH),
+        ("model._target_", "/code/${env:D}#aa.py:Net", "/code/${env:D}#bb.py:Net", Reach.FIXED),
         ("model.width", "${env:W}#aa", "${env:W}#bb", Reach.FIXED),
         ("model.tokenizer", "${env:W}#aa", "${env:W}#bb", Reach.FIXED),
     ],
@@ -90,7 +92,7 @@ def test_live_settings_are_plain_values(load):
         ("optimizer.lr=${env:X}", "must be a finite number"),
         ("loss.weights.kl={_target_: f}", "must be a finite number"),
         ("stop.wait_for=${env:X}", "must be a callback's name"),
-        ("optimizer.lr=-1", "^optimizer.lr: must be at least 0"),
+        ("optimizer.lr=-1", "^optimizer.lr: must be above 0"),
         ("train.epochs=0", "^train.epochs: must be at least 1"),
     ],
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tui_trainer.config import Builder, copy_path, load_config, load_config_text
+from tui_trainer.config import Builder, load_config, load_config_text
 
 NETS = "from layers import WIDTH\nclass Net:\n    width = WIDTH\n"
 
@@ -103,13 +103,14 @@ def test_a_file_can_import_from_the_working_folder(write):
 @pytest.mark.parametrize("gone", ["a", "a/layers.py"])
 def test_copies_stand_in_for_files_that_are_gone(write, tmp_path, gone):
     config, copies = project(write, "a", 5), tmp_path / "run/source"
+    copy_of = config.source_names.copy_of
     for file in built(config)[1].user_files():
-        copy_path(copies, file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, copy_path(copies, file))
+        copy_of(file, copies).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy_of(file, copies))
     (shutil.rmtree if gone == "a" else os.unlink)(tmp_path / gone)
     model, builder = built(config, copies.rename(tmp_path / "moved"))
     assert model.width == 5
     files = builder.user_files()
-    assert [
-        copy_path(tmp_path / "moved", file).read_text() for file in files if file.name == "layers.py"
-    ] == ["WIDTH = 5"]
+    assert [copy_of(file, tmp_path / "moved").read_text() for file in files if file.name == "layers.py"] == [
+        "WIDTH = 5"
+    ]

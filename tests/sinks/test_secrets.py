@@ -1,6 +1,7 @@
 """No value of an `${env:...}` is in any file of a run, or in what a sink gets."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -111,13 +112,41 @@ def test_a_sink_gets_the_variables_name_without_a_digest():
     assert json.loads(Path("run/run.json").read_text())["config"]["model.token"].startswith("${env:TOKEN}#")
 
 
-def test_a_folder_of_code_shows_only_where_that_code_is_copied(monkeypatch):
-    Path("hidden-place").mkdir()
-    Path("parts.py").rename("hidden-place/parts.py")
-    monkeypatch.setenv("CODE_DIR", "hidden-place")
-    Path("job.yaml").write_text(JOB.replace("parts.py", "${env:CODE_DIR}/parts.py"))
-    train("job.yaml", run_dir="run")
-    assert {path.split("/")[0] for path in leaks("run", "hidden-place")} == {"source", "run.json"}
+def hide_the_code(monkeypatch, place, value):
+    """As a package, whose files need each other."""
+    Path("hidden_place").mkdir()
+    Path("parts.py").unlink()
+    for name, text in (("__init__", ""), ("sizes", ""), ("parts", f"from . import sizes\n{PARTS}")):
+        Path(f"hidden_place/{name}.py").write_text(text)
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    monkeypatch.setenv("CODE", value.format(here=Path.cwd()))
+    Path("job.yaml").write_text(JOB.replace("parts.py", place))
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        ("${env:CODE}/parts.py", "hidden_place"),
+        ("${env:CODE}/parts.py", "{here}/hidden_place/"),
+        ("${env:CODE}/parts.py", "~/hidden_place"),
+        ("${env:CODE}_place/parts.py", "{here}/hidden"),
+        ("${env:CODE}", "{here}/hidden_place/parts.py"),
+    ],
+)
+def test_a_folder_of_code_is_not_named_and_its_copy_still_runs(monkeypatch, place, value):
+    hide_the_code(monkeypatch, place, value)
+    train("job.yaml", run_dir="run", at={1: "quit"}, code=75)
+    shutil.rmtree("hidden_place")
+    assert train(None, resume="run").status.step == 4
+    assert leaks("run", "hidden") == []
+
+
+def test_a_folder_of_code_may_move(monkeypatch):
+    hide_the_code(monkeypatch, "${env:CODE}/parts.py", "hidden_place")
+    train("job.yaml", run_dir="run", at={1: "quit"}, code=75)
+    monkeypatch.setenv("CODE", str(Path("hidden_place").rename("hidden_elsewhere")))
+    assert train(None, resume="run").status.step == 4
+    assert leaks("run", "hidden") == []
 
 
 def test_a_live_setting(monkeypatch):

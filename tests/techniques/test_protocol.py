@@ -97,6 +97,25 @@ def test_what_is_no_callback_is_refused():
     assert "needs both state_dict and load_state_dict" in refusal(small_job(callbacks={"it": Half()}))
 
 
+def test_a_method_that_could_never_run_is_refused():
+    class Misspelt(Callback):
+        def on_epoch_end(self, run): ...
+
+    class Short:
+        def step_end(self, run): ...
+
+    class Early:
+        def setup(self, run):
+            self.optimizer = run.optimizer
+
+    for callback, reason in [
+        (Misspelt, "has none of a callback's methods"),
+        (Short, "its step_end must be step_end(self, run, applied)"),
+        (Early, "the optimizer is built after `setup`"),
+    ]:
+        assert reason in refusal(small_job(callbacks={"it": callback()}))
+
+
 def test_the_protocol_and_each_short_name_are_documented():
     protocol = (DOCS / "callbacks.md").read_text()
     for name in [*vars(Callback), *vars(Run)]:

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -81,11 +82,25 @@ def test_it_reads_a_run_its_checkpoints_and_its_averages():
     for arguments, expected in [
         ({"path": "earlier"}, earlier.weights()),
         ({"path": "earlier/checkpoints/step-00000012.pt"}, earlier.checkpoint(12)["model"]),
-        ({"path": "earlier", "key": "ema"}, earlier.checkpoint()["models"]["ema"]),
+        ({"path": "earlier", "weights": "ema"}, earlier.checkpoint()["models"]["ema"]),
+        ({"path": "earlier", "weights": 12}, earlier.checkpoint(12)["model"]),
+        ({"path": "earlier", "weights": "best"}, torch.load(earlier.folder.best)["model"]),
     ]:
         assert_equal(first_weights(small_job(), warm=ours("WarmStart", **arguments)), expected)
-    wrong = {"warm": ours("WarmStart", path="earlier", key="swa")}
-    assert "no weights under `swa`. It has model, ema" in refusal(small_job(callbacks=wrong))
+    wrong = {"warm": ours("WarmStart", path="earlier", weights="swa")}
+    assert "a step, averaged, ema; not swa" in refusal(small_job(callbacks=wrong))
+
+
+def test_it_reads_the_newest_run_of_a_name_also_without_its_checkpoints():
+    earlier = train(small_job(name="earlier"))
+    shutil.rmtree(earlier.folder.checkpoints)
+    assert_equal(first_weights(small_job(), warm=ours("WarmStart", path="runs/earlier")), earlier.weights())
+
+
+def test_it_reads_the_named_entry_of_another_programs_file():
+    other, best = net().state_dict(), net().state_dict()
+    torch.save({"model": other, "best": best}, "w.pt")
+    assert_equal(first_weights(plain_job()[0], warm=ours("WarmStart", path="w.pt", weights="best")), best)
 
 
 def test_what_fits_is_loaded_and_the_rest_reported():
@@ -139,8 +154,8 @@ def test_a_resume_needs_the_file_no_more():
 @pytest.mark.parametrize(
     ("file", "write", "reason"),
     [
-        ("w.pt", lambda file: None, "there is no file or run"),
-        ("w", Path.mkdir, "has neither a model.pt nor a checkpoint"),
+        ("w.pt", lambda file: None, "w.pt does not exist"),
+        ("w", Path.mkdir, "w is not a run folder"),
         ("w.pt", Path.touch, "is damaged"),
         ("w.pt", lambda file: file.write_text("version https://git-lfs"), "is damaged"),
         ("w.safetensors", lambda file: file.write_text("hello, world"), "is damaged"),

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from tui_trainer.builtin.arguments import flag
 from tui_trainer.callbacks.arguments import refusal, some_of
-from tui_trainer.callbacks.weights import Fit, read_weights
+from tui_trainer.callbacks.overlap import Overlap
 from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.checkpoints.weights import find_weights
 from tui_trainer.engine.handle import Run
 from tui_trainer.errors import Refusal
 
@@ -21,25 +22,26 @@ class WarmStart(Callback):
         self,
         path: str | Path,
         strict: bool = True,
-        key: str | None = None,
+        weights: str | int | None = None,
         strip_prefix: str = "",
         add_prefix: str = "",
     ) -> None:
-        self._path, self._strict, self._key = Path(path), flag("strict", strict), key
+        self._path, self._strict = Path(path), flag("strict", strict)
+        self._which = None if weights is None else str(weights)
         self._strip_prefix, self._add_prefix = str(strip_prefix), str(add_prefix)
 
     def setup(self, run: Run) -> None:
         if not run.fresh:
             return
         try:
-            weights = read_weights(self._path, self._key)
+            weights = find_weights(self._path, self._which, bare=True)
         except Refusal as error:
             raise ValueError(refusal(run, str(error))) from None
         renamed = {
             self._add_prefix + str(name).removeprefix(self._strip_prefix): value
-            for name, value in weights.items()
+            for name, value in weights.state.items()
         }
-        fit = Fit.of(renamed, run.model)
+        fit = Overlap.of(renamed, run.model)
         if not fit.loadable or (self._strict and fit.flaws()):
             advice = (
                 "`strict: false` loads the rest" if fit.loadable else "strip_prefix or add_prefix may help"
@@ -47,6 +49,7 @@ class WarmStart(Callback):
             reason = f"{self._path} does not fit the model: {'; '.join(fit.flaws())}. {advice}"
             raise ValueError(refusal(run, reason))
         fit.load_into(run.model)
-        run.log_text(f"warm start from {self._path}: {len(fit.loadable)} loaded: {some_of(fit.loadable)}")
+        source = f"{weights.folder} ({weights})" if weights.folder else self._path
+        run.log_text(f"warm start from {source}: {len(fit.loadable)} loaded: {some_of(fit.loadable)}")
         for flaw in fit.flaws(whole=True):
             run.warn(f"warm start: {flaw}")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
-from tui_trainer.cli.weights import Weights, find_weights
 from tui_trainer.cli.words import split_words
-from tui_trainer.config import Config, diff, load_config, load_config_text
+from tui_trainer.config import Config, diff
+from tui_trainer.engine.checkpoints.weights import Weights, find_weights
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import make_feed
 from tui_trainer.engine.evaluation import evaluate
@@ -46,9 +46,9 @@ def eval_command(
             scratch_job(
                 config,
                 Transcript(warner(config)),
-                checkpoint=weights.checkpoint,
+                checkpoint=weights.checkpoint(),
                 only=parts,
-                source_copies=None if folder is None else folder.source,
+                source_copies=weights.source_copies,
             ) as job,
             contextlib.ExitStack() as cleanup,
         ):
@@ -63,11 +63,9 @@ def eval_command(
 
 
 def _config_of(weights: Weights) -> Config:
-    """The run's own knows where the files are now. Loss weights that were set by hand count too."""
-    checkpoint, folder = weights.checkpoint, weights.folder
-    config = load_config([folder.config]) if folder else load_config_text(checkpoint["config"], weights.file)
-    steered = checkpoint["steered"]["settings"]
-    return config.with_values({key: value for key, value in steered.items() if key.startswith("loss.")})
+    """Loss weights that were set by hand count too."""
+    steered = weights.checkpoint()["steered"]["settings"]
+    return weights.config().with_values({key: steered[key] for key in steered if key.startswith("loss.")})
 
 
 def _chosen_feeds(job: Job, names: Sequence[str]) -> dict[str, Feed]:
@@ -99,5 +97,5 @@ def _as_table(weights: Weights, values: dict[str, float]) -> str:
 
 
 def _as_json(weights: Weights, values: dict[str, float]) -> str:
-    step, epoch = weights.checkpoint["step"], weights.checkpoint["epoch"]
-    return strict_json.encode({"step": step, "epoch": epoch, "metrics": values}).decode()
+    place = {key: weights.checkpoint()[key] for key in ("step", "epoch")}
+    return strict_json.encode(place | {"metrics": values}).decode()

@@ -54,14 +54,14 @@ def _export_history(run: Path, file: Path) -> str:
 
 
 def _export_weights(source: Path, file: Path, which: str | None) -> str:
-    from tui_trainer.cli.weights import find_weights  # the history needs no torch
-    from tui_trainer.engine.checkpoints.file import write_tensors
+    from tui_trainer.engine.checkpoints.file import write_tensors  # the history needs no torch
+    from tui_trainer.engine.checkpoints.weights import find_weights
 
     weights = find_weights(source, which)
     if file.suffix.lower() == ".safetensors":
-        write_whole(file, _as_safetensors(weights.checkpoint["model"]))
+        write_whole(file, _as_safetensors(weights.state))
     else:
-        write_tensors(file, weights.checkpoint["model"])
+        write_tensors(file, weights.state)
     return str(weights)
 
 

@@ -4,8 +4,8 @@ from tui_trainer.config.builder import Builder
 from tui_trainer.config.changes import Change, Reach, diff, parse_settings, reach
 from tui_trainer.config.config import Config, load_config, load_config_text
 from tui_trainer.config.errors import ConfigError
+from tui_trainer.config.interpolation import without_digests
 from tui_trainer.config.reference import json_schema, reference_markdown
-from tui_trainer.config.targets import copy_path
 
 __all__ = [
     "Builder",
@@ -13,7 +13,6 @@ __all__ = [
     "Config",
     "ConfigError",
     "Reach",
-    "copy_path",
     "diff",
     "json_schema",
     "load_config",
@@ -21,4 +20,5 @@ __all__ = [
     "parse_settings",
     "reach",
     "reference_markdown",
+    "without_digests",
 ]

@@ -37,7 +37,7 @@ class Builder:
         source_copies: Path | None = None,
     ) -> None:
         self._config = config
-        self._targets = Targets(short_names, namespaces, source_copies)
+        self._targets = Targets(short_names, namespaces, config.source_names, source_copies)
         self._provided: dict[str, Any] = {}
         self._vars_under_way: list[str] = []
         self._injectors: list[Injector] = []

@@ -12,6 +12,7 @@ from typing import Any
 from tui_trainer.config.config import Config, is_under
 from tui_trainer.config.errors import ConfigError, did_you_mean
 from tui_trainer.config.fields import TARGET
+from tui_trainer.config.interpolation import without_digests
 from tui_trainer.config.keys import SETTINGS_BY_KEY
 from tui_trainer.config.paths import FOLDER_TARGET, PATH_ARGUMENT
 from tui_trainer.config.scalars import Scalar, read_flag, read_number, read_scalar
@@ -44,7 +45,7 @@ _RELAUNCH_SECTIONS = (
     *("device", "devices", "deterministic", "compile", "tags", "log", "name", "final_weights", "folds.only"),
     *("data.workers", "data.on_device", "data.batch_size", "data.test", "evaluation", "distributed", "speed"),
 )
-_DIGEST = re.compile(r"(\$\{env:[^}]+\})#[0-9a-f]+")
+_NAMED_IN_FULL = re.compile(r".*/[^/}]+\.py:[\w.]+")  # no variable picks the file or the class
 _PLACE_OR_CREDENTIAL = re.compile(
     r"/|path|dir|root|file|folder|home|scratch|token\b|secret|password|key\b", re.I
 )
@@ -87,8 +88,10 @@ def _is_move(change: Change) -> bool:
         return all(a == b or _is_move(Change(change.key, a, b)) for a, b in zip(old, new, strict=True))
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
-    if _DIGEST.search(old) and (template := _DIGEST.sub(r"\1", old)) == _DIGEST.sub(r"\1", new):
-        return name != TARGET and bool(_PLACE_OR_CREDENTIAL.search(f"{name} {template}"))
+    if (template := without_digests(old)) != old and template == without_digests(new):
+        if name == TARGET:
+            return bool(_NAMED_IN_FULL.fullmatch(template))
+        return bool(_PLACE_OR_CREDENTIAL.search(f"{name} {template}"))
     old_target, new_target = FOLDER_TARGET.fullmatch(old), FOLDER_TARGET.fullmatch(new)
     if old_target and new_target:
         is_same_file = not old_target[1].endswith(".py") or _is_moved_path(old_target[1], new_target[1])

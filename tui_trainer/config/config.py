@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tui_trainer.config import syntax
+from tui_trainer.config.copies import SourceNames
 from tui_trainer.config.errors import ConfigError, Origin
-from tui_trainer.config.flat import flatten, leaves
+from tui_trainer.config.flat import flatten, leaves, masks
 from tui_trainer.config.interpolation import Resolver, expand_here
 from tui_trainer.config.keys import DEFAULTS
 from tui_trainer.config.merge import apply_override, assign, key_parts, merge
@@ -66,6 +67,10 @@ class Config:
     @cached_property
     def _flat(self) -> dict[str, Any]:
         return flatten(self.settings, self._values, self._masked, self._lives, self._referenced)
+
+    @cached_property
+    def source_names(self) -> SourceNames:
+        return SourceNames((value, mask) for _, value, mask in masks(self._values, self._masked))
 
     @cached_property
     def fingerprint(self) -> str:

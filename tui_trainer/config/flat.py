@@ -15,7 +15,7 @@ def flatten(
 ) -> dict[str, Any]:
     """`values` and `masked` are the settings as written, with and without the environment's values."""
     data = _plain(settings, lives)
-    for path, mask in _masks(values, masked, ()):
+    for path, _, mask in masks(values, masked):
         data = _with_mask(data, _long_path(values, path), mask)
     for split in ("val", "test"):
         data["data"][split] = _short_sets(data["data"][split])
@@ -45,12 +45,13 @@ def _plain(value: Any, lives: Collection[int]) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _masks(value: Any, masked: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+def masks(value: Any, masked: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any, str]]:
+    """Each value that the environment has a part in, and what is written in its place."""
     if isinstance(masked, dict | list):
         for key, item in masked.items() if isinstance(masked, dict) else enumerate(masked):
-            yield from _masks(value[key], item, (*path, key))
+            yield from masks(value[key], item, (*path, key))
     elif isinstance(masked, str) and masked != value:
-        yield path, masked
+        yield path, value, masked
 
 
 def _long_path(values: Any, path: KeyPath) -> KeyPath:

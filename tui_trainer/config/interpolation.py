@@ -13,6 +13,7 @@ from tui_trainer.config.tree import MAX_DEPTH, MAX_VALUES, KeyPath, Live, Node, 
 
 _MARKER = re.compile(r"\\\$\{|\$\{([^{}]*)\}|\$\{")
 _ENVIRONMENT = re.compile(r"(?:oc\.)?env:\s*([^,\s]+)\s*(?:,(.*))?")
+_DIGEST = re.compile(r"(\$\{env:[^}]+\})#[0-9a-f]{1,12}")
 _MAX_CHARACTERS = 10_000_000
 
 
@@ -22,6 +23,10 @@ def expand_here(text: str, folder: Path) -> str:
 
 def has_markers(text: str) -> bool:
     return "${" in text
+
+
+def without_digests(masked: str) -> str:
+    return _DIGEST.sub(r"\1", masked)
 
 
 class Resolver:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from tui_trainer.config import modules, sources
+from tui_trainer.config.copies import SourceNames
 from tui_trainer.config.errors import did_you_mean
 from tui_trainer.config.paths import FILE_TARGET, FOLDER_TARGET, absolute, file_name, module_file
 
@@ -19,19 +20,17 @@ class NotFound(Exception):
     """The text says why. The builder adds the place."""
 
 
-def copy_path(source_copies: Path, original: Path) -> Path:
-    """Where a run keeps its copy of a user's file. Folders are mirrored, so copies can import each other."""
-    copies, original = absolute(source_copies, Path.cwd()), absolute(original, Path.cwd())
-    return original if original.is_relative_to(copies) else copies / original.relative_to(original.anchor)
-
-
 class Targets:
     def __init__(
-        self, short_names: Mapping[str, str], namespaces: Sequence[str], source_copies: Path | None
+        self,
+        short_names: Mapping[str, str],
+        namespaces: Sequence[str],
+        names: SourceNames,
+        source_copies: Path | None,
     ) -> None:
         self._short_names = short_names
         self._namespaces = namespaces
-        self._copies = source_copies
+        self._names, self._copies = names, source_copies
         self._found: dict[str, Any] = {}
         self._user_modules: dict[Path, ModuleType] = {}
         self._has_looked_for_edits = False
@@ -67,7 +66,7 @@ class Targets:
 
     def _import(self, target: str) -> tuple[ModuleType, Any]:
         if file := FILE_TARGET.fullmatch(target):
-            module = modules.import_file(self._existing(Path(file_name(file[1]))))
+            module = modules.import_file(self._existing(absolute(file[1], Path.cwd())))
             return module, _attribute(module, file[2].split("."), file[1])
         if local := FOLDER_TARGET.fullmatch(target):
             return self._import_from(Path(file_name(local[1])), local[2])
@@ -76,7 +75,7 @@ class Targets:
         raise NotFound(f"{target!r} is no target; write file.py:name, a dotted import path or a short name")
 
     def _import_from(self, folder: Path, target: str) -> tuple[ModuleType, Any]:
-        copy = copy_path(self._copies, folder) if self._copies else folder
+        copy = self._copy_of(folder)
         start = next((place for place in (folder, copy) if module_file(place, target)), None)
         if start is None:
             raise NotFound(f"{folder} has no file for {target}")
@@ -88,8 +87,11 @@ class Targets:
         module = modules.import_file(start / f"{top}.py")
         return module, _attribute(module, rest, top)
 
+    def _copy_of(self, path: Path) -> Path:
+        return self._names.copy_of(path, self._copies) if self._copies else path
+
     def _existing(self, file: Path) -> Path:
-        copy = copy_path(self._copies, file) if self._copies else file
+        copy = self._copy_of(file)
         try:
             found = next((place for place in (file, copy) if place.is_file()), None)
         except OSError as error:
@@ -100,7 +102,7 @@ class Targets:
         # `python -m` would let the file import from the working folder, so the installed command does too.
         modules.add_fallback(Path.cwd())
         if self._copies and found == copy:
-            modules.add_fallback(copy_path(self._copies, Path.cwd()))
+            modules.add_fallback(self._copy_of(Path.cwd()))
         elif copy != file and copy.parent.is_dir():  # for a neighbour that is gone
             modules.add_fallback(copy.parent)
         return found

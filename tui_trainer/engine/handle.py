@@ -56,7 +56,8 @@ class Run:
         """Not yet there in `setup`."""
         if not hasattr(self._job, "optimization"):
             raise self._job.config.error(
-                f"callbacks.{self.callback_name}", "the optimizer is built after `setup`; use it from `start` on"
+                f"callbacks.{self.callback_name}",
+                "the optimizer is built after `setup`; use it from `start` on",
             )
         return self._job.optimization.optimizer
 

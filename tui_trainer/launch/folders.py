@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tui_trainer.config import Config, copy_path
+from tui_trainer.config import Config
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.request import Claim
 from tui_trainer.run.files import copy_whole, write_whole
@@ -102,11 +102,14 @@ def record_config(claim: Claim) -> None:
     write_whole(claim.folder.config, config.to_yaml().encode(errors="backslashreplace"))
 
 
-def record_sources(claim: Claim, files: Iterable[Path]) -> None:
-    folder = claim.folder
+def record_sources(claim: Claim, files: Iterable[Path], *, only_new: bool = False) -> None:
+    folder, names = claim.folder, claim.config.source_names
     for file in files:
-        if (copy := copy_path(folder.source, file)) != file and (digest := source_digest(file)) is not None:
-            claim.identity.sources[str(file)] = digest
+        name, copy = names.name_of(file), names.copy_of(file, folder.source)
+        if only_new and name in claim.identity.sources:
+            continue
+        if copy != file and (digest := source_digest(file)) is not None:
+            claim.identity.sources[name] = digest
             if source_digest(copy) != digest:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy_whole(file, copy)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import re
 from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tui_trainer.config import Config
+from tui_trainer.config import Config, without_digests
 from tui_trainer.config.flat import leaves
 from tui_trainer.config.keys import DEFAULTS
 from tui_trainer.engine.batches import named_tensors
@@ -21,7 +20,6 @@ from tui_trainer.engine.job import Job
 from tui_trainer.engine.layers import summarise
 from tui_trainer.run import text
 
-_ENV_DIGEST = re.compile(r"(\$\{env:[^}]+\})#[0-9a-f]+")
 _MOST_MODULES = 40
 _MOST_TENSORS = 30
 _EXTREMES = {"min": "lowest", "max": "highest"}
@@ -52,7 +50,7 @@ def config_lines(config: Config) -> list[str]:
 def _spelled(value: Any) -> str:
     if not isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
-    return _ENV_DIGEST.sub(r"\1", value).removeprefix(f"{Path.cwd()}/")
+    return without_digests(value).removeprefix(f"{Path.cwd()}/")
 
 
 def data_lines(job: Job) -> list[str]:

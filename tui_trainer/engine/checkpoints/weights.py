@@ -47,8 +47,8 @@ class Weights:
         return None if self.folder is None else self.folder.source
 
     def __str__(self) -> str:
-        origin = self.file.name if self.saved is None else f"step {self.saved['step']}"
-        return " ".join(filter(None, ["the", self.kind, f"weights of {origin}"]))
+        step = self.saved and f"of step {self.saved['step']}"
+        return " ".join(filter(None, ["the", self.kind, "weights", step]))
 
 
 def find_weights(source: Path, which: str | None = None, *, bare: bool = False) -> Weights:
