@@ -232,11 +232,12 @@ def _model_events():
 
 class FakeHost:
     def __init__(self, next_run=None, *, refusal=None, no_detach=None):
-        self.launched = []
+        self.launched, self.fresh = [], []
         self._next_run, self._refusal, self._no_detach = next_run, refusal, no_detach
 
     def launch(self, target, *, fresh=False):
         self.launched.append(target)
+        self.fresh.append(fresh)
         if self._refusal:
             raise Refusal(self._refusal)
         return self._next_run

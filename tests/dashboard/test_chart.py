@@ -136,3 +136,11 @@ def test_drawing_leaves_the_global_generators_alone():
     before = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
     rows_of([3, 1, 4, 1, 5, 9, 2, 6])
     assert (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]) == before
+
+
+@pytest.mark.parametrize("rows", [2, 3, 7, 20])
+@pytest.mark.parametrize("value", [0.003, 3e-4, 0.0125, -7.0, 1e38])
+def test_a_round_constant_is_labelled_with_its_own_value(value, rows):
+    scale = y_scale(np.full(9, value), np.full(9, value), rows, log=False)
+    assert sorted(float(label) for _, label in scale.ticks) == sorted([0, value])
+    assert scale.low < min(0, value) and max(0, value) < scale.high

@@ -4,6 +4,7 @@ import pytest
 
 from tests.dashboard.fakes import CONFIG, FakeHost, FakeRun, dashboard, piloted
 from tui_trainer.config import load_config
+from tui_trainer.dashboard import catalog
 
 YAML = "data: {train: Digits}\nmodel: MLP\nloss: CrossEntropyLoss\noptimizer: {lr: 0.001}\n"
 
@@ -146,3 +147,40 @@ async def test_a_refused_launch_stays_on_the_start_screen(config):
         await user.sees("job.yaml:2: model: [nope] is unknown")
         await user.press("escape")
         await user.sees("nothing was opened")
+
+
+@piloted
+async def test_a_config_whose_run_has_finished_says_so_and_offers_a_new_one(job, config):
+    job.attached = True
+    host = FakeHost(job.turn("finished"))
+    async with dashboard(None, host=host) as user:
+        await open_(user, "job.yaml")
+        await user.sees("Its run runs/job/001 has finished")
+        job.attached = False
+        await user.press("y")
+        await user.until(lambda: host.fresh == [False, True])
+    assert host.launched == [config, config]
+
+
+@piloted
+async def test_continuing_a_finished_run_says_that_there_is_nothing_to_do(job):
+    job.attached = True
+    async with dashboard(None, host=FakeHost(job.turn("finished"))) as user:
+        await user.sees("finished")
+        await user.press("end", "c")
+        await user.sees("nothing to continue: runs/job/001 has finished")
+
+
+@pytest.mark.parametrize(("reason", "asked"), [("reached the limit", []), ("stopped by key", ["quit"])])
+@piloted
+async def test_the_live_run_leaves_only_for_one_that_can_continue(run, job, host, reason, asked):
+    job.turn("finished", reason).folder.last.symlink_to(job.folder.checkpoint(200).name)
+    async with dashboard(run, host=host) as user:
+        await open_(user, "job/001 last.pt")
+        await user.sees("saving this run first" if asked else "runs/job/001 has finished. This run goes on")
+    assert run.asked == asked
+
+
+def test_a_runs_final_weights_are_not_offered_as_a_checkpoint(job):
+    job.folder.model.touch()
+    assert catalog.completions("runs/job/001") == [job.folder.path]

@@ -62,6 +62,13 @@ async def test_the_chart_keys_change_scale_smoothing_and_axis(run):
 
 
 @piloted
+async def test_a_finished_run_shows_the_rate_of_its_last_step(run):
+    run.log({"lr": [0.0421]}).snapshot.lr = 0.0
+    async with dashboard(run.turn("finished")) as user:
+        assert "0.0421" in (await user.settled()).split("\n")[3]
+
+
+@piloted
 async def test_every_scalar_has_a_chart_among_500(run):
     run.log({f"probe/{number:03d}": [number, number + 1.0] for number in range(500)})
     async with dashboard(run) as user:

@@ -112,10 +112,12 @@ def completions(text: str) -> list[Path]:
         near = sorted(
             entry for entry in islice(directory.iterdir(), _MOST_ENTRIES) if entry.name.startswith(start)
         )
-        return [
-            entry
-            for entry in dict.fromkeys([path, *near])
-            if RunFolder(entry).holds_run() or (entry.suffix in (*CONFIG_ENDINGS, ".pt") and entry.is_file())
-        ]
+        return [entry for entry in dict.fromkeys([path, *near]) if _can_be_opened(entry)]
     except (OSError, ValueError):
         return []
+
+
+def _can_be_opened(path: Path) -> bool:
+    if path == (around := RunFolder(path.parent)).model and around.holds_run():
+        return False  # bare weights, from which no run can go on
+    return RunFolder(path).holds_run() or (path.suffix in (*CONFIG_ENDINGS, ".pt") and path.is_file())

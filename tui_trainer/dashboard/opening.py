@@ -14,6 +14,9 @@ from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.widgets.table import Column
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.link import Link
+from tui_trainer.run.outcome import STOPPED_BY
+from tui_trainer.run.watch import read_status
 
 if TYPE_CHECKING:
     from tui_trainer.dashboard.app import Dashboard
@@ -84,9 +87,11 @@ class Opener:
             case "n":
                 await self._launch(path)
 
-    async def _launch(self, path: Path | None) -> None:
+    async def _launch(self, path: Path | None, *, fresh: bool = False) -> None:
         app, session = self._app, self._app.session
         if session is not None and session.trains_here:
+            if path is not None:
+                _require_something_to_continue(path)
             if not session.send("quit"):
                 return
             app.say("saving this run first …")
@@ -96,7 +101,36 @@ class Opener:
         if not app.leaving:
             app.say(f"starting {catalog.shown(path) if path else 'the demo'} …")
             self.launching = True
-            await app.show(await asyncio.to_thread(app.host.launch, path))
+            link = await asyncio.to_thread(app.host.launch, path, fresh=fresh)
+            await app.show(link)
+            self.launching = False
+            if link.attached and path is not None:
+                await self._explain_no_training(path, link)
+
+    async def _explain_no_training(self, path: Path, link: Link) -> None:
+        status = link.status()
+        if status.live:
+            self._app.say(f"attached: {link.folder} is already training")
+        elif path.suffix not in catalog.CONFIG_ENDINGS:
+            self._app.say(f"nothing to continue: {link.folder} has {status.state}")
+        else:
+            title = f"{path.name} has been trained already"
+            text = f"Its run {link.folder} has {status.state}, and is shown here."
+            if await self._app.push_screen_wait(Question(title, text, {"y": "train it again, in a new run"})):
+                await self._launch(path, fresh=True)
+
+
+def _require_something_to_continue(path: Path) -> None:
+    """Asked before the live run is made to leave, so that it does not leave for nothing."""
+    folder = RunFolder.around(path) or RunFolder(path)
+    if not folder.holds_run():
+        return
+    status = read_status(folder)
+    from_its_end = path.resolve() in (folder.path.resolve(), folder.last.resolve())
+    if status.live:
+        raise Refusal(f"{folder} is already training. This run goes on, and c overlays that one.")
+    if from_its_end and status.state == "finished" and not status.reason.startswith(STOPPED_BY):
+        raise Refusal(f"{folder} has finished. This run goes on, and c overlays that one.")
 
 
 def _same(folder: RunFolder | None, other: RunFolder) -> bool:

@@ -38,10 +38,19 @@ def y_scale(lows: Floats, highs: Floats, rows: int, *, log: bool) -> Scale:
     low, high = -_without_outliers(-lows, -highs), _without_outliers(highs, lows)
     if high - low <= max(abs(high) * 1e-9, _SMALLEST):
         flat = max(low, high, key=abs) if abs(high) > _SMALLEST else 1.0  # its own value becomes a tick
+        if not log and flat == float(f"{flat:.3g}"):
+            return _level_scale(flat, max(rows, 2))
         low, high = (low - 0.5, high + 0.5) if log else (min(flat, 0.0), max(flat, 0.0))
     if log:
         return _log_scale(low, high, min(max(rows // 2, 2), 8))
     return _linear_scale(low, high, max(rows, 2))
+
+
+def _level_scale(value: float, rows: int) -> Scale:
+    """For a round constant, such as a rate without a schedule. A nearby label would pass for its value."""
+    overhang = _OVERHANG * abs(value) / (rows - 1)
+    ticks = sorted([(0.0, "0"), (value, _label(value, abs(value)))])
+    return Scale(ticks[0][0] - overhang, ticks[1][0] + overhang, ticks)
 
 
 def _linear_scale(low: float, high: float, rows: int) -> Scale:

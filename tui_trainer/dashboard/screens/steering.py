@@ -123,7 +123,7 @@ class SteeringScreen(Screen[None]):
                 await self.app.run_action("leave")
 
         if self.session.trains_here and self.session.status.state != "starting":
-            text = "The run is saved at this step, and the same command continues it."
+            text = "The run is saved at this step, and can be continued later."
             await self.app.push_screen(Question("Save and quit?", text, {"y": "quit"}), confirmed)
         else:
             await confirmed("y")

@@ -85,7 +85,8 @@ def _best(status: Status) -> Tile:
 
 
 def _rate(status: Status) -> Tile:
-    value = [Span(rate(status.lr), "bold")]
+    # A finished run has no next step, for which a schedule would often give 0.
+    value = [Span(rate(status.metrics.get("lr") if status.state == "finished" else status.lr), "bold")]
     if status.lr_factor == 1:
         return Tile(("learning rate", "lr"), value, [], _muted("as configured"))
     factor = Span(f"×{status.lr_factor:.3g}", "curve2")
