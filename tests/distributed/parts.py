@@ -60,6 +60,20 @@ def by_tokens(model, batch, context):
     return {"loss": (losses * batch[3]).sum() / batch[3].sum(), "count": batch[3].sum()}
 
 
+def pooling(model, batch, context):
+    """Talks to the other ranks, as a contrastive loss does."""
+    output, size = model(batch[0]), torch.tensor(float(len(batch[0])))
+    if context.training:
+        dist.all_reduce(size)
+    return functional.cross_entropy(output, batch[1], reduction="sum") / size
+
+
+def refusing(model, batch, context):
+    """Once training has begun, rank 1 cannot evaluate."""
+    is_unfit = rank() == 1 and not context.training and context.step
+    return {"loss": context.loss(model(batch[0]), batch[1]), "figure": "text" if is_unfit else 0}
+
+
 def noting_samples(model, batch, context, directory):
     """Also logs the share of sample 0."""
     if context.training:

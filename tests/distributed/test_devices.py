@@ -102,6 +102,28 @@ def test_the_dashboard_steers_all_ranks_and_detaches(cli, tmp_path):
     assert Trained("run").checkpoint()["step"] == status.step == notes(tmp_path, 1)[-1]["step"]
 
 
+def test_o_leaves_one_run_of_several_ranks_for_another(cli, tmp_path):
+    config = endless_job(tmp_path) | {"devices": 2}
+    terminal = Terminal(cli, columns=120, rows=40)
+    write_config(config | {"name": "other", "seed": 1}, "other.yaml")
+    terminal.run(write_config(config))
+    leader = wait_for_steps("runs/small/001").pid
+    cli.adopt(leader)
+    earlier = followers_of(leader)
+    for keys, shown in (("o", "Open a config"), ("other.yaml\r", "differs from this run")):
+        terminal.press(keys)
+        terminal.wait_for(shown)
+    terminal.press("n")
+    assert wait_for_steps("runs/other/001").pid == leader
+    wait_until_gone(earlier)
+    left = Trained("runs/small/001")
+    assert (left.status.state, left.checkpoint()["step"]) == ("interrupted", left.status.step)
+    followers = followers_of(leader)
+    terminal.press("\x03")
+    assert terminal.exit_code() == 75 and len(followers) == 1
+    wait_until_gone(followers)
+
+
 def test_fit_starts_the_ranks_for_each_fold():
     config = plain_job(folds=2)
     del config["data"]["val"]

@@ -66,6 +66,13 @@ def test_what_would_let_the_ranks_drift_apart_is_refused(two, keys, words):
     assert words in two.train(plain_job(**keys), code=2).ending.reason
 
 
+@pytest.mark.slow
+def test_an_evaluation_by_hand_that_one_rank_refuses_ends_them_all(two):
+    config = plain_job(step=part("refusing"), metrics=[], evaluation={"every_epochs": 9})
+    run = two.train(config, "distributed.timeout_minutes=0.2", at={1: "eval"}, code=2)
+    assert run.ending.reason == "rank 1: `figure` must be a number, not str"
+
+
 def test_live_objects_are_refused_with_the_reason(tmp_path):
     run = train(small_job(devices=2, model=common.net()), code=2)
     assert "live objects cannot be handed" in run.ending.reason

@@ -20,6 +20,7 @@ from tests.distributed.support import (
 )
 from tests.support.process import wait_for, wait_for_status
 from tests.support.training import Trained, assert_identical, small_job, train, write_config
+from tui_trainer.run.placement import Placement
 
 pytestmark = pytest.mark.slow
 
@@ -137,3 +138,16 @@ def test_two_nodes_train_are_steered_lose_a_node_and_continue(cli, tmp_path):
     assert by_rank[0] == by_rank[1]
     for rank in (0, 1):  # the steps that were done twice came out the same
         assert all(state["weights"] == by_rank[rank][state["step"]] for state in notes(tmp_path, rank))
+
+
+def test_ranks_that_take_each_other_for_other_machines(cli):
+    """127.1 leads to this machine, but is not known as loopback, as no cluster's MASTER_ADDR is."""
+    meeting = {"MASTER_ADDR": "127.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    assert not Placement(0, 2, 0, host=meeting["MASTER_ADDR"]).on_loopback
+    config = plain_job(4, folds=2)
+    del config["data"]["val"]
+    codes, outputs = srun(cli, [[write_config(config)]] * 2, **meeting)
+    assert codes == [0, 0], outputs
+    alone = train(config, "data.batch_size=8", run_dir="alone")
+    for name in ("fold-1", "fold-2"):
+        assert_alike(Trained(f"runs/small/001/{name}"), Trained(alone.path / name))

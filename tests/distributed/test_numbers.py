@@ -2,6 +2,8 @@
 
 import itertools
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from tests.distributed.support import assert_alike, notes, part, plain_job
 from tests.support import parts as common
 from tests.support import training
 from tests.support.training import train
+from tui_trainer.engine.distributed.group import Group
 from tui_trainer.run.events import Diagnosed, Skipped
 
 FROZEN = {"first": {"match": "0.*", "frozen_until_epoch": 2}}
@@ -106,6 +109,28 @@ def test_a_nan_on_one_rank_is_skipped_by_all_and_traced_to_it(two, tmp_path, syn
     assert "rank 1" in diagnosed.text and diagnosed.samples == [11]
     assert (run.path / diagnosed.file).exists()
     assert all(tensor.isfinite().all() for tensor in run.weights().values())
+
+
+def test_a_step_that_talks_to_the_other_ranks_is_not_left_waiting_by_a_diagnosis(two):
+    config = plain_job(4, part("numbered", poisoned=11), step=part("pooling"), metrics=[])
+    run = two.train(config, "data.shuffle=false", "distributed.timeout_minutes=0.2")
+    assert run.status.skipped_steps == 3
+    assert "talks to the other ranks" in run.status.diagnosis.text
+    training.assert_identical(run, two.train(config, "data.shuffle=false", "nan.diagnose=false"))
+
+
+def test_one_large_value_does_not_enlarge_the_collective_of_all_later_steps(monkeypatch):
+    sizes = []
+
+    def gather_bytes(_, data, size):
+        sizes.append(size)
+        return [memoryview(data[:size])]
+
+    monkeypatch.setattr(Group, "_gather_bytes", gather_bytes)
+    group = Group(None, SimpleNamespace(rank=lambda: 0, size=lambda: 1), 0, None, None, None)
+    for value in [0, bytes(100_000), *range(1000)]:
+        assert group.gather(value) == [value]
+    assert len(sizes) == 1003 and sizes[-1] == sizes[0] < sizes[3]
 
 
 def test_unused_parameters_are_a_setting(two, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 from tests.faults.job import RUN, group_of, wait_until_gone
 from tests.support.process import PATIENCE_SECONDS
-from tests.support.training import train
+from tests.support.training import small_job, train
 from tui_trainer.engine.checkpoints.file import read_checkpoint
 from tui_trainer.launch.failures import explain
 
@@ -98,6 +98,14 @@ def test_a_failure_names_its_cause_and_keeps_a_consistent_state(job, place, code
     if place == "val":  # the steps before it are whole
         assert job.checkpoint()["step"] == job.status.step
     job.assert_continues_exactly()
+
+
+def test_an_evaluation_by_hand_that_fails_costs_no_step():
+    def step(model, batch, context):
+        assert context.training or context.step != 4
+        return context.loss(model(batch[0]), batch[1])
+
+    assert train(small_job(step=step, metrics=[]), at={4: "eval"}, code=1).checkpoint()["step"] == 4
 
 
 def test_the_reason_is_the_line_that_names_the_fault():

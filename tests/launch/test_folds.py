@@ -1,10 +1,14 @@
 import csv
 import json
+import signal
 import statistics
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
+from tests.faults.job import TRAPPED, wait_until_gone
 from tests.support.parts import net
 from tests.support.process import wait_for_status
 from tests.support.training import Trained, assert_identical, part, small_job, train, write_config
@@ -121,3 +125,31 @@ def test_status_and_ctl_work_on_the_whole(cli):
     assert process.returncode == 0
     assert "stopped by ctl after 1 of 3 folds" in output and "val/accuracy" in output
     assert "name one of its folds" in cli.run("replay", "run", "--run-dir", "again", code=2).stderr
+
+
+@pytest.mark.slow
+def test_detached_signalled_and_killed_it_ends_as_an_unbroken_run_does(cli):
+    config = write_config(folded(step=f"{TRAPPED}:step", train={"epochs": 15}))
+    Path("slowly").touch()
+
+    def trains_in(fold):
+        status = wait_for_status("run", lambda now: (now.state, now.fold) == ("running", fold) and now.step)
+        cli.adopt(status.pid)
+        return psutil.Process(status.pid)
+
+    cli.run(config, "--run-dir", "run", "--detach", "--headless")
+    process = trains_in(1)
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM, signal.SIGTERM):
+        process.send_signal(number)
+    wait_until_gone(process)
+    run = Trained("run")
+    assert (run.status.state, run.status.exit_code) == ("interrupted", 143)
+    assert sorted((command, ok) for command, ok, _ in run.answers()) == [("quit", True), ("save", True)]
+    assert folds_of(run)[-1].checkpoint()["step"] == run.status.step
+
+    cli.start(config, "--run-dir", "run")
+    (process := trains_in(2)).kill()
+    wait_until_gone(process)
+    assert run.status.state == "lost"
+    Path("slowly").unlink()
+    assert_same_folds(train(config, run_dir="run"), train(config))

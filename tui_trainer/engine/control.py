@@ -1,6 +1,5 @@
 """Carries out commands between two steps, and answers each one."""
 
-import contextlib
 from collections.abc import Callable
 
 from tui_trainer.config import parse_settings
@@ -27,6 +26,7 @@ class Control:
         self._job, self._keeper, self._steering = job, keeper, steering
         self._timeline, self._epochs = timeline, epochs
         self._paused = False
+        self._may_be_apart = False  # an evaluation failed, perhaps on this rank alone
         self.vet: Callable[[Command], None] = lambda _: None  # may raise `Refusal`
         self.stop: Command | None = None
         self.quit: Command | None = None
@@ -50,6 +50,8 @@ class Control:
             self.vet(command)
             answer = self._do(command)
         except Refusal as refusal:
+            if self._may_be_apart:
+                raise
             self._job.reporter.answer(command, str(refusal), ok=False)
         else:
             if answer is not None:
@@ -123,8 +125,14 @@ class Control:
     def evaluate_now(self) -> str:
         if not self._job.data.val:
             raise Refusal("there is no data.val to evaluate")
-        with contextlib.suppress(Interrupted):
+        try:
             values = self._epochs.evaluate("request", self._job.data.val)
-            self._keeper.unsaved = True
-            return text.figures(values)
-        raise Refusal("the evaluation gave way to quit")
+        except Interrupted:
+            raise Refusal("the evaluation gave way to quit") from None
+        except Exception:
+            self._may_be_apart = self._job.ranks.size > 1
+            if not self._may_be_apart:
+                self._keeper.save_now()  # the step before is whole
+            raise
+        self._keeper.unsaved = True
+        return text.figures(values)

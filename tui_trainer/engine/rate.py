@@ -7,10 +7,26 @@ from tui_trainer.config.schema import Settings
 from tui_trainer.engine.optimizers import Optimization
 from tui_trainer.engine.schedule import Schedule
 
+_REPLACING = ("max_lr", "base_lr")  # a scheduler that has these takes no notice of the optimizer's rate
+
+
+def taken_up_by_scheduler(before: Mapping[str, Any], after: Mapping[str, Any]) -> float:
+    """New / old of `optimizer.lr` between two flat configs if the scheduler's rates changed with it, else 1.
+
+    With `max_lr: ${optimizer.lr}` the two are one change, which must not scale the rate twice.
+    """
+    old, new = before.get("optimizer.lr"), after.get("optimizer.lr")
+    if not (isinstance(old, int | float) and isinstance(new, int | float) and old and new):
+        return 1.0
+    changed = (key for key in after if key.startswith("scheduler.") and before.get(key) != after[key])
+    follows = any(key.endswith(_REPLACING) or (before.get(key), after[key]) == (old, new) for key in changed)
+    return new / old if follows else 1.0
+
 
 class LearningRate:
     def __init__(self, optimization: Optimization, schedule: Schedule) -> None:
         self.manual = 1.0  # outlives rewinds, so it is saved with the steering
+        self.in_scheduler = 1.0  # likewise; see `taken_up_by_scheduler`
         self._scripted = 1.0  # by callbacks, which do the same again after a rewind
         self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
         self._optimizer = optimization.optimizer
@@ -54,8 +70,8 @@ class LearningRate:
 
     def _factor(self, step: int) -> float:
         factor = self.manual * self._scripted
-        if self._configured != self._configured_at_start and self._configured_at_start:
-            factor *= self._configured / self._configured_at_start
+        if self._configured_at_start:
+            factor *= self._configured / self._configured_at_start / self.in_scheduler
         return factor * (step / self._warmup_steps) if step < self._warmup_steps else factor
 
     def state_dict(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Schedule:
         self._builder, self._optimizer, self._mode, self._warn = builder, optimizer, mode, warn
         self.rates = [float(group["lr"]) for group in optimizer.param_groups]
         self.peak = 0.0  # of the first group, so that a rate that is still rising does not pass for the floor
-        self.interval = "epoch"
+        self.interval = ""  # what a tick is; it stays for the whole run, whatever becomes of the limits
         self.scheduler: Any = None
         self._initial = list(self.rates)
         self._ticks = 0
@@ -38,7 +38,7 @@ class Schedule:
     def configure(self, config: Config, total_steps: int | None, total_epochs: int | None) -> None:
         """A changed scheduler or length is built anew and wound forward to where the run is."""
         spec = config.settings.scheduler
-        self.interval = _interval(config, self._builder)
+        self.interval = self.interval or _interval(config, self._builder)
         length = total_steps if self.interval == "step" else total_epochs
         if spec is None or not (isinstance(spec, Mapping) or callable(spec)):
             self.scheduler, self._end = spec, _end_of(spec)
@@ -138,6 +138,7 @@ class Schedule:
             "initial": self._initial,
             "peak": self.peak,
             "ticks": self._ticks,
+            "interval": self.interval,
             "recipe": self._recipe,
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
         }
@@ -145,6 +146,7 @@ class Schedule:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rates, self._initial = state["rates"], state["initial"]
         self.peak, self._ticks = state["peak"], state["ticks"]
+        self.interval = state.get("interval", self.interval)
         if self._rebuild is not None and state["recipe"] != self._recipe:
             self._replace(self._rebuild, state["scheduler"])  # loading would bring back its old length
         elif self.scheduler is not None:

@@ -10,6 +10,7 @@ from tui_trainer.config import diff
 from tui_trainer.config.changes import with_settings
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
 from tui_trainer.engine.job import Job
+from tui_trainer.engine.rate import taken_up_by_scheduler
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Steered
 
@@ -33,6 +34,7 @@ class Steering:
             rollbacks=self.rollbacks,
             rolled_back_to=self.rolled_back_to,
             rolled_back_from=self.rolled_back_from,
+            in_scheduler=self._job.rate.in_scheduler,
             epoch=progress.epoch,
             settled=not progress.owed,
         )
@@ -54,6 +56,10 @@ class Steering:
             dropped = (change.key for change in changes if change.new is None)
             settings |= {key: 1.0 for key in dropped if re.fullmatch(r"loss\.weights\.[^.]+", key)}
         self._configure(settings)
+        before = {} if config_then is None else {**config_then, **steered.settings}
+        self._job.rate.in_scheduler = steered.in_scheduler * taken_up_by_scheduler(
+            before, self._job.config.flat
+        )
         self.factors, self.rollbacks = list(steered.factors), steered.rollbacks
         self.rolled_back_to, self.rolled_back_from = steered.rolled_back_to, steered.rolled_back_from
 
@@ -83,17 +89,18 @@ class Steering:
             raise Refusal(f"there is no callback {name} with a `done` attribute")
         if any(key.startswith("scheduler.") for key in values) and job.settings.scheduler is None:
             raise Refusal("this run has no scheduler")
-        before, settings = job.config, self.settings
+        before, settings, in_scheduler = job.config, self.settings, job.rate.in_scheduler
         weights = snapshot(job.loss.state_dict()) if hasattr(job.loss, "state_dict") else None
         try:
             self._configure(settings | dict(values))
+            job.rate.in_scheduler *= taken_up_by_scheduler(before.flat, job.config.flat)
             if not 0 <= job.rate.at(job.progress.step + 1) < float("inf"):
                 raise Refusal("that would take the rate out of the range of numbers")
         except (Refusal, ValueError, TypeError, ArithmeticError) as error:
             if weights is not None:
                 job.loss.load_state_dict(restored(weights))
             job.configure(before)
-            self.settings = settings
+            self.settings, job.rate.in_scheduler = settings, in_scheduler
             raise Refusal(str(error)) from None
         if "nan.detect_anomaly" in values:
             torch.set_anomaly_enabled(job.settings.nan.detect_anomaly)

@@ -133,6 +133,7 @@ class Steered(Event):
     epoch: int  # epochs completed
     settled: bool  # False while the evaluation of this step was still to come
     rolled_back_from: int | None = None
+    in_scheduler: float = 1.0  # the part of `optimizer.lr`'s change that the scheduler's own rates have made
 
 
 class Answered(Event):

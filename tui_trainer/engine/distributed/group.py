@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import Store  # type: ignore[attr-defined]
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.engine.distributed import batchnorm
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 _LENGTH = struct.Struct("<Q")
 _FIRST_SLOT_BYTES, _LARGEST_SLOT_BYTES = 1 << 12, 1 << 18
+_SHRINK_AFTER = 500  # gathers, so that one large value, such as a bad batch, does not slow all later steps
 _POLL_SECONDS = 0.02
 
 
@@ -41,6 +43,7 @@ class Group(Ranks):
         self._store, self._control, self._device = store, control, device
         self._settings, self._check = settings, check
         self._slot = _FIRST_SLOT_BYTES
+        self._recent: list[int] = []  # lengths, which all ranks see alike
         self._replica: Replica | None = None
         self._rounds = 0
 
@@ -54,6 +57,10 @@ class Group(Ranks):
             slots = self._gather_bytes(data, longest)
             if longest <= _LARGEST_SLOT_BYTES:
                 self._slot = min(2 * longest, _LARGEST_SLOT_BYTES)
+        self._recent.append(longest)
+        if len(self._recent) == _SHRINK_AFTER:
+            self._slot = min(self._slot, max(_FIRST_SLOT_BYTES, 2 * max(self._recent)))
+            self._recent.clear()
         return [
             value if rank == self.rank else pickle.loads(slot[_LENGTH.size :])
             for rank, slot in enumerate(slots)
@@ -125,10 +132,23 @@ class Group(Ranks):
                 if not torch.equal(copy, tensor):  # an expanded constant could not be written to
                     tensor.copy_(copy)
 
-    def on_its_own(self, module: nn.Module) -> AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def on_its_own(self, module: nn.Module) -> Iterator[None]:
         if self._replica is not None:
             self._replica.was_bypassed()
-        return batchnorm.local_statistics(module)
+        with batchnorm.local_statistics(module), _NoCollectives():  # type: ignore[no-untyped-call]
+            yield
 
     def gpu_memory(self) -> int | None:
         return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else None
+
+
+class _NoCollectives(TorchDispatchMode):
+    """The other ranks would not answer one, or take it for another."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("the step talks to the other ranks")
+        return func(*args, **(kwargs or {}))

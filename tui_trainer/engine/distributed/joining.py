@@ -75,8 +75,9 @@ def abort() -> None:
 @contextlib.contextmanager
 def _on_loopback(wanted: bool) -> Iterator[None]:
     names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")] if wanted else []
-    before = {variable: os.environ.get(variable) for variable in _INTERFACES if names}
-    os.environ.update(dict.fromkeys(before, names[0]))
+    chosen = {variable: name for variable in _INTERFACES for name in names}
+    before = {variable: os.environ.get(variable) for variable in chosen}
+    os.environ.update(chosen)
     try:
         yield
     finally:
