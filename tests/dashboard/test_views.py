@@ -69,6 +69,21 @@ async def test_a_finished_run_shows_the_rate_of_its_last_step(run):
 
 
 @piloted
+async def test_a_mouse_leaves_an_enlarged_chart_and_reaches_actions_that_have_no_hint(run):
+    async with dashboard(run, size=(60, 16)) as user:
+        await user.press("2", "enter")
+        await user.click("grid")
+        await user.sees("6 charts")
+        await user.click("help")
+        await user.click("pick one")
+        await user.sees("Halve the learning rate")
+        await user.until(lambda: user.app.screen.table.move(1) or "Switch the theme" in user.text)
+        while user.app.theme == "dark" and "Switch the theme" in await user.settled():
+            await user.click("Switch the theme")  # the first click may only select it
+        await user.sees("theme: light")
+
+
+@piloted
 async def test_every_scalar_has_a_chart_among_500(run):
     run.log({f"probe/{number:03d}": [number, number + 1.0] for number in range(500)})
     async with dashboard(run) as user:

@@ -124,6 +124,8 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
         await self.push_screen(Help(sections_of(self.screen)))
 
     async def action_palette(self) -> None:
+        if isinstance(self.screen, Help):  # the way by which a mouse reaches every action
+            await self.pop_screen()
         if sections := sections_of(self.screen):
             await self.push_screen(
                 palette(sections), lambda action: self.simulate_key(action.key) if action else None

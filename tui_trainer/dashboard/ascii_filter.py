@@ -6,7 +6,7 @@ from textual.color import Color
 from textual.filter import LineFilter
 
 _STAND_INS = {
-    "+": "╭╮╰╯┌┐└┘├┤┬┼",
+    "+": "╭╮╰╯┌┐└┘├┤┬┼✓",
     "-": "─▔▁–",
     "=": "━",
     "|": "│┊▏▕▎▊▌",
@@ -21,7 +21,6 @@ _STAND_INS = {
     "#": "█▀▄",
     " ": "°\xa0",
     "o": "○",
-    "y": "✓",
 }
 
 

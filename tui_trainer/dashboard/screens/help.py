@@ -34,7 +34,7 @@ class Help(ListKeys, Dialog[None]):
     def _rows(self, width: int) -> Rows:
         columns, keys = (
             [Column(right=True), Column(least=10)],
-            choices_line({"down": "more", "escape": "close"}),
+            choices_line({"down": "more", "ctrl+p": "pick one", "escape": "close"}),
         )
         return Rows("Keys", columns, len(self._entries), self._entries.__getitem__, caption=keys)
 

@@ -44,7 +44,8 @@ class ChartsView(ChartView):
 
     def hints(self) -> list[Action]:
         if self.enlarged:
-            return [action for action in super().hints() if action.key not in ("enter", "slash")]
+            hints = (action for action in super().hints() if action.key != "slash")
+            return [action._replace(label="grid") if action.key == "enter" else action for action in hints]
         return [a for a in super().hints() if a.key in ("enter", "slash") or a.scope == "chart"]
 
     def back(self) -> bool:
