@@ -55,6 +55,12 @@ def test_the_report_tells_what_the_job_is(check):
         assert f" {line}" in report
 
 
+def test_the_config_leaves_out_the_defaults_of_optional_sections(check):
+    report = squeezed(check("folds=2", "data.val=null", "groups.biases.ndim=1"))
+    assert "groups.biases.ndim [1]" in report and "folds.k 2" in report
+    assert "groups.biases.lr" not in report and "folds.only" not in report
+
+
 def test_its_figures_are_those_of_a_real_run(check):
     report = squeezed(check("--steps", 6))
     run = train(small_job(), run_dir="real")

@@ -172,5 +172,7 @@ def test_a_cross_validation_is_scored_fold_by_fold(command, scores):
     train(config, run_dir="run")
     for words in (["eval", "run"], ["export", "run", "w.pt"], ["export", "run", "h.csv"]):
         assert "run/fold-1" in command(*words, code=2).stderr
+    mean = sum(scores(f"run/fold-{fold}")["metrics"]["val/loss"] for fold in (1, 2)) / 2
+    assert f"mean/val/loss {mean:#.4g}" in command("ls", ".").stdout
     status = json.loads(command("status", "run/fold-2", "--json").stdout)
     assert scores("run/fold-2")["metrics"]["val/loss"] == status["metrics"]["val/loss"]

@@ -128,6 +128,12 @@ def test_a_wrong_call_leaves_no_run(arguments, error, message):
     assert not Path("runs").exists()
 
 
+def test_a_function_may_build_the_model_of_each_fold():
+    config = small_job(folds=2, data={"train": points()}, train={"epochs": 1})
+    by_function = fit(config | {"model": lambda: net(dropout=0.2, batch_norm=True)})
+    assert by_function.metrics["mean/val/loss"] == fit(config).metrics["mean/val/loss"]
+
+
 def test_the_callers_generators_and_handlers_are_left_alone():
     def draws(between):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)

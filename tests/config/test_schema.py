@@ -15,6 +15,7 @@ from tui_trainer.config.schema import EvalSet, MlflowSettings, Settings, TensorB
         ("train: {batch_size: 3}", "did you mean `data.batch_size`?"),
         ("data: {num_workers: 3}", "did you mean `data.workers`?"),
         ("train.epochs: 3", "write `train: {epochs: ...}`"),
+        ("stop: {min_lr: 1e-5}", "cfg.yaml:1: stop.min_lr: waits for the scheduler's own rate"),
         ("stop: {zzz: 1}", "the keys here are patience, min_epochs"),
         ("train: {epochs: many}", "train.epochs: must be a number, not 'many'"),
         ("train: {epochs: true}", "must be a number, not true"),

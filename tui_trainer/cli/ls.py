@@ -50,14 +50,24 @@ def _differences(identity: Identity, everyone: list[Identity]) -> dict[str, obje
 
 
 def _row(folder: RunFolder, status: Status, differences: dict[str, object]) -> list[str]:
-    best = "-" if status.best is None else f"{status.best.name} {text.number(status.best.value)}"
     pairs = [f"{key}={'null' if value is None else value}" for key, value in differences.items()]
     more = [f"(+{len(pairs) - _KEYS_SHOWN})"] * (len(pairs) > _KEYS_SHOWN)
-    cells = [folder, status.state, status.step, status.epoch, best, text.duration(status.seconds)]
+    cells = [folder, status.state, status.step, status.epoch, _best(status), text.duration(status.seconds)]
     return [
         " ".join(text.printable(str(cell)).split("\n"))
         for cell in (*cells, " ".join(pairs[:_KEYS_SHOWN] + more))
     ]
+
+
+def _best(status: Status) -> str:
+    """A cross-validation is judged by its mean, and not by the fold that came last."""
+    if (best := status.best) is None:
+        return "-"
+    if (mean := f"mean/{best.name}") in status.metrics:
+        return f"{mean} {text.number(status.metrics[mean])}"
+    return f"{best.name} {text.number(best.value)}" + (
+        "" if status.fold is None else f" in fold {status.fold}"
+    )
 
 
 def _table(rows: list[list[str]]) -> str:

@@ -60,7 +60,10 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("speed", None if speed is None else f"{speed:,.0f} samples/s"),
         ("lr", text.rate(status.lr)),
         *((name, text.number(value)) for name, value in status.metrics.items() if name != "lr"),
-        ("best", None if best is None else f"{best.name} {text.number(best.value)} at step {best.step}"),
+        (
+            "best" if status.fold is None else f"best in fold {status.fold}",
+            None if best is None else f"{best.name} {text.number(best.value)} at step {best.step}",
+        ),
         ("skipped steps", f"{status.skipped_steps} ({skipped})" if skipped else "0"),
         ("diagnosis", None if status.diagnosis is None else status.diagnosis.text),
         ("rollbacks", str(status.rollbacks or "")),

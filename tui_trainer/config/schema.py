@@ -317,6 +317,12 @@ class Settings(Section):
     log: LogSettings = Field(default_factory=LogSettings, description="What is recorded, and where.")
     callbacks: Components = _about("Callbacks, by name. Null drops one.", {})
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.stop.min_lr is not None and self.scheduler is None:
+            raise BadEntry("stop.min_lr", "waits for the scheduler's own rate, and there is no scheduler")
+        return self
+
     @property
     def ends_with_best(self) -> bool:
         return self.final_weights == "best" or (self.final_weights == "auto" and bool(self.stop.patience))

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from numbers import Integral, Real
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any, Self
 
 from tui_trainer.config.errors import Origin
@@ -117,8 +119,9 @@ def long_form(node: Node, path: KeyPath) -> Node:
     if path in _SHORTHANDS and node.value is not None and is_scalar(node.value):
         return node.holding({_SHORTHANDS[path]: node})
     is_name = isinstance(node.value, str) and node.value.strip() and read_number(node.value) is None
-    is_class = isinstance(node.value, Live) and isinstance(node.value.object, type)
-    return node.holding({TARGET: node}) if (is_name or is_class) and is_component_key(path) else node
+    live = node.value.object if isinstance(node.value, Live) else None
+    is_maker = isinstance(live, type) or (path == ("model",) and isinstance(live, FunctionType | partial))
+    return node.holding({TARGET: node}) if (is_name or is_maker) and is_component_key(path) else node
 
 
 def escape(text: str) -> str:

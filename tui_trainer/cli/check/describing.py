@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from tui_trainer.config import Config, without_digests
 from tui_trainer.config.flat import leaves
-from tui_trainer.config.keys import DEFAULTS
+from tui_trainer.config.keys import DEFAULTS, SETTINGS_BY_KEY
+from tui_trainer.config.schema import GroupSettings
 from tui_trainer.engine.batches import named_tensors
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.evaluation import evaluating
@@ -38,7 +39,9 @@ def table(rows: Sequence[Sequence[str]], right: int | None = None) -> list[str]:
 
 
 def config_lines(config: Config) -> list[str]:
-    defaults = dict(leaves(DEFAULTS))
+    defaults = {key: field.default for key, field in SETTINGS_BY_KEY.items()} | dict(leaves(DEFAULTS))
+    for name in config.settings.groups:
+        defaults |= {f"groups.{name}.{key}": value for key, value in GroupSettings()}
     rows = [
         (key, _spelled(value))
         for key, value in config.flat.items()
