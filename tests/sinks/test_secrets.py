@@ -156,3 +156,11 @@ def test_a_live_setting(monkeypatch):
     )
     assert len(run.answers()) == 2
     assert leaks("run") == leaks("run", "123456789") == []
+
+
+def test_an_edit_in_a_folder_of_code_starts_a_new_run(monkeypatch):
+    hide_the_code(monkeypatch, "${env:CODE}/parts.py", "hidden_place")
+    first = train("job.yaml", at={1: "quit"}, code=75)
+    assert train("job.yaml", at={2: "quit"}, code=75).path == first.path
+    Path("hidden_place/sizes.py").write_text("WIDTH = 2")
+    assert "sizes.py changed since" in train("job.yaml").log
