@@ -47,7 +47,7 @@ class Weights:
         return None if self.folder is None else self.folder.source
 
     def __str__(self) -> str:
-        step = self.saved and f"of step {self.saved['step']}"
+        step = "" if self.saved is None else f"of step {self.saved['step']}"
         return " ".join(filter(None, ["the", self.kind, "weights", step]))
 
 
