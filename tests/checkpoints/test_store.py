@@ -114,3 +114,17 @@ def test_a_crash_right_after_a_checkpoint_appeared(lost):
     assert "continuing from step 8" in run.log
     assert (run.checkpoint()["step"], run.folder.best.readlink().name) == (9, "step-00000006.pt")
     assert_identical(train(small_job()), train(small_job(), fresh=True))
+
+
+def test_going_back_needs_no_room_on_the_disk(monkeypatch):
+    mkdir = Path.mkdir
+
+    def no_room(path, *arguments, **options):
+        if "abandoned" in path.parts:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        mkdir(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "mkdir", no_room)
+    run = train(small_job(), "checkpoint.keep=null", at={13: "rewind 6"})
+    assert (run.folder.checkpoints / "abandoned-segment-001-step-00000012.pt").exists()
+    assert_identical(run, train(small_job()))

@@ -1,7 +1,6 @@
 """Several ranks give the numbers of one process with the whole batch."""
 
 import itertools
-
 from types import SimpleNamespace
 
 import pytest

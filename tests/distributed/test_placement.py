@@ -30,6 +30,7 @@ def placement(monkeypatch):
         (f"{SRUN} {TORCHRUN}", Placement(3, 4, 1, 2, "node1", 29500)),
         (f"{SRUN} MASTER_ADDR=node1 MASTER_PORT=1234", Placement(2, 4, 0, None, "node1", 1234)),
         (f"{SCRIPT} {SRUN} MASTER_ADDR=node1 SLURM_STEP_NUM_NODES=1", Placement(2, 4, 0, 4, "node1", 15007)),
+        (f"{SRUN} MASTER_ADDR=node1 SLURM_STEP_ID=1", Placement(2, 4, 0, None, "node1", 16016)),
     ],
 )
 def test_ranks_of_one_job(placement, variables, expected):

@@ -139,12 +139,14 @@ def test_detached_signalled_and_killed_it_ends_as_an_unbroken_run_does(cli):
 
     cli.run(config, "--run-dir", "run", "--detach", "--headless")
     process = trains_in(1)
-    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM, signal.SIGTERM):
-        process.send_signal(number)
+    process.send_signal(signal.SIGHUP)
+    process.send_signal(signal.SIGUSR1)
+    wait_for_status("run", lambda status: status.answers)
+    process.terminate()
     wait_until_gone(process)
     run = Trained("run")
     assert (run.status.state, run.status.exit_code) == ("interrupted", 143)
-    assert sorted((command, ok) for command, ok, _ in run.answers()) == [("quit", True), ("save", True)]
+    assert [(command, ok) for command, ok, _ in run.answers()] == [("save", True), ("quit", True)]
     assert folds_of(run)[-1].checkpoint()["step"] == run.status.step
 
     cli.start(config, "--run-dir", "run")

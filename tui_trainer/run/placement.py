@@ -9,6 +9,7 @@ from tui_trainer.errors import Refusal
 
 LOOPBACK = "127.0.0.1"
 _FIRST_PORT, _PORTS = 15000, 15000  # below those that the system hands out
+_PORTS_BETWEEN_STEPS = 1009  # a job's steps may run side by side, and so may the jobs that follow it
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def launcher_placement() -> Placement | None:
         rank, size = task
         local_rank = _number("SLURM_LOCALID")
         local_size = size if _number("SLURM_STEP_NUM_NODES") == 1 else None
-        port = port or _FIRST_PORT + (_number("SLURM_JOB_ID") or 0) % _PORTS
+        job, step = _number("SLURM_JOB_ID") or 0, _number("SLURM_STEP_ID") or 0
+        port = port or _FIRST_PORT + (job + step * _PORTS_BETWEEN_STEPS) % _PORTS
     else:
         return None
     if size <= 1 or not host:

@@ -120,8 +120,12 @@ class Store:
     def _move_aside(self, step: int) -> None:
         path, info = self._folder.checkpoint(step), self.infos.pop(step, None)
         aside = self._folder.checkpoints / "abandoned" / f"segment-{info.segment if info else 0:03d}"
-        aside.mkdir(parents=True, exist_ok=True)
-        names = (path.name if not copy else f"{path.stem}-{copy}.pt" for copy in range(1 << 30))
+        stem = path.stem
+        try:
+            aside.mkdir(parents=True, exist_ok=True)
+        except OSError:  # a full disk has no room for a folder, but lets a file take another name
+            aside, stem = path.parent, f"abandoned-{aside.name}-{stem}"
+        names = (f"{stem}-{copy}.pt" if copy else f"{stem}.pt" for copy in range(1 << 30))
         path.rename(next(aside / name for name in names if not (aside / name).exists()))
 
     def _bring_best(self, info: CheckpointInfo, path: Path, line: Lineage) -> None:
