@@ -184,3 +184,13 @@ async def test_the_bell_rings_once_when_a_run_diverges_and_the_cause_stands_on_e
         await user.press("7")
         await user.sees("!  5 non-finite steps in a row")
         assert rings == [True]
+
+
+@piloted
+async def test_a_correction_that_arrives_in_one_burst_is_made_where_it_was_typed(run):
+    async with dashboard(run) as user:
+        await user.press("L")
+        await user.sees("Set the learning rate")
+        user.burst(*"13", "backspace", *"4x", "home", "delete", "2", "enter")
+        await user.until(lambda: run.asked)
+    assert run.asked == ["lr 24x"]

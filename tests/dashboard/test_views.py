@@ -84,6 +84,13 @@ async def test_a_mouse_leaves_an_enlarged_chart_and_reaches_actions_that_have_no
 
 
 @piloted
+async def test_the_monitored_loss_is_charted_and_named_however_many_others_there_are(run):
+    run.log({f"train/{part}/loss": [9.0] for part in "abcd"}).evaluate({"val/loss": 0.4321})
+    async with dashboard(run) as user:
+        assert "val 0.4321" in await user.settled()
+
+
+@piloted
 async def test_every_scalar_has_a_chart_among_500(run):
     run.log({f"probe/{number:03d}": [number, number + 1.0] for number in range(500)})
     async with dashboard(run) as user:

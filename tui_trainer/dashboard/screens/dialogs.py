@@ -27,8 +27,19 @@ def choices_line(choices: dict[str, str]) -> Line:
     return joined(hints, gap(2))
 
 
+class _OrderedInput(Input):
+    """Textual takes letters at once and bindings later, so in a burst backspace would hit the wrong one."""
+
+    _ACTIONS: ClassVar = {binding.key: binding.action for binding in Binding.make_bindings(Input.BINDINGS)}
+
+    async def on_key(self, event: events.Key) -> None:
+        if event.key in self._ACTIONS:
+            event.stop()
+            await self.run_action(self._ACTIONS[event.key])
+
+
 def text_field(value: str = "", placeholder: str = "") -> Input:
-    field = Input(value, placeholder, compact=True)
+    field = _OrderedInput(value, placeholder, compact=True)
     field.cursor_blink = False  # it would keep the link busy
     return field
 

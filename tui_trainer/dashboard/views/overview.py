@@ -46,8 +46,10 @@ class OverviewView(ListKeys, ChartView):
         return main_metric(names, self.session.status.monitor) or ("grad_norm" if names else "accuracy")
 
     def _names(self, metric: str) -> list[str]:
-        names = (name for name in self._logged() if metric_of(name) == metric)
-        return [name for name in in_reading_order(names) if not name.startswith("test/")][:_MOST_CURVES]
+        """Training's own and the monitored one lead, as a narrow legend has room for two."""
+        names = in_reading_order(name for name in self._logged() if metric_of(name) == metric)
+        names.sort(key=lambda name: name not in (f"train/{metric}", self.session.status.monitor))
+        return [name for name in names if not name.startswith("test/")][:_MOST_CURVES]
 
     def _chart(self, metric: str) -> Chart:
         title = {"lr": "learning rate", "grad_norm": "gradient norm"}.get(metric, metric)
