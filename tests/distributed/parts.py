@@ -68,6 +68,13 @@ def pooling(model, batch, context):
     return functional.cross_entropy(output, batch[1], reduction="sum") / size
 
 
+def failing_backward(model, batch, context):
+    """The root of 0 is finite, and its slope is not. That is so for sample 11 alone."""
+    output = model(batch[0])
+    root = ((batch[2] != 11) * output.square().sum(1)).sqrt()
+    return functional.cross_entropy(output, batch[1]) + root.mean()
+
+
 def refusing(model, batch, context):
     """Once training has begun, rank 1 cannot evaluate."""
     is_unfit = rank() == 1 and not context.training and context.step

@@ -110,6 +110,13 @@ def test_a_nan_on_one_rank_is_skipped_by_all_and_traced_to_it(two, tmp_path, syn
     assert all(tensor.isfinite().all() for tensor in run.weights().values())
 
 
+def test_a_nan_in_one_ranks_backward_is_traced_to_it_although_all_get_its_gradient(two):
+    config = plain_job(4, step=part("failing_backward"), metrics=[])
+    found = two.train(config, "data.shuffle=false").status.diagnosis
+    assert (found.place, found.samples) == ("gradient", [11])
+    assert "rank 1" in found.text and "SqrtBackward" in found.text
+
+
 def test_a_step_that_talks_to_the_other_ranks_is_not_left_waiting_by_a_diagnosis(two):
     config = plain_job(4, part("numbered", poisoned=11), step=part("pooling"), metrics=[])
     run = two.train(config, "data.shuffle=false", "distributed.timeout_minutes=0.2")
