@@ -37,7 +37,7 @@ def eval_command(
     same_data = not any(change.key.startswith(_SET_KEYS) for change in diff(own.flat, config.flat))
     parts = (*_SCORING_PARTS, "data") if same_data else _SCORING_PARTS
     folder = weights.folder
-    if folder is not None and (edited := edited_sources(folder.read_identity())):
+    if folder is not None and (edited := edited_sources(folder.read_identity(), config)):
         complain(f"warning: {', '.join(edited)} changed since this run's last launch")
 
     def score() -> int:

@@ -137,7 +137,7 @@ def continue_run(
     identity.seed = config.settings.seed or 0
     notes: list[Note] = [("info", f"continuing {folder}, which was {status.state} at step {status.step}")]
     notes += [_note_of(change, change.key in origin.tolerated) for change in changes]
-    if edited := matching.edited_sources(identity):
+    if edited := matching.edited_sources(identity, config):
         notes.append(("warning", f"{', '.join(edited)} changed since this run's last launch"))
     origin = dataclasses.replace(origin, healthy=status.state == "diverged")
     return Claim(folder, lock, config, identity, origin, notes, previous=status)

@@ -202,10 +202,7 @@ class Launch:
                 self._lead.close(ending)
             if self.accepted:
                 with contextlib.suppress(OSError):  # files that were imported only while it trained
-                    late = (
-                        file for file in self._builder.user_files() if str(file) not in claim.identity.sources
-                    )
-                    folders.record_sources(claim, late)
+                    folders.record_sources(claim, self._builder.user_files(), only_new=True)
             recorder.emit(StateChanged(state=ending.state, reason=ending.reason, exit_code=ending.exit_code))
             recorder.scribe.write_events()
             for relay in self._relays:

@@ -2,17 +2,15 @@
 
 import contextlib
 import os
-import re
 from pathlib import Path
 
-from tui_trainer.config import Change, Config, diff
+from tui_trainer.config import Change, Config, diff, without_digests
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.folders import slurm_task
 from tui_trainer.launch.request import Note
 from tui_trainer.run.folder import Identity, RunFolder, numbered_runs, source_digest
 from tui_trainer.run.status import read_snapshot
 
-_ENV_DIGEST = re.compile(r"(\$\{env:[^}]+\})#[0-9a-f]+")
 _ENDED_FOR_GOOD = ("finished", "diverged")
 
 
@@ -32,7 +30,9 @@ def find_match(runs: list[tuple[RunFolder, Identity]], config: Config) -> RunFol
     if config.settings.seed is None or config.has_live_objects:
         return None
     matches = (
-        run for run, known in runs if known.fingerprint == config.fingerprint and not edited_sources(known)
+        run
+        for run, known in runs
+        if known.fingerprint == config.fingerprint and not edited_sources(known, config)
     )
     return next(matches, None)
 
@@ -65,19 +65,19 @@ def passed_over(runs: list[tuple[RunFolder, Identity]], config: Config) -> list[
             keys = (change.key for change in diff(identity.config, config.flat))
             why = f"its config differs in {', '.join(keys)}"
         else:
-            why = f"{', '.join(edited_sources(identity))} changed since"
+            why = f"{', '.join(edited_sources(identity, config))} changed since"
         return [("info", f"passed over the unfinished {folder}, as {why}; --resume {folder} continues it")]
     return []
 
 
-def edited_sources(identity: Identity) -> list[str]:
+def edited_sources(identity: Identity, config: Config) -> list[str]:
     """A file that is gone is not edited: the run has a copy."""
-    digests = {file: source_digest(Path(file)) for file in identity.sources}
+    digests = {file: source_digest(config.source_names.file_of(file)) for file in identity.sources}
     return [Path(file).name for file, now in digests.items() if now not in (None, identity.sources[file])]
 
 
 def is_of_environment(change: Change) -> bool:
-    old, new = (_ENV_DIGEST.sub(r"\1", str(value)) for value in (change.old, change.new))
+    old, new = (without_digests(str(value)) for value in (change.old, change.new))
     return old == new
 
 

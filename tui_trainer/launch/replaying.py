@@ -109,7 +109,7 @@ def _doubts(run: RunFolder, base: Config, launches: list[Launched]) -> list[Note
     keys = {change.key for change in changes if _is_beyond_replay(change, base)}
     first = launches[0].versions
     keys |= {name for launch in launches for name in first if launch.versions.get(name) != first[name]}
-    causes = ", ".join([*sorted(keys), *edited_sources(run.read_identity())])
+    causes = ", ".join([*sorted(keys), *edited_sources(run.read_identity(), base)])
     return [("warning", f"the replay may not be exact, as {causes} changed along the way")] if causes else []
 
 

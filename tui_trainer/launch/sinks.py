@@ -2,10 +2,9 @@
 
 import importlib.util
 import inspect
-import re
 from typing import Any
 
-from tui_trainer.config import Builder, Config
+from tui_trainer.config import Builder, Config, without_digests
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.sinks.about import About
 from tui_trainer.sinks.epochs_csv import EpochsCsv
@@ -13,8 +12,6 @@ from tui_trainer.sinks.mlflow.messages import Order
 from tui_trainer.sinks.mlflow.sink import Mlflow
 from tui_trainer.sinks.own import METHODS, OwnSink
 from tui_trainer.sinks.relay import Sink
-
-_DIGEST = re.compile(r"(\$\{env:[^}]*\})#[0-9a-f]{12}")
 
 
 def require_extras(config: Config) -> None:
@@ -65,7 +62,7 @@ def _without_digests(value: Any) -> Any:
     """A short password could be guessed from its digest, so that stays in the run folder."""
     if isinstance(value, list):
         return [_without_digests(item) for item in value]
-    return _DIGEST.sub(r"\1", value) if isinstance(value, str) else value
+    return without_digests(value) if isinstance(value, str) else value
 
 
 def _checked(config: Config, key: str, theirs: Any) -> Any:
