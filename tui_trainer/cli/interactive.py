@@ -40,6 +40,7 @@ class LocalHost:
 
     def __init__(self, capture: Capture, signals: Signals, tether: Tether | None) -> None:
         self.current: Launch | None = None
+        self.earlier: dict[RunFolder, str] = {}  # the summaries of runs that gave way to another
         self.signals, self.tether = signals, tether
         self.drawn = threading.Event()
         self._capture = capture
@@ -49,6 +50,8 @@ class LocalHost:
 
         if self.current is not None:
             self.current.wait()
+            if self.current.accepted:
+                self.earlier[self.current.folder] = summary(self.current.folder, self.current.status())
         if target is None:
             request = Request([DEMO], fresh=True)
         elif target.is_dir() or target.suffix == ".pt":
@@ -150,6 +153,9 @@ def run_dashboard(
     capture.release()
     if launch is not None:
         launch.wait()
+        for folder, words in host.earlier.items():
+            if folder != launch.folder or not launch.accepted:
+                show(words)
     return launch
 
 
