@@ -134,6 +134,11 @@ def test_a_function_may_build_the_model_of_each_fold():
     assert by_function.metrics["mean/val/loss"] == fit(config).metrics["mean/val/loss"]
 
 
+def test_another_models_optimizer_is_refused():
+    with pytest.raises(Refusal, match="holds none of this model's parameters"):
+        fit(live_job(net(), optimizer=torch.optim.SGD(net().parameters())))
+
+
 def test_the_callers_generators_and_handlers_are_left_alone():
     def draws(between):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
