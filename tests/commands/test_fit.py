@@ -148,6 +148,13 @@ def test_the_callers_generators_and_handlers_are_left_alone():
     assert draws(lambda: fit(small_job())) == draws(lambda: None)
 
 
+def test_another_optimizers_scheduler_is_refused():
+    model = net()
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1)
+    with pytest.raises(Refusal, match="was built for another optimizer"):
+        fit(live_job(model, scheduler=scheduler))
+
+
 def test_prints_reach_both_the_caller_and_the_log(capsys):
     result = fit(live_job(net(), callbacks={"at": AtStep(2, lambda run: print("hello [there]"))}))
     assert "hello [there]\n" in capsys.readouterr().out
