@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from signal import SIGTERM
 
 import pytest
@@ -46,6 +47,22 @@ def test_the_keys_work_and_quitting_restores_the_terminal(job, new_terminal):
     assert job.folder.checkpoint(saved).exists()
     job.assert_saved_where_it_left()
     wait_until_gone(trainer)
+
+
+@slow
+def test_a_run_that_gave_way_to_another_is_summed_up_too(job, terminal):
+    open_dashboard(job, terminal)
+    Path("other.yaml").write_text("extends: job.yaml\nseed: 7\nname: other\n")
+    terminal.press("o")
+    terminal.wait_for("other.yaml")
+    terminal.press("other.yaml\r")
+    terminal.wait_for("save, then new run")
+    terminal.press("n")
+    terminal.wait_for(r"\A running +other/001")
+    terminal.press("\x03")
+    assert terminal.exit_code() == 75
+    assert f"Continue with: tui-trainer --resume {RUN}" in terminal.text
+    assert "Continue with: tui-trainer --resume runs/other/001" in terminal.text
 
 
 def test_training_outlives_the_terminal_and_attach_picks_it_up(job, terminal, new_terminal):

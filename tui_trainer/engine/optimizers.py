@@ -120,7 +120,10 @@ def build_optimization(
     if isinstance(spec, Optimizer):
         if config.settings.groups:
             raise config.error("groups", "cannot be applied to an optimizer that is already built")
-        return _as_built(spec)
+        built = _as_built(spec)
+        if set(map(id, built.parameters)).isdisjoint(map(id, trained.parameters())):
+            raise config.error("optimizer", "holds none of this model's parameters; build it after the model")
+        return built
     groups = _sort_into_groups(config, model, trained)
     _refuse_overwritten_rates(config, builder, groups)
     can_fuse = config.settings.speed.fused and not any(

@@ -41,6 +41,8 @@ class Schedule:
         self.interval = self.interval or _interval(config, self._builder)
         length = total_steps if self.interval == "step" else total_epochs
         if spec is None or not (isinstance(spec, Mapping) or callable(spec)):
+            if getattr(spec, "optimizer", self._optimizer) is not self._optimizer:
+                raise config.error("scheduler", "was built for another optimizer; pass that as `optimizer`")
             self.scheduler, self._end = spec, _end_of(spec)
             return
         described = [(key, value) for key, value in config.flat.items() if key.startswith("scheduler")]
