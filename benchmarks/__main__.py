@@ -20,8 +20,8 @@ BENCHMARKS = {
     "attached": dashboard.attached,
     "start": starting.commands,
     "history": long_runs.attaching,
-    "flat": long_runs.a_million_steps,
     "save": saving.pause,
+    "flat": long_runs.a_million_steps,  # last, as it leaves torch one thread
 }
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 
-from benchmarks import dashboard
+from benchmarks import dashboard, jobs
 from benchmarks.figures import percentile_95, report
 from benchmarks.terminal import Terminal, headless, write_job
 from tui_trainer.run import events
@@ -18,6 +19,7 @@ from tui_trainer.run.recorder import Recorder
 from tui_trainer.run.status import Status
 
 _BLOCK, _EPOCH = 25, 1000  # the journal's blocks at 100 steps a second
+_PASSES = 200
 _LAST_WORDS = "all has been read"
 
 
@@ -42,16 +44,30 @@ def a_million_steps(rounds: int) -> None:
     job = write_job("long", "tiny_net")
     overrides = ["data.train={_target_: Digits, split: train}", "speed.threads=1", "train.epochs=null"]
     samples = []
+    torch.set_num_threads(1)
     with headless(job, *overrides, "train={steps: 1000000, steps_per_epoch: 1000}", run_dir="run") as process:
         link, engine = FolderLink(RunFolder(Path("run"))), psutil.Process(process.pid)
         while (status := link.status()).state == "running":
-            samples.append((status.step, sum(engine.cpu_times()[:2]), engine.memory_info().rss / 1e6))
+            samples.append(
+                (status.step, sum(engine.cpu_times()[:2]), engine.memory_info().rss / 1e6, _yardstick())
+            )
             time.sleep(1)
     for label, first in (("second", 100_000), ("last", 900_000)):
-        steps, seconds, memory = zip(*(one for one in samples if 0 <= one[0] - first < 100_000), strict=True)
+        steps, seconds, memory, marks = zip(
+            *(one for one in samples if 0 <= one[0] - first < 100_000), strict=True
+        )
         cost = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0])
         report(f"the {label} tenth: CPU time a step", 1e6 * cost, "µs", 0)
+        report(f"the {label} tenth: the same in yardsticks", cost / statistics.mean(marks))
         report(f"the {label} tenth: memory", statistics.median(memory), "MB", 0)
+
+
+def _yardstick() -> float:
+    """The CPU time of a fixed forward and backward pass, by which the machine's drift is taken out."""
+    model, images, began = jobs.tiny_net(), torch.ones(jobs.BATCH_SIZE, 64), time.thread_time()
+    for _ in range(_PASSES):
+        model(images).sum().backward()
+    return (time.thread_time() - began) / _PASSES
 
 
 def _made_up_run(steps: int) -> RunFolder:

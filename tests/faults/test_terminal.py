@@ -65,6 +65,20 @@ def test_a_run_that_gave_way_to_another_is_summed_up_too(job, terminal):
     assert "Continue with: tui-trainer --resume runs/other/001" in terminal.text
 
 
+@slow
+def test_finishing_another_run_does_not_pass_for_finishing_the_one_named(job, terminal):
+    open_dashboard(job, terminal)
+    Path("other.yaml").write_text("extends: job.yaml\nseed: 7\nname: other\ntrain: {steps: 2}\n")
+    terminal.press("o")
+    terminal.wait_for("other.yaml")
+    terminal.press("other.yaml\r")
+    terminal.wait_for("save, then new run")
+    terminal.press("n")
+    terminal.wait_for(r"\A finished +other/001")
+    terminal.press("q")
+    assert terminal.exit_code() == 75
+
+
 def test_training_outlives_the_terminal_and_attach_picks_it_up(job, terminal, new_terminal):
     trainer = open_dashboard(job, terminal, "data.workers=2")
     terminal.hang_up()

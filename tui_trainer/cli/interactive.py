@@ -25,6 +25,7 @@ from tui_trainer.run import garbage
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.link import FolderLink, Link
 from tui_trainer.run.outcome import left_by
+from tui_trainer.run.status import read_snapshot
 
 # What only training needs is imported where it is used, so that `attach` starts sooner.
 if TYPE_CHECKING:
@@ -112,7 +113,12 @@ def train_with_dashboard(request: Request | None, *, ascii_only: bool) -> int:
         chosen = None if request is None else choose(request)
         if isinstance(chosen, Settled):
             return report_settled(chosen)
-        return _exit_code(run_dashboard(chosen, signals, tether, ascii_only=ascii_only), signals)
+        code = _exit_code(run_dashboard(chosen, signals, tether, ascii_only=ascii_only), signals)
+    if code or chosen is None:
+        return code
+    # Another run may have been opened and finished, but `train && deploy` means the one that it named.
+    named = read_snapshot(chosen.folder)
+    return Refusal.exit_code if named is None else named.exit_code or 0
 
 
 def attach_command(runs: Sequence[Path], *, read_only: bool, ascii_only: bool) -> int:
