@@ -174,6 +174,20 @@ def test_samples_that_cannot_be_written(check):
 
 
 @pytest.mark.slow
+def test_a_signal_that_meets_a_finalizer_is_not_lost(cli):
+    Path("mine.py").write_text(
+        "import signal, time\n"
+        "class Doomed:\n"
+        "    def __del__(self):\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+        "def step(model, batch, context):\n"
+        "    Doomed()\n"
+        "    time.sleep(600)\n"
+    )
+    cli.run("check", write_config(small_job(step="mine.py:step")), code=128 + signal.SIGTERM)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_nothing_either(cli, temporary, number):
     config = small_job(train={"epochs": 10**6})

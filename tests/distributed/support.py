@@ -58,11 +58,13 @@ def free_port():
 
 
 def followers_of(pid):
-    return [
-        child
-        for child in psutil.Process(pid).children()
-        if "tui_trainer.launch.distributed" in child.cmdline()
-    ]
+    def is_follower(child):
+        try:
+            return "tui_trainer.launch.distributed" in child.cmdline()
+        except psutil.NoSuchProcess:  # what an earlier test ended, and has not waited for
+            return False
+
+    return list(filter(is_follower, psutil.Process(pid).children()))
 
 
 def wait_until_gone(processes):

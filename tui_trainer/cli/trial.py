@@ -1,12 +1,17 @@
 """Runs the user's code outside a run, and tells of its faults as a run would."""
 
+import os
 import signal
+import sys
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
 from tui_trainer.cli.output import complain
 from tui_trainer.config import Config
 from tui_trainer.launch.failures import explain
+
+_AGAIN_SECONDS = 0.05
 
 
 class _Terminated(BaseException):
@@ -16,6 +21,7 @@ class _Terminated(BaseException):
 def trial(config: Config, work: Callable[[], int]) -> int:
     """Returns the exit code."""
     previous = signal.signal(signal.SIGTERM, _terminate)
+    hook, sys.unraisablehook = sys.unraisablehook, _signal_again
     try:
         return work()
     except _Terminated:
@@ -28,10 +34,20 @@ def trial(config: Config, work: Callable[[], int]) -> int:
         return ending.exit_code
     finally:
         signal.signal(signal.SIGTERM, previous)
+        sys.unraisablehook = hook
 
 
 def warner(config: Config) -> Callable[[str], None]:
     return lambda words: complain(f"warning: {config.redact(words)}")
+
+
+def _signal_again(swallowed: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that meets a finalizer or a fork's hooks, and the signal with it."""
+    numbers = {_Terminated: signal.SIGTERM, KeyboardInterrupt: signal.SIGINT}
+    if (number := numbers.get(swallowed.exc_type)) is None:
+        sys.__unraisablehook__(swallowed)
+    else:
+        threading.Timer(_AGAIN_SECONDS, os.kill, (os.getpid(), number)).start()
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -33,11 +33,11 @@ def prepare_worker(_: int) -> None:
 def start(loader: Iterable[Any]) -> Iterator[Any]:
     """Workers inherit the mask, so that no signal reaches one before `prepare_worker` has run."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED + _RESET)
+    others = set(multiprocessing.active_children())
     try:
-        iterator = iter(loader)
-        _started.update(getattr(iterator, "_workers", ()))
-        return iterator
+        return iter(loader)
     finally:
+        _started.update(set(multiprocessing.active_children()) - others)  # also if we were interrupted
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
