@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "Context", "FitResult", "Refusal", "Result", "Run", "TrainingFailed", "fit"]
+__all__ = ["BatchResult", "Callback", "Context", "FitResult", "Refusal", "Run", "TrainingFailed", "fit"]
 
 if TYPE_CHECKING:
     from tui_trainer.cli.fitting import FitResult, TrainingFailed, fit
     from tui_trainer.engine.callback import Callback
-    from tui_trainer.engine.forward import Context, Result
+    from tui_trainer.engine.forward import BatchResult, Context
     from tui_trainer.engine.handle import Run
     from tui_trainer.errors import Refusal
 else:
@@ -19,7 +19,7 @@ else:
         "Context": "engine.forward",
         "FitResult": "cli.fitting",
         "Refusal": "errors",
-        "Result": "engine.forward",
+        "BatchResult": "engine.forward",
         "Run": "engine.handle",
         "TrainingFailed": "cli.fitting",
         "fit": "cli.fitting",

@@ -13,7 +13,7 @@ from tui_trainer.callbacks.arguments import refusal
 from tui_trainer.engine.callback import Callback
 from tui_trainer.engine.data.sets import is_stream
 from tui_trainer.engine.evaluation import evaluating
-from tui_trainer.engine.forward import Context, Result, one_number
+from tui_trainer.engine.forward import BatchResult, Context, one_number
 from tui_trainer.engine.handle import Run
 
 _OF_A_BATCH = ("batch", "output", "target")
@@ -51,7 +51,7 @@ class Periodic(Callback):
                 "a function for evaluation batches cannot take `dataset`: evaluation changes nothing"
             )
         self._wants_batch = not self._wanted.isdisjoint(_OF_A_BATCH)
-        self._newest: tuple[int, Any, Result] | None = None
+        self._newest: tuple[int, Any, BatchResult] | None = None
 
     def setup(self, run: Run) -> None:
         if self._every_epochs and self._wants_batch and is_stream(run.dataset):
@@ -60,7 +60,9 @@ class Periodic(Callback):
     def start(self, run: Run) -> None:
         self._newest = None
 
-    def after_batch(self, run: Run, batch: Any, result: Result, context: Context) -> Mapping[str, Any] | None:
+    def after_batch(
+        self, run: Run, batch: Any, result: BatchResult, context: Context
+    ) -> Mapping[str, Any] | None:
         if not context.training:
             is_due = context.split != "quick" and context.batch_index < self._evaluation_batches
             return self._call(run, context.split, batch, result) if is_due else None
@@ -97,7 +99,7 @@ class Periodic(Callback):
             run.data_changed()
             self._check_length(run, before)
 
-    def _call(self, run: Run, split: str, batch: Any, result: Result | None) -> Mapping[str, Any]:
+    def _call(self, run: Run, split: str, batch: Any, result: BatchResult | None) -> Mapping[str, Any]:
         offered = {"run": run, "model": run.model, "dataset": run.dataset, "split": split, "batch": batch}
         if result is not None:
             offered |= {"output": result.output, "target": result.target}

@@ -14,7 +14,7 @@ from tui_trainer.engine.batches import named_tensors
 from tui_trainer.engine.callback import Callback
 from tui_trainer.engine.checkpoints.file import write_tensors
 from tui_trainer.engine.checkpoints.snapshot import snapshot
-from tui_trainer.engine.forward import Context, Result
+from tui_trainer.engine.forward import BatchResult, Context
 from tui_trainer.engine.handle import Run
 from tui_trainer.losses import adapt_loss
 
@@ -75,7 +75,7 @@ class Probe(Callback):
         self._initial = copy.deepcopy(self.head.state_dict())
         self._start_over()
 
-    def after_batch(self, run: Run, batch: Any, result: Result, context: Context) -> dict[str, Any]:
+    def after_batch(self, run: Run, batch: Any, result: BatchResult, context: Context) -> dict[str, Any]:
         scalars = self._score(run, batch, context)
         return {f"{run.callback_name}/{name}": value for name, value in scalars.items()}
 

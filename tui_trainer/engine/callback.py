@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tui_trainer.engine.forward import Context, Result
+from tui_trainer.engine.forward import BatchResult, Context
 
 if TYPE_CHECKING:
     from tui_trainer.engine.handle import Run
@@ -35,7 +35,7 @@ class Callback:
         return contextlib.nullcontext()
 
     def after_batch(
-        self, run: "Run", batch: Any, result: Result, context: Context
+        self, run: "Run", batch: Any, result: BatchResult, context: Context
     ) -> Mapping[str, Any] | None:
         """In training, and in the live model's evaluation.
 

@@ -33,7 +33,7 @@ class Context:
 
 
 @dataclass(slots=True)
-class Result:
+class BatchResult:
     """What one batch gave."""
 
     loss: Any  # a mean over `count`; None if an evaluation gave none
@@ -65,7 +65,7 @@ class Forward(nn.Module):
         return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
 
 
-def read_result(returned: dict[str, Any], batch: Any, context: Context) -> Result:
+def read_result(returned: dict[str, Any], batch: Any, context: Context) -> BatchResult:
     loss = returned.get("loss")
     if context.training and not isinstance(loss, Tensor):
         raise Refusal(f"the step function must return a tensor, or a dict with one as `loss`, not {loss!r}")
@@ -74,15 +74,15 @@ def read_result(returned: dict[str, Any], batch: Any, context: Context) -> Resul
     samples = batch_length(batch) or 1
     scalars = {key: one_number(key, value) for key, value in returned.items() if key not in RESERVED_KEYS}
     count = returned.get("count", samples)
-    return Result(loss, count, samples, returned.get("output"), returned.get("target"), scalars)
+    return BatchResult(loss, count, samples, returned.get("output"), returned.get("target"), scalars)
 
 
-def detached(result: Result) -> Result:
+def detached(result: BatchResult) -> BatchResult:
     """For metrics and callbacks, which must not keep the graph alive."""
     output = result.output
     output = output.detach() if isinstance(output, Tensor) else map_tensors(output, _detach)
     loss = None if result.loss is None else result.loss.detach()
-    return Result(loss, result.count, result.samples, output, result.target, result.scalars)
+    return BatchResult(loss, result.count, result.samples, output, result.target, result.scalars)
 
 
 def _detach(value: Any) -> Any:

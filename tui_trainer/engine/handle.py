@@ -12,7 +12,7 @@ from torch import nn
 
 from tui_trainer.engine.data.sets import first_batch, is_stream, make_feed
 from tui_trainer.engine.evaluation import evaluating
-from tui_trainer.engine.forward import Result, read_result
+from tui_trainer.engine.forward import BatchResult, read_result
 from tui_trainer.engine.images import store_image
 from tui_trainer.run.commands import parse_command, parse_rate
 
@@ -114,7 +114,7 @@ class Run:
                     yield self._job.hardware.place_batch(draw.batch)
                 feed.next_pass()
 
-    def evaluate(self, batch: Any) -> Result:
+    def evaluate(self, batch: Any) -> BatchResult:
         """One batch through the model and the loss, as in evaluation. Nothing is logged."""
         job = self._job
         context = job.context("val", 0)

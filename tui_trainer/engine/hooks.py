@@ -11,7 +11,7 @@ from torch import nn
 
 from tui_trainer.config import Config
 from tui_trainer.engine.callback import Callback
-from tui_trainer.engine.forward import Context, Result, one_number
+from tui_trainer.engine.forward import BatchResult, Context, one_number
 from tui_trainer.engine.seeding import Seeder
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Hooks:
                 stack.enter_context(manager)
             yield
 
-    def after_batch(self, batch: Any, result: Result, context: Context) -> None:
+    def after_batch(self, batch: Any, result: BatchResult, context: Context) -> None:
         if self._after_batch:
             place = (context.step if context.training else 0, context.split, context.batch_index)
             for scalars in self._after_batch.results(batch, result, context, place=place):

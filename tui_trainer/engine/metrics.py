@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tui_trainer.config import Config
-from tui_trainer.engine.forward import Result
+from tui_trainer.engine.forward import BatchResult
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Mode
 
@@ -26,7 +26,7 @@ class FunctionMetric:
         self.name = _name_of(function)
         self.mode = getattr(function, "mode", None)
 
-    def tally(self, batch: Result) -> Sequence[Any]:
+    def tally(self, batch: BatchResult) -> Sequence[Any]:
         value = self._function(batch.output, batch.target)
         if isinstance(value, Tensor) and value.numel() != 1:
             raise Refusal(

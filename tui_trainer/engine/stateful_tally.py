@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from tui_trainer.engine.batches import map_tensors
-from tui_trainer.engine.forward import Result
+from tui_trainer.engine.forward import BatchResult
 from tui_trainer.engine.hardware import Hardware
 from tui_trainer.engine.metrics import StatefulMetric
 from tui_trainer.engine.ranks import Ranks
@@ -25,7 +25,7 @@ class StatefulTally:
         for stateful in metrics:
             stateful.metric.reset()
 
-    def add(self, result: Result | None) -> None:
+    def add(self, result: BatchResult | None) -> None:
         """On all ranks. None from one that has no share in this batch."""
         if self._metrics and result is not None and result.output is None:
             name = self._metrics[0].name

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tui_trainer.engine.batches import read_numbers
-from tui_trainer.engine.forward import Result
+from tui_trainer.engine.forward import BatchResult
 from tui_trainer.errors import Refusal
 
 
@@ -85,7 +85,7 @@ class Unread:
     def __len__(self) -> int:
         return len(self._batches)
 
-    def add(self, result: Result) -> None:
+    def add(self, result: BatchResult) -> None:
         means = result.scalars if result.loss is None else {"loss": result.loss, **result.scalars}
         tallies = []
         for metric in self._metrics:

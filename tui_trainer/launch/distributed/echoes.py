@@ -2,7 +2,9 @@
 
 import re
 
-_OF_TRANSPORT = re.compile(r"gloo.transport|caused pair closure|NCCL communicator was aborted|ncclRemoteError")
+_OF_TRANSPORT = re.compile(
+    r"gloo.transport|caused pair closure|NCCL communicator was aborted|ncclRemoteError"
+)
 _OF_TORCH = ("DistNetworkError", "DistStoreError")
 
 
