@@ -14,9 +14,9 @@ from benchmarks.figures import percentile_95, report
 from benchmarks.terminal import Terminal, headless, write_job
 from tui_trainer.run import events
 from tui_trainer.run.folder import Identity, RunFolder
-from tui_trainer.run.link import FolderLink
-from tui_trainer.run.recorder import Recorder
+from tui_trainer.run.read.link import FolderLink
 from tui_trainer.run.status import Status
+from tui_trainer.run.write.recorder import Recorder
 
 _BLOCK, _EPOCH = 25, 1000  # the journal's blocks at 100 steps a second
 _PASSES = 200

@@ -12,11 +12,11 @@ from terminal_svg import terminal_svg
 from textual.pilot import Pilot
 
 from tui_trainer.dashboard.app import Dashboard
-from tui_trainer.launch.choosing import choose
 from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.request import DEMO, Request
+from tui_trainer.launch.resolve.choosing import choose
+from tui_trainer.launch.resolve.request import DEMO, Request
 from tui_trainer.run.commands import parse_command
-from tui_trainer.run.link import FolderLink
+from tui_trainer.run.read.link import FolderLink
 
 ROOT = Path(__file__).resolve().parents[1]
 SCREENSHOTS = ROOT / "screenshots"

@@ -8,19 +8,19 @@ __all__ = ["BatchResult", "Callback", "Context", "FitResult", "Refusal", "Run", 
 
 if TYPE_CHECKING:
     from tui_trainer.cli.fitting import FitResult, TrainingFailed, fit
-    from tui_trainer.engine.callback import Callback
+    from tui_trainer.engine.callbacks.protocol import Callback
+    from tui_trainer.engine.callbacks.run import Run
     from tui_trainer.engine.forward import BatchResult, Context
-    from tui_trainer.engine.handle import Run
     from tui_trainer.errors import Refusal
 else:
     # Each is imported when first used, since most commands need no torch and must start at once.
     _MODULES = {
-        "Callback": "engine.callback",
+        "Callback": "engine.callbacks.protocol",
         "Context": "engine.forward",
         "FitResult": "cli.fitting",
         "Refusal": "errors",
         "BatchResult": "engine.forward",
-        "Run": "engine.handle",
+        "Run": "engine.callbacks.run",
         "TrainingFailed": "cli.fitting",
         "fit": "cli.fitting",
     }

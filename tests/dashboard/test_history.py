@@ -13,7 +13,7 @@ from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.log_tail import LINES_KEPT, LogTail
 from tui_trainer.dashboard.data.names import main_metric
 from tui_trainer.dashboard.data.series import CAPACITY, COUNT, FIRST, HIGH, LAST, LOW, TOTAL, Series
-from tui_trainer.run.history import history as exported
+from tui_trainer.run.read.history import history as exported
 
 
 def read(run):

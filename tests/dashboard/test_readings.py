@@ -12,8 +12,8 @@ from torch import nn
 
 from tests.support.parts import net, points
 from tests.support.training import part, small_job, train
-from tui_trainer.engine.images import as_rgb, store_image
-from tui_trainer.engine.layers import LayerWatch, summarise
+from tui_trainer.engine.callbacks.images import as_rgb, store_image
+from tui_trainer.engine.health.layers import LayerWatch, summarise
 from tui_trainer.engine.timing import Timer
 from tui_trainer.run.events import LayerStats
 from tui_trainer.run.folder import RunFolder

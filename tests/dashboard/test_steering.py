@@ -4,7 +4,7 @@ from tests.dashboard.fakes import FakeHost, FakeRun, dashboard, piloted
 from tui_trainer.dashboard import app as app_module
 from tui_trainer.errors import Refusal
 from tui_trainer.run import mailbox
-from tui_trainer.run.link import FolderLink
+from tui_trainer.run.read.link import FolderLink
 from tui_trainer.run.status import encode_status, write_status
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from tui_trainer.launch import system
+from tui_trainer.launch.process import system
 from tui_trainer.run.events import GpuReading
 
 GIGABYTE = 10**9

@@ -124,7 +124,7 @@ def test_reading_a_run_loads_no_torch_and_no_user_code(cli):
             *words, program=(sys.executable, "-X", "importtime", "-m", "tui_trainer"), code=None
         )
         modules = {line.rpartition("|")[2].strip() for line in imports.stderr.splitlines()}
-        assert "tui_trainer.run.watch" in modules
+        assert "tui_trainer.run.read.liveness" in modules
         assert not modules & {"torch", "numpy", "textual", "pydantic", "tui_trainer.config"}
 
 
@@ -145,8 +145,8 @@ def test_ls_shows_the_keys_in_which_runs_differ(cli):
 CLAIM = """
 import sys
 from pathlib import Path
-from tui_trainer.launch.choosing import choose
-from tui_trainer.launch.request import Request
+from tui_trainer.launch.resolve.choosing import choose
+from tui_trainer.launch.resolve.request import Request
 
 print(flush=True)
 input()

@@ -5,7 +5,7 @@ import queue
 
 import pytest
 
-from tui_trainer.launch.capture import Capture
+from tui_trainer.launch.process.capture import Capture
 
 PIECES = [b"name? ", b"Ada\r", b"\n", b"\r 10%", b"\r 50%", b"\r100%\n", b"the end"]
 

@@ -8,9 +8,9 @@ from tui_trainer.run import text
 from tui_trainer.run.events import Scalars
 from tui_trainer.run.files import link_whole, replacing
 from tui_trainer.run.folder import RunFolder, find_runs
-from tui_trainer.run.listing import differing_keys
 from tui_trainer.run.outcome import left_by
 from tui_trainer.run.pace import Pace
+from tui_trainer.run.read.listing import differing_keys
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -10,11 +10,11 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
 from tui_trainer.run.events import Evaluated, Launched, Message, Scalars, Segment
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.history import history, write_history
 from tui_trainer.run.journal import JournalReader, encode_events, last_event, open_journal, read_events
-from tui_trainer.run.recorder import Recorder
+from tui_trainer.run.read.history import history, write_history
+from tui_trainer.run.read.liveness import status_from_journal
 from tui_trainer.run.status import Status, read_snapshot
-from tui_trainer.run.watch import status_from_journal
+from tui_trainer.run.write.recorder import Recorder
 
 
 def launched(format=1):

@@ -13,11 +13,12 @@ import pytest
 
 from tests.support.training import small_job, train
 from tui_trainer.errors import Refusal
-from tui_trainer.run import mailbox, watch
+from tui_trainer.run import mailbox
 from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.link import FolderLink
 from tui_trainer.run.lock import FileLock, is_locked
+from tui_trainer.run.read import liveness
+from tui_trainer.run.read.link import FolderLink
 from tui_trainer.run.status import Status, encode_status, write_status
 
 NOBODY = 65534
@@ -42,7 +43,7 @@ def locked(folder):
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(watch, "time", clock)
+    monkeypatch.setattr(liveness, "time", clock)
     return clock
 
 
@@ -119,10 +120,10 @@ def test_who_may_only_read_the_folder_can_watch_but_not_steer(folder, tmp_path):
 def test_on_this_host_the_lock_decides_and_never_the_process_id(folder):
     beat(folder, pid=2**31 - 1)
     with locked(folder):
-        assert watch.read_status(folder).state == "running"
+        assert liveness.read_status(folder).state == "running"
         assert not FileLock(folder.lock_file).acquire(0)
     beat(folder, pid=os.getpid())
-    assert watch.read_status(folder).state == "lost"
+    assert liveness.read_status(folder).state == "lost"
 
 
 @pytest.mark.parametrize("its_clock", [0.0, 4e9])
@@ -136,7 +137,7 @@ def test_a_remote_run_is_lost_when_its_heartbeat_stops(folder, clock, its_clock,
     assert watcher.status().state == "running"
     clock.now += 2
     assert watcher.status().state == "lost"
-    assert watch.read_status(folder).state == "lost"
+    assert liveness.read_status(folder).state == "lost"
     beat(folder, heartbeat=5, updated=its_clock, **where)
     assert watcher.status().state == "running"
 

@@ -5,16 +5,16 @@ from pathlib import Path
 import torch
 import yaml
 
-from tui_trainer.launch.choosing import choose
 from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.request import Request, Settled
+from tui_trainer.launch.resolve.choosing import choose
+from tui_trainer.launch.resolve.request import Request, Settled
 from tui_trainer.run import events
 from tui_trainer.run.commands import parse_command
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.history import history
 from tui_trainer.run.journal import read_events
-from tui_trainer.run.recorder import Recorder
-from tui_trainer.run.watch import read_status
+from tui_trainer.run.read.history import history
+from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.write.recorder import Recorder
 
 PARTS = Path(__file__).with_name("parts.py")
 

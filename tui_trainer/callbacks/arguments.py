@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from tui_trainer.builtin.arguments import whole_number
-from tui_trainer.engine.handle import Run
-from tui_trainer.engine.optimizers import needs_closure
-from tui_trainer.engine.selection import Selection, parameters_of
+from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.optim.optimizers import needs_closure
+from tui_trainer.engine.optim.selection import Selection, parameters_of
 
 Texts = str | Sequence[str] | None
 Wholes = int | Sequence[int] | None

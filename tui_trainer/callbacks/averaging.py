@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from tui_trainer.builtin.arguments import finite_number, flag
 from tui_trainer.callbacks.arguments import as_list
-from tui_trainer.engine.callback import Callback
-from tui_trainer.engine.handle import Run
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
 
 _STATISTICS = ("running_mean", "running_var")
 

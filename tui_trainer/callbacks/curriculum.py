@@ -8,8 +8,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from tui_trainer.builtin.arguments import finite_number, whole_number
 from tui_trainer.callbacks.arguments import as_list, refusal
-from tui_trainer.engine.callback import Callback
-from tui_trainer.engine.handle import Run
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
 
 _ROUNDING = 1e-9  # (0.8 - 0.1) / 0.1 is a little more than 7
 

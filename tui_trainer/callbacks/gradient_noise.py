@@ -10,9 +10,9 @@ from tui_trainer.callbacks.arguments import (
     selection,
     trainable_parameters,
 )
-from tui_trainer.engine.callback import Callback
-from tui_trainer.engine.gradients import gradients_of
-from tui_trainer.engine.handle import Run
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.optim.gradients import gradients_of
 
 
 class GradientNoise(Callback):

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from tui_trainer.callbacks.arguments import as_list, parameter_names, refusal, selection
-from tui_trainer.engine.callback import Callback
-from tui_trainer.engine.handle import Run
-from tui_trainer.engine.selection import parameters_of
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.optim.selection import parameters_of
 
 _CRITERIA = ("match", "types", "ndim")
 _FUNCTIONS = {name: vars(nn.init)[name] for name in dir(nn.init) if name.endswith("_") and name[0] != "_"}

@@ -10,11 +10,11 @@ from torch import nn
 
 from tui_trainer.builtin.arguments import whole_number
 from tui_trainer.callbacks.arguments import refusal
-from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
 from tui_trainer.engine.data.sets import is_stream
-from tui_trainer.engine.evaluation import evaluating
+from tui_trainer.engine.evaluation.evaluator import evaluating
 from tui_trainer.engine.forward import BatchResult, Context, one_number
-from tui_trainer.engine.handle import Run
 
 _OF_A_BATCH = ("batch", "output", "target")
 _OFFERED = ("run", "model", "dataset", "split", *_OF_A_BATCH)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from tui_trainer.builtin.arguments import finite_number, whole_number
 from tui_trainer.callbacks.arguments import refusal, some_of
-from tui_trainer.engine.batches import named_tensors
-from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
 from tui_trainer.engine.checkpoints.file import write_tensors
 from tui_trainer.engine.checkpoints.snapshot import snapshot
+from tui_trainer.engine.compute.nested import named_tensors
 from tui_trainer.engine.forward import BatchResult, Context
-from tui_trainer.engine.handle import Run
 from tui_trainer.losses import adapt_loss
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.callbacks.protocol import Callback
 from tui_trainer.engine.checkpoints.snapshot import snapshot
 from tui_trainer.errors import Refusal
 

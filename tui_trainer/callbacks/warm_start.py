@@ -5,9 +5,9 @@ from pathlib import Path
 from tui_trainer.builtin.arguments import flag
 from tui_trainer.callbacks.arguments import refusal, some_of
 from tui_trainer.callbacks.overlap import Overlap
-from tui_trainer.engine.callback import Callback
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
 from tui_trainer.engine.checkpoints.weights import find_weights
-from tui_trainer.engine.handle import Run
 from tui_trainer.errors import Refusal
 
 

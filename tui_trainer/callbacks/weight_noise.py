@@ -13,8 +13,8 @@ from tui_trainer.callbacks.arguments import (
     selection,
     trainable_parameters,
 )
-from tui_trainer.engine.callback import Callback
-from tui_trainer.engine.handle import Run
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
 
 
 class WeightNoise(Callback):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tui_trainer.cli.output import complain, show
-from tui_trainer.launch.capture import keep_copy, point_at_nothing
+from tui_trainer.launch.process.capture import keep_copy, point_at_nothing
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.parenting import die_with_parent
 from tui_trainer.sinks.outlet import write_unless_stalled

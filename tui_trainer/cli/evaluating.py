@@ -13,10 +13,10 @@ from tui_trainer.config import Config, diff
 from tui_trainer.engine.checkpoints.weights import Weights, find_weights
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import make_feed
-from tui_trainer.engine.evaluation import evaluate
+from tui_trainer.engine.evaluation.evaluator import evaluate
 from tui_trainer.engine.job import Job
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.matching import edited_sources
+from tui_trainer.launch.resolve.matching import edited_sources
 from tui_trainer.launch.scratch import Transcript, scratch_job
 from tui_trainer.run import strict_json, text
 

@@ -10,7 +10,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.files import replacing, write_whole
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.history import write_history
+from tui_trainer.run.read.history import write_history
 
 _WEIGHT_ENDINGS = (".pt", ".pth", ".safetensors")
 

@@ -12,22 +12,22 @@ from typing import Any
 from tui_trainer.cli import guest
 from tui_trainer.cli.output import show
 from tui_trainer.config import load_config
-from tui_trainer.engine.openmp import release_own_threads
+from tui_trainer.engine.compute.openmp import release_own_threads
 from tui_trainer.errors import LiveElsewhere, Refusal
-from tui_trainer.launch.choosing import choose
 from tui_trainer.launch.distributed.launcher import take_part
 from tui_trainer.launch.distributed.lifeline import Dismissal
 from tui_trainer.launch.headless import run_headless
 from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.notebook import run_in_notebook
-from tui_trainer.launch.request import Claim, Request, Settled
-from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.process.signals import Signals
+from tui_trainer.launch.resolve.choosing import choose
+from tui_trainer.launch.resolve.request import Claim, Request, Settled
 from tui_trainer.launch.summary import settled_outcome, summary
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement, launcher_placement
+from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import Status
-from tui_trainer.run.watch import read_status
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | Mapping[str, Any]

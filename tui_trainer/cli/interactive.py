@@ -17,14 +17,14 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.terminal import Terminal
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.capture import Capture, point_at_nothing
-from tui_trainer.launch.request import DEMO, Claim, Request, Settled
-from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.process.capture import Capture, point_at_nothing
+from tui_trainer.launch.process.signals import Signals
+from tui_trainer.launch.resolve.request import DEMO, Claim, Request, Settled
 from tui_trainer.launch.summary import summary
 from tui_trainer.run import garbage
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.link import FolderLink, Link
 from tui_trainer.run.outcome import left_by
+from tui_trainer.run.read.link import FolderLink, Link
 from tui_trainer.run.status import read_snapshot
 
 # What only training needs is imported where it is used, so that `attach` starts sooner.
@@ -47,7 +47,7 @@ class LocalHost:
         self._capture = capture
 
     def launch(self, target: Path | None, *, fresh: bool = False) -> Link:
-        from tui_trainer.launch.choosing import choose
+        from tui_trainer.launch.resolve.choosing import choose
 
         if self.current is not None:
             self.current.wait()
@@ -106,7 +106,7 @@ class _WatchedDashboard(Dashboard):
 def train_with_dashboard(request: Request | None, *, ascii_only: bool) -> int:
     """None opens the start screen."""
     from tui_trainer.cli.training import report_settled
-    from tui_trainer.launch.choosing import choose
+    from tui_trainer.launch.resolve.choosing import choose
 
     tether = Tether()
     with Signals(restore=False) as signals:

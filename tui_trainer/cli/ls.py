@@ -9,9 +9,9 @@ from tui_trainer.cli.status import print_json, status_object
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.folder import Identity, RunFolder, find_runs
-from tui_trainer.run.listing import differing_keys
+from tui_trainer.run.read.listing import differing_keys
+from tui_trainer.run.read.liveness import read_statuses
 from tui_trainer.run.status import Status, read_snapshot
-from tui_trainer.run.watch import read_statuses
 
 _KEYS_SHOWN = 8
 

@@ -7,8 +7,8 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
 from tui_trainer.cli.words import split_words
 from tui_trainer.config import load_config
-from tui_trainer.engine import saved_batch
-from tui_trainer.engine.diagnosis import Examiner
+from tui_trainer.engine.health import saved_batch
+from tui_trainer.engine.health.diagnosis import Examiner
 from tui_trainer.engine.job import Job
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.scratch import Transcript, scratch_job

@@ -10,8 +10,8 @@ from tui_trainer.cli.output import show
 from tui_trainer.run import strict_json, text
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
+from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import Status
-from tui_trainer.run.watch import read_status
 
 _INTERNAL = ("answers", "heartbeat", "locked")
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from tui_trainer.cli.output import complain, show
 from tui_trainer.config import load_config
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.folders import lock_run, writing_to
+from tui_trainer.launch.resolve.folders import lock_run, writing_to
 from tui_trainer.launch.sinks import mlflow_order, require_extra
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
-from tui_trainer.run.watch import read_status
+from tui_trainer.run.read.liveness import read_status
 from tui_trainer.sinks.mlflow.sink import send_the_rest
 
 

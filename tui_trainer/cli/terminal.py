@@ -13,7 +13,7 @@ from textual._xterm_parser import XTermParser
 from textual.app import App
 from textual.drivers.linux_driver import LinuxDriver
 
-from tui_trainer.launch.capture import keep_copy, point_at_nothing
+from tui_trainer.launch.process.capture import keep_copy, point_at_nothing
 from tui_trainer.sinks.outlet import Outlet, write_unless_stalled
 
 _BACKLOG_BYTES = 1 << 17

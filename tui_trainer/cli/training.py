@@ -9,14 +9,14 @@ from tui_trainer.cli import background
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.words import split_words
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.choosing import choose
 from tui_trainer.launch.distributed.launcher import take_part
 from tui_trainer.launch.distributed.lifeline import Dismissal
 from tui_trainer.launch.headless import run_headless
 from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.replaying import claim_replay
-from tui_trainer.launch.request import DEMO, Claim, Request, Settled
-from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.process.signals import Signals
+from tui_trainer.launch.resolve.choosing import choose
+from tui_trainer.launch.resolve.replaying import claim_replay
+from tui_trainer.launch.resolve.request import DEMO, Claim, Request, Settled
 from tui_trainer.launch.summary import settled_outcome, summary
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.placement import Placement, launcher_placement

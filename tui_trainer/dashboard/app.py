@@ -20,11 +20,11 @@ from tui_trainer.dashboard.screens.help import Help, palette, sections_of
 from tui_trainer.dashboard.screens.run import RunScreen
 from tui_trainer.dashboard.screens.start import StartScreen
 from tui_trainer.dashboard.session import Session
+from tui_trainer.dashboard.terminal.wire import Encoded, Wire
 from tui_trainer.dashboard.widgets.panel import Panel
-from tui_trainer.dashboard.wire import Encoded, Wire
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.link import FolderLink, Link
+from tui_trainer.run.read.link import FolderLink, Link
 
 PATIENCE_SECONDS = 5.0  # after which a further Ctrl+C leaves without waiting for the save
 

@@ -13,9 +13,9 @@ from tui_trainer.dashboard.widgets.table import Column
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.read.liveness import Watch
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import number
-from tui_trainer.run.watch import Watch
 
 CONFIG_ENDINGS = (".yaml", ".yml")
 RUN_COLUMNS = (Column("run", least=16), Column("state"), Column("step", True, 2), Column("best", need=1))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from tui_trainer.run.link import Link
+from tui_trainer.run.read.link import Link
 
 
 class Host(Protocol):

@@ -14,9 +14,9 @@ from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.widgets.table import Column
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.link import Link
 from tui_trainer.run.outcome import STOPPED_BY
-from tui_trainer.run.watch import read_status
+from tui_trainer.run.read.link import Link
+from tui_trainer.run.read.liveness import read_status
 
 if TYPE_CHECKING:
     from tui_trainer.dashboard.app import Dashboard

@@ -10,9 +10,9 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import parse_command
 from tui_trainer.run.events import Launched
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.link import Link
+from tui_trainer.run.read.link import Link
+from tui_trainer.run.read.liveness import Watch
 from tui_trainer.run.status import Status
-from tui_trainer.run.watch import Watch
 
 if TYPE_CHECKING:
     from tui_trainer.dashboard.data.history import History

@@ -1,0 +1,1 @@
+"""Training. Read `loop.py`, `step.py` and `build.py` first."""

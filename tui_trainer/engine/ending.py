@@ -1,11 +1,11 @@
 """The ways in which a launch ends."""
 
 from tui_trainer.engine.checkpoints import content
+from tui_trainer.engine.checkpoints.checkpointer import Keeper
 from tui_trainer.engine.checkpoints.file import write_tensors
-from tui_trainer.engine.checkpoints.keeper import Keeper
 from tui_trainer.engine.checkpoints.snapshot import snapshot
 from tui_trainer.engine.epochs import Epochs
-from tui_trainer.engine.guard import Trouble
+from tui_trainer.engine.health.guard import Trouble
 from tui_trainer.engine.job import Job
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command

@@ -5,10 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Literal
 
-from tui_trainer.engine.checkpoints.keeper import Keeper
+from tui_trainer.engine.checkpoints.checkpointer import Keeper
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import preview
-from tui_trainer.engine.evaluation import evaluate
+from tui_trainer.engine.evaluation.evaluator import evaluate
 from tui_trainer.engine.job import Job
 from tui_trainer.run.events import EpochEnded, Evaluated, NewBest
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tui_trainer.engine.batches import batch_length, map_tensors
-from tui_trainer.engine.hardware import Hardware
+from tui_trainer.engine.compute.hardware import Hardware
+from tui_trainer.engine.compute.nested import batch_length, map_tensors
 from tui_trainer.errors import Refusal
 from tui_trainer.losses import RESERVED_KEYS, TARGET_KEYS, AdaptedLoss
 

@@ -9,25 +9,25 @@ from torch import nn
 
 from tui_trainer.config import Config
 from tui_trainer.config.schema import Settings
+from tui_trainer.engine.callbacks.hooks import Hooks
+from tui_trainer.engine.compute.hardware import Hardware
+from tui_trainer.engine.compute.seeding import Seeder
+from tui_trainer.engine.control.inbox import Inbox
 from tui_trainer.engine.data.fetch import Share
 from tui_trainer.engine.data.sets import Data, is_stream
+from tui_trainer.engine.evaluation.metrics import Metrics
+from tui_trainer.engine.evaluation.monitor import Monitor
 from tui_trainer.engine.forward import Context, Forward
-from tui_trainer.engine.gradients import LossScale
-from tui_trainer.engine.hardware import Hardware
-from tui_trainer.engine.health import Health
-from tui_trainer.engine.hooks import Hooks
-from tui_trainer.engine.inbox import Inbox
-from tui_trainer.engine.metrics import Metrics
-from tui_trainer.engine.monitor import Monitor
-from tui_trainer.engine.optimizers import Optimization
+from tui_trainer.engine.health.streaks import Health
+from tui_trainer.engine.optim.gradients import LossScale
+from tui_trainer.engine.optim.optimizers import Optimization
+from tui_trainer.engine.optim.rate import LearningRate
+from tui_trainer.engine.optim.schedule import Schedule
+from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.engine.progress import Progress
-from tui_trainer.engine.ranks import Ranks
-from tui_trainer.engine.rate import LearningRate
-from tui_trainer.engine.schedule import Schedule
-from tui_trainer.engine.seeding import Seeder
 from tui_trainer.run.events import Plan
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.reporter import Reporter
+from tui_trainer.run.write.reporter import Reporter
 
 _DEFAULT_EPOCHS = 10
 

@@ -1,26 +1,26 @@
-"""The training loop. `stepper.py` has the step itself."""
+"""The training loop. `step.py` has the step itself."""
 
 import contextlib
 import time
 
 from tui_trainer.engine import ending
-from tui_trainer.engine.checkpoints.keeper import Keeper
+from tui_trainer.engine.checkpoints.checkpointer import Keeper
 from tui_trainer.engine.checkpoints.store import Store
-from tui_trainer.engine.control import Control
+from tui_trainer.engine.control.inbox import Interrupted
+from tui_trainer.engine.control.replay import Replay
+from tui_trainer.engine.control.serving import Control
+from tui_trainer.engine.control.steering import Steering
+from tui_trainer.engine.control.timeline import Timeline
+from tui_trainer.engine.data.window import Window
 from tui_trainer.engine.epochs import Epochs
-from tui_trainer.engine.guard import Guard, Trouble
-from tui_trainer.engine.histograms import log_histograms_if_due
-from tui_trainer.engine.inbox import Interrupted
+from tui_trainer.engine.health.guard import Guard, Trouble
+from tui_trainer.engine.health.histograms import log_histograms_if_due
+from tui_trainer.engine.health.layers import LayerWatch, summarise
 from tui_trainer.engine.job import Job
-from tui_trainer.engine.layers import LayerWatch, summarise
 from tui_trainer.engine.origin import Script
-from tui_trainer.engine.replay import Replay
-from tui_trainer.engine.steering import Steering
-from tui_trainer.engine.stepper import Outcome, Stepper
+from tui_trainer.engine.step import Outcome, Stepper
 from tui_trainer.engine.stopping import reason_to_stop
-from tui_trainer.engine.timeline import Timeline
 from tui_trainer.engine.timing import Timer
-from tui_trainer.engine.window import Window
 from tui_trainer.errors import Refusal
 from tui_trainer.run.outcome import DIVERGED, STOPPED_BY, Ending
 

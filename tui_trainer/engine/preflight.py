@@ -2,10 +2,10 @@
 
 import contextlib
 
+from tui_trainer.engine.control.inbox import Interrupted
 from tui_trainer.engine.data.sets import preview
 from tui_trainer.engine.epochs import missing_monitor
-from tui_trainer.engine.evaluation import evaluate
-from tui_trainer.engine.inbox import Interrupted
+from tui_trainer.engine.evaluation.evaluator import evaluate
 from tui_trainer.engine.job import Job
 from tui_trainer.losses import is_torch_loss
 

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from tui_trainer.engine.totals import Totals
+from tui_trainer.engine.evaluation.totals import Totals
 
 
 class Progress:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tui_trainer.engine.data.window import Window
 from tui_trainer.engine.job import Job
-from tui_trainer.engine.stepper import Stepper
-from tui_trainer.engine.window import Window
+from tui_trainer.engine.step import Stepper
 
 _FIRST_STEPS = 5  # their mean is the loss before any learning
 _BLOWN_UP = 3.0  # times that loss

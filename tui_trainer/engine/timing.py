@@ -1,6 +1,6 @@
 """Reports where the time goes."""
 
-from tui_trainer.engine.checkpoints.keeper import Keeper
+from tui_trainer.engine.checkpoints.checkpointer import Keeper
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.job import Job
 from tui_trainer.run.events import Timing

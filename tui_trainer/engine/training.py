@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 
 from tui_trainer.config import Reach, diff, reach
-from tui_trainer.engine.building import Site, built_job
+from tui_trainer.engine.build import Site, built_job
 from tui_trainer.engine.checkpoints.store import Store
+from tui_trainer.engine.control.timeline import find_departure
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.loop import Loop
 from tui_trainer.engine.origin import Origin
 from tui_trainer.engine.preflight import check_job
-from tui_trainer.engine.timeline import find_departure
 from tui_trainer.run import garbage
 from tui_trainer.run.events import StateChanged
 from tui_trainer.run.outcome import FAILED, Ending

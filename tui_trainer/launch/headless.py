@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from tui_trainer.launch.capture import Capture, point_at_nothing
 from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.request import Claim
-from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.process.capture import Capture, point_at_nothing
+from tui_trainer.launch.process.signals import Signals
+from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.run.commands import Command
 from tui_trainer.run.outcome import Ending, left_by
 from tui_trainer.sinks.console import Console

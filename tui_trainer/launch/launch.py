@@ -13,24 +13,24 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tui_trainer.errors import Refusal
-from tui_trainer.launch import folders
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.distributed.leading import Lead, find_crew
 from tui_trainer.launch.failures import explain
-from tui_trainer.launch.folds import Folds, has_folds
+from tui_trainer.launch.groups.folds import Folds, has_folds
 from tui_trainer.launch.provenance import launched
-from tui_trainer.launch.request import Claim
+from tui_trainer.launch.resolve import folders
+from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.launch.sinks import make_sinks, require_extras
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Event, StateChanged
-from tui_trainer.run.log import RunLog
 from tui_trainer.run.outcome import Ending
-from tui_trainer.run.recorder import Recorder
 from tui_trainer.run.status import Status, encode_status, write_status
+from tui_trainer.run.write.log import RunLog
+from tui_trainer.run.write.recorder import Recorder
 from tui_trainer.sinks.relay import Relay
 
 if TYPE_CHECKING:
-    from tui_trainer.engine.ranks import Ranks
+    from tui_trainer.engine.parallel.ranks import Ranks
 
 Listener = Callable[[list[Event]], None]
 
@@ -138,7 +138,7 @@ class Launch:
 
     def _train(self) -> Ending:
         if (crew := find_crew(self.config, self._recorder)) is None:
-            from tui_trainer.engine.ranks import Ranks  # torch takes seconds to load, so only now
+            from tui_trainer.engine.parallel.ranks import Ranks  # torch takes seconds to load, so only now
 
             return self._train_on(Ranks())
         crew.on_output = self.write_output
@@ -147,7 +147,7 @@ class Launch:
             return self._train_on(ranks)
 
     def _train_on(self, ranks: "Ranks") -> Ending:
-        from tui_trainer.engine.building import Site
+        from tui_trainer.engine.build import Site
         from tui_trainer.engine.training import train
 
         site = Site(
@@ -178,7 +178,7 @@ class Launch:
         self._relays = [Relay(name, sink, recorder.alert) for name, sink in sinks.items()]
         recorder.scribe.listeners += [relay.offer for relay in self._relays]
         if self.config.settings.log.system:
-            from tui_trainer.launch.system import watch_system
+            from tui_trainer.launch.process.system import watch_system
 
             arguments = (self.folder.path, recorder.emit, self._over)
             threading.Thread(target=watch_system, args=arguments, name="system", daemon=True).start()

@@ -9,12 +9,12 @@ from typing import Any, TextIO
 
 from tui_trainer.launch.headless import see_through
 from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.request import Claim
-from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.process.signals import Signals
+from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.run import text
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Event
-from tui_trainer.run.log import describe
+from tui_trainer.run.write.log import describe
 
 _QUIET_SECONDS = 30.0  # after which the cell gets a line of progress
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from tui_trainer.config import Config
-from tui_trainer.engine.building import Site, built_job
+from tui_trainer.engine.build import Site, built_job
 from tui_trainer.engine.checkpoints import content
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.job import Job
-from tui_trainer.engine.ranks import Ranks
+from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.run.events import Event
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.log import describe
-from tui_trainer.run.reporter import Reporter
+from tui_trainer.run.write.log import describe
+from tui_trainer.run.write.reporter import Reporter
 
 
 class Transcript(Reporter):

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator
 
 from tui_trainer.errors import LiveElsewhere
-from tui_trainer.launch import fold_report
-from tui_trainer.launch.request import Settled
+from tui_trainer.launch.groups import fold_report
+from tui_trainer.launch.resolve.request import Settled
 from tui_trainer.run import text
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import DIVERGED, STOPPED_BY

@@ -7,8 +7,8 @@ import time
 
 from tui_trainer.run import text
 from tui_trainer.run.events import Event
-from tui_trainer.run.log import describe, timestamp
 from tui_trainer.run.status import Status
+from tui_trainer.run.write.log import describe, timestamp
 from tui_trainer.sinks.outlet import Outlet
 
 _BACKLOG_BYTES = 8 << 20

@@ -6,7 +6,7 @@ from typing import Any
 
 from tui_trainer.run.events import Event, Image, Segment, StateChanged
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.history import rows_of
+from tui_trainer.run.read.history import rows_of
 from tui_trainer.sinks.about import About
 from tui_trainer.sinks.relay import Sink
 

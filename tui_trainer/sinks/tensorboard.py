@@ -15,7 +15,7 @@ from tui_trainer.run.events import Evaluated, Event, Histograms, Image, Scalars,
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import AppendOnlyFile, JournalReader, read_events
-from tui_trainer.run.lineage import Lineage
+from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.text import printable
 from tui_trainer.sinks.about import About
 from tui_trainer.sinks.relay import Sink

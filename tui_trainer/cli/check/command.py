@@ -10,7 +10,7 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
 from tui_trainer.cli.words import split_words
 from tui_trainer.config import Config, load_config
-from tui_trainer.engine.building import built_job
+from tui_trainer.engine.build import built_job
 from tui_trainer.engine.data.sets import first_batch
 from tui_trainer.engine.preflight import check_job
 from tui_trainer.errors import Refusal

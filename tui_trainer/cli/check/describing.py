@@ -14,11 +14,11 @@ from tui_trainer.config import Config, without_digests
 from tui_trainer.config.flat import leaves
 from tui_trainer.config.keys import DEFAULTS, SETTINGS_BY_KEY
 from tui_trainer.config.schema import GroupSettings
-from tui_trainer.engine.batches import named_tensors
+from tui_trainer.engine.compute.nested import named_tensors
 from tui_trainer.engine.data.feed import Feed
-from tui_trainer.engine.evaluation import evaluating
+from tui_trainer.engine.evaluation.evaluator import evaluating
+from tui_trainer.engine.health.layers import summarise
 from tui_trainer.engine.job import Job
-from tui_trainer.engine.layers import summarise
 from tui_trainer.run import text
 
 _MOST_MODULES = 40

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from tui_trainer.engine.building import Site
+from tui_trainer.engine.build import Site
 from tui_trainer.engine.checkpoints.file import read_checkpoint
 from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.data.digest import digest
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.loop import Loop
 from tui_trainer.engine.origin import Origin
-from tui_trainer.engine.ranks import Ranks
+from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.engine.training import train
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.scratch import Transcript

@@ -12,10 +12,10 @@ import torch
 
 from tui_trainer.cli.check.describing import table
 from tui_trainer.engine.data.sets import make_feed, preview
-from tui_trainer.engine.evaluation import evaluate
+from tui_trainer.engine.data.window import Window
+from tui_trainer.engine.evaluation.evaluator import evaluate
 from tui_trainer.engine.job import Job
-from tui_trainer.engine.stepper import Stepper
-from tui_trainer.engine.window import Window
+from tui_trainer.engine.step import Stepper
 from tui_trainer.run import text
 
 EVALUATED_BATCHES = 10

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from tui_trainer.dashboard.data.names import in_reading_order
 from tui_trainer.run import events
-from tui_trainer.run.lineage import Lineage
+from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.text import number
 
 E = TypeVar("E", bound=events.Event)

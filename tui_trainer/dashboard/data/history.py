@@ -22,7 +22,7 @@ from tui_trainer.dashboard.data.series import FIRST, LAST, NO_BUCKETS, Floats, S
 from tui_trainer.run import events
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader
-from tui_trainer.run.lineage import Lineage
+from tui_trainer.run.read.lineage import Lineage
 
 LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}
 

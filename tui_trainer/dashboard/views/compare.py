@@ -21,7 +21,7 @@ from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Launched, Plan
-from tui_trainer.run.listing import differing_keys
+from tui_trainer.run.read.listing import differing_keys
 from tui_trainer.run.status import Status
 
 _MOST_METRICS = 40

@@ -12,9 +12,9 @@ from tui_trainer.run.events import CheckpointInfo, Checkpoints, Segment
 from tui_trainer.run.files import copy_whole, link_whole, remove_unfinished
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
-from tui_trainer.run.lineage import Lineage
-from tui_trainer.run.reporter import Reporter
+from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.status import read_snapshot
+from tui_trainer.run.write.reporter import Reporter
 
 
 class Store:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, default_convert
 
+from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data.feed import Loading
 from tui_trainer.engine.data.order import Ticket
-from tui_trainer.engine.seeding import derive, seed_host
 
 
 class Share(Subset[Any]):

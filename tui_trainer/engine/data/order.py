@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data.feed import Loading
-from tui_trainer.engine.seeding import derive, seed_host
 from tui_trainer.errors import Refusal
 
 

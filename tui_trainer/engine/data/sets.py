@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import EvalSet
+from tui_trainer.engine.compute.seeding import Seeder, derive
 from tui_trainer.engine.data.feed import Feed, Loading
 from tui_trainer.engine.data.fetch import Share, tensor_dataset
 from tui_trainer.engine.data.indexed import IndexedFeed
 from tui_trainer.engine.data.stream import StreamFeed
-from tui_trainer.engine.ranks import Ranks
-from tui_trainer.engine.seeding import Seeder, derive
+from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.errors import Refusal
 
 

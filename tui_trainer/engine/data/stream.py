@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
 from tui_trainer.engine.data.digest import Seen, digest
 from tui_trainer.engine.data.feed import Draw, Feed, Loading
-from tui_trainer.engine.seeding import derive, seed_host
 
 _END = object()
 

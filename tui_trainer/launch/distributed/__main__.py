@@ -9,7 +9,7 @@ import sys
 from tui_trainer.launch.distributed.following import Follower
 from tui_trainer.launch.distributed.lifeline import Lifeline
 from tui_trainer.launch.distributed.spawning import HELD_SIGNALS
-from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.process.signals import Signals
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.parenting import die_with_parent
 from tui_trainer.run.placement import Placement

@@ -14,7 +14,7 @@ from tui_trainer.launch.failures import explain
 from tui_trainer.run.commands import Command
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.placement import Placement
-from tui_trainer.run.reporter import Reporter
+from tui_trainer.run.write.reporter import Reporter
 
 _LINGER_SECONDS = 5.0
 
@@ -75,9 +75,9 @@ class Follower:
         return self._own_config.with_values({"seed": order.seed})
 
     def _train(self, order: Order, config: Config, cleanup: contextlib.ExitStack) -> None:
-        from tui_trainer.engine.building import Site
-        from tui_trainer.engine.distributed.joining import find_store, joined
-        from tui_trainer.engine.hardware import choose_device
+        from tui_trainer.engine.build import Site
+        from tui_trainer.engine.compute.hardware import choose_device
+        from tui_trainer.engine.parallel.joining import find_store, joined
         from tui_trainer.engine.training import train
 
         place, folder = self._place, RunFolder(order.folder)

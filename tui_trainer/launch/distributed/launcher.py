@@ -10,13 +10,13 @@ from typing import Any
 from tui_trainer.config import Config, Reach, diff, load_config, reach
 from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.capture import Capture
 from tui_trainer.launch.distributed.crew import Crew
 from tui_trainer.launch.distributed.following import Follower
 from tui_trainer.launch.distributed.lifeline import Dismissal, Lifeline, Printed
-from tui_trainer.launch.matching import is_of_environment
-from tui_trainer.launch.request import Request
-from tui_trainer.launch.signals import Signals
+from tui_trainer.launch.process.capture import Capture
+from tui_trainer.launch.process.signals import Signals
+from tui_trainer.launch.resolve.matching import is_of_environment
+from tui_trainer.launch.resolve.request import Request
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
 

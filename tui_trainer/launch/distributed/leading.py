@@ -13,14 +13,14 @@ from tui_trainer.launch.distributed.lifeline import Dismissal, Done, Failure, Or
 from tui_trainer.launch.distributed.listening import listen
 from tui_trainer.launch.distributed.readings import take_readings
 from tui_trainer.launch.distributed.spawning import OwnCrew
-from tui_trainer.launch.request import Claim
+from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.run import events
 from tui_trainer.run.outcome import FAILED, Ending
 from tui_trainer.run.placement import slurm_task_of
-from tui_trainer.run.reporter import Reporter
+from tui_trainer.run.write.reporter import Reporter
 
 if TYPE_CHECKING:
-    from tui_trainer.engine.ranks import Ranks
+    from tui_trainer.engine.parallel.ranks import Ranks
 
 _NEWS_SECONDS = 3.0  # a collective may break before the lifeline tells why
 _GRACE_SECONDS = 10.0  # for the engine to notice by itself, and to finish a checkpoint that is under way
@@ -61,8 +61,8 @@ class Lead:
 
     @contextlib.contextmanager
     def ranks(self) -> Iterator["Ranks"]:
-        from tui_trainer.engine.distributed.joining import host_store, joined
-        from tui_trainer.engine.hardware import choose_device
+        from tui_trainer.engine.compute.hardware import choose_device
+        from tui_trainer.engine.parallel.joining import host_store, joined
 
         crew, place, config = self._crew, self._crew.place, self._claim.config
         minutes = config.settings.distributed.timeout_minutes
@@ -134,7 +134,7 @@ class Lead:
         cause = crew.cause(_NEWS_SECONDS)
         crew.dismiss(Dismissal(FAILED if cause is None else cause[1].ending.exit_code))
         if not self._over.wait(_NEWS_SECONDS):
-            from tui_trainer.engine.distributed.joining import abort
+            from tui_trainer.engine.parallel.joining import abort
 
             threading.Thread(target=abort, daemon=True).start()
             if not self._over.wait(_GRACE_SECONDS - _NEWS_SECONDS):

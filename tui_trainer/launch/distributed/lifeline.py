@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tui_trainer.engine.origin import Origin
-from tui_trainer.launch.capture import point_at_nothing
+from tui_trainer.launch.process.capture import point_at_nothing
 from tui_trainer.run.outcome import Ending
 
 # A machine that loses power or its network closes nothing, so the system is to give up after 30 s.

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import Store  # type: ignore[attr-defined]
 
-from tui_trainer.engine.distributed.joining import find_store, host_store
+from tui_trainer.engine.parallel.joining import find_store, host_store
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.distributed.lifeline import Lifeline
 from tui_trainer.launch.distributed.listening import listen

@@ -11,7 +11,7 @@ import psutil
 from tui_trainer.run.events import RankReading
 
 if TYPE_CHECKING:
-    from tui_trainer.engine.distributed.group import Group
+    from tui_trainer.engine.parallel.group import Group
 
 _SECONDS_BETWEEN = 2.0
 _READINGS_A_SECOND = 4  # over all ranks, so that a large job does not swell the journal

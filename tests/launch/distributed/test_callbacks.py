@@ -1,0 +1,40 @@
+"""Each built-in callback gives on two ranks what it gives on one."""
+
+import pytest
+import torch
+
+from tests.launch.distributed.support import assert_alike, part, plain_job
+from tests.support import parts as common
+from tests.support.training import assert_identical, train
+from tui_trainer.callbacks import SHORT_NAMES
+
+ARGUMENTS = {
+    "EMA": {"decay": 0.8, "final": True},
+    "WeightNoise": {"std": 0.05},
+    "GradientNoise": {"std": 0.05},
+    "Probe": {"layer": "2", "outputs": 3, "retrain_on": {"_ref_": "data.train"}, "retrain_epochs": 2},
+    "Curriculum": {"attribute": "scale", "initial": 1, "final": 3, "every_steps": 2},
+    "Periodic": {
+        "function": part("norm_of_weights", _partial_=True),
+        "every_steps": 2,
+        "evaluation_batches": "all",
+    },
+    "Saved": {"words": ["a", "b"]},
+    "Initialise": {"rules": [{"ndim": 2, "init": "orthogonal_"}]},
+    "WarmStart": {},
+}
+
+
+def job(name, batch_size, directory):
+    arguments = ARGUMENTS[name] | ({"path": str(directory / "start.pt")} if name == "WarmStart" else {})
+    return plain_job(batch_size, part("Growing"), callbacks={"it": {"_target_": name, **arguments}})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHORT_NAMES)
+def test_it_matches_one_rank_and_resumes_exactly(two, tmp_path, name):
+    torch.save(common.net().state_dict(), tmp_path / "start.pt")
+    together = two.train(job(name, 7, tmp_path), run_dir="two")
+    assert_alike(together, train(job(name, 14, tmp_path), run_dir="one"))
+    two.train(job(name, 7, tmp_path), run_dir="broken", at={2: "quit"}, code=75)
+    assert_identical(two.train(job(name, 7, tmp_path), run_dir="broken"), together)

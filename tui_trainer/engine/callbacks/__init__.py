@@ -1,0 +1,1 @@
+"""The protocol that callbacks follow, and what they are given."""

@@ -1,0 +1,121 @@
+"""Calls the callbacks. A method that none of them defines costs nothing."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from tui_trainer.config import Config
+from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.compute.seeding import Seeder
+from tui_trainer.engine.forward import BatchResult, Context, one_number
+
+if TYPE_CHECKING:
+    from tui_trainer.engine.callbacks.run import Run
+
+_METHODS = [name for name in vars(Callback) if not name.startswith("_")]
+_NO_CONTEXT = contextlib.nullcontext()
+
+
+class Hook:
+    """One method of the protocol, on all callbacks that define it."""
+
+    def __init__(self, name: str, callbacks: Sequence[tuple[Any, "Run"]], seeder: Seeder) -> None:
+        self._name, self._seeder = name, seeder
+        self._methods: list[tuple[Callable[..., Any], Run]] = [
+            (getattr(callback, name), run) for callback, run in callbacks if _defines(callback, name)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._methods)
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._methods:
+            for _ in self.results(*arguments):
+                pass
+
+    def results(self, *arguments: Any, place: tuple[object, ...] | None = None) -> Iterator[Any]:
+        """The seed leaves out the rank, so that all ranks' weights change alike."""
+        for method, run in self._methods:
+            self._seeder.reseed("callback", run.callback_name, self._name, *(place or (run.step,)))
+            yield method(run, *arguments)
+
+
+class Hooks:
+    def __init__(self, config: Config, callbacks: dict[str, Any], run: "Run", seeder: Seeder) -> None:
+        for name, callback in callbacks.items():
+            if (fault := _fault_of(callback)) is not None:
+                raise config.error(f"callbacks.{name}", fault)
+        self._config, self.callbacks = config, callbacks
+        handled = [(callback, _handle_for(name, run)) for name, callback in callbacks.items()]
+        self.setup, self.start, self.epoch_start, self.before_update = (
+            Hook(name, handled, seeder) for name in ("setup", "start", "epoch_start", "before_update")
+        )
+        self.step_end, self.epoch_end, self.finish = (
+            Hook(name, handled, seeder) for name in ("step_end", "epoch_end", "finish")
+        )
+        self._around_step = Hook("around_step", handled, seeder)
+        self._after_batch = Hook("after_batch", handled, seeder)
+
+    @property
+    def may_log(self) -> bool:
+        """Whether a callback could log a name that no evaluation shows."""
+        return any((self.epoch_start, self.step_end, self.epoch_end, self._after_batch))
+
+    def around_step(self) -> AbstractContextManager[Any]:
+        return self._entered() if self._around_step else _NO_CONTEXT
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for manager in self._around_step.results():
+                stack.enter_context(manager)
+            yield
+
+    def after_batch(self, batch: Any, result: BatchResult, context: Context) -> None:
+        if self._after_batch:
+            place = (context.step if context.training else 0, context.split, context.batch_index)
+            for scalars in self._after_batch.results(batch, result, context, place=place):
+                result.scalars.update({key: one_number(key, value) for key, value in (scalars or {}).items()})
+
+    def models(self) -> dict[str, nn.Module]:
+        models: dict[str, nn.Module] = {}
+        for key, callback in self.callbacks.items():
+            for name, model in callback.models().items() if _defines(callback, "models") else ():
+                if name in models:
+                    raise self._config.error(f"callbacks.{key}", f"another model is already called {name}")
+                models[name] = model
+        return models
+
+
+def _fault_of(callback: Any) -> str | None:
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        return "needs both state_dict and load_state_dict, or neither"
+    defined = [method for method in _METHODS if _defines(callback, method)]
+    if not defined and not hasattr(callback, "state_dict"):
+        return f"has none of a callback's methods: {', '.join(_METHODS)}"
+    for method in defined:
+        names = list(inspect.signature(getattr(Callback, method)).parameters)[1:]
+        try:
+            inspect.signature(getattr(callback, method)).bind(*names)
+        except TypeError:
+            return f"its {method} must be {method}({', '.join(['self', *names])})"
+        except ValueError:  # a function in C has no signature
+            continue
+    return None
+
+
+def _defines(callback: Any, method: str) -> bool:
+    """A callback may well keep data under a name such as `start`."""
+    is_inherited = getattr(type(callback), method, None) is getattr(Callback, method)
+    return callable(getattr(callback, method, None)) and not is_inherited
+
+
+def _handle_for(name: str, run: "Run") -> "Run":
+    own = copy.copy(run)
+    own.callback_name = name
+    return own

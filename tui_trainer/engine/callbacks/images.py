@@ -1,0 +1,53 @@
+"""Turns a tensor into a PNG file and a small preview for the dashboard."""
+
+import re
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tui_trainer.run.events import Image
+from tui_trainer.run.files import write_whole
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.write.png import encode_png
+
+_PREVIEW_PIXELS = 96
+
+
+def as_rgb(image: Any) -> Tensor:
+    """3xHxW bytes, from HxW, CxHxW or HxWxC with 1, 3 or 4 channels, as floats in 0..1 or integers to 255."""
+    pixels = image.detach().cpu() if isinstance(image, Tensor) else torch.from_numpy(np.array(image))
+    shape = list(pixels.shape)
+    pixels = pixels[None] if pixels.ndim == 2 else pixels
+    if pixels.ndim == 3 and pixels.shape[0] not in (1, 3, 4):
+        pixels = pixels.permute(2, 0, 1)
+    if pixels.ndim != 3 or pixels.shape[0] not in (1, 3, 4) or not pixels.numel():
+        raise ValueError(f"an image must be HxW, CxHxW or HxWxC, not {shape}")
+    levels = pixels.float() * (255 if pixels.is_floating_point() or pixels.dtype is torch.bool else 1)
+    return levels[:3].nan_to_num(0).clamp(0, 255).round().byte().expand(3, -1, -1)
+
+
+def png_of(image: Any) -> bytes:
+    rgb = as_rgb(image)
+    return encode_png(rgb.shape[2], rgb.shape[1], _rows(rgb))
+
+
+def store_image(folder: RunFolder, name: str, step: int, image: Any) -> Image:
+    rgb = as_rgb(image)
+    stem = re.sub(r"[^\w-]+", "_", name)[:50]
+    file = f"images/{stem}-{step:08d}.png"
+    (folder.path / "images").mkdir(exist_ok=True)
+    write_whole(folder.path / file, png_of(rgb), durable=False)
+    if (shrink := _PREVIEW_PIXELS / max(rgb.shape[1:])) < 1:
+        size = [max(1, round(side * shrink)) for side in rgb.shape[1:]]
+        rgb = functional.interpolate(rgb[None].float(), size, mode="area")[0].round().byte()
+    return Image(
+        name=name, file=file, width=rgb.shape[2], height=rgb.shape[1], preview=zlib.compress(_rows(rgb))
+    )
+
+
+def _rows(rgb: Tensor) -> bytes:
+    return rgb.permute(1, 2, 0).contiguous().numpy().tobytes()

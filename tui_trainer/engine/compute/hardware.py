@@ -1,0 +1,122 @@
+"""The device and the precision that a job runs in."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tui_trainer.config import Config
+from tui_trainer.config.schema import Settings
+from tui_trainer.engine.compute import cuda
+from tui_trainer.engine.compute.nested import map_tensors
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_CONTEXT = contextlib.nullcontext()
+
+
+def choose_device(config: Config, local_rank: int | None = None) -> torch.device:
+    """`local_rank` is given when this process is one of several on its machine."""
+    settings = config.settings
+    name = settings.device
+    if name == "auto":
+        wants_gpus = isinstance(settings.devices, list)
+        name = "cuda" if torch.cuda.is_available() or wants_gpus else "cpu"
+        name = "mps" if name == "cpu" and local_rank is None and torch.backends.mps.is_available() else name
+    device = torch.device(name)
+    if device.type == "mps":
+        if local_rank is not None:
+            raise config.error("device", "torch cannot train on mps with several ranks")
+        if not torch.backends.mps.is_available():
+            raise config.error("device", "mps was asked for, but torch finds no Apple GPU")
+        if settings.precision == "fp64":
+            raise config.error("precision", "mps has no fp64")
+    return _choose_gpu(config, device, local_rank) if device.type == "cuda" else device
+
+
+def _choose_gpu(config: Config, device: torch.device, local_rank: int | None) -> torch.device:
+    if not torch.cuda.is_available():
+        cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
+        raise config.error("device", f"cuda was asked for, but {cause}")
+    listed, found = config.settings.devices, torch.cuda.device_count()
+    if isinstance(listed, list):
+        index = listed[local_rank or 0]
+    elif local_rank is not None and listed == 1 and found == 1:
+        index = 0  # the launcher shows each rank only its own GPU
+    else:
+        index = (device.index or 0) + (local_rank or 0)
+    if index >= found:
+        raise config.error("device", f"there is no cuda:{index}; torch finds {found} GPUs")
+    if (mode := config.settings.speed.cuda_wait) != "auto" and not cuda.set_wait_mode(index, mode):
+        raise config.error("speed.cuda_wait", f"the GPU's driver does not accept `{mode}`")
+    return torch.device("cuda", index)
+
+
+class Hardware:
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.device = device
+        self._settings = settings
+        self._upload = cuda.Uploader(device) if device.type == "cuda" else None
+        self._autocast_type = _AUTOCAST_TYPES.get(settings.precision)
+        self._double = settings.precision == "fp64"
+        self._channels_last = settings.speed.channels_last
+        self._batches_stay = device.type == "cpu" and not self._double and not self._channels_last
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self._autocast_type is None:
+            return _NO_CONTEXT
+        return torch.autocast(self.device.type, dtype=self._autocast_type)
+
+    def place_module(self, module: nn.Module) -> None:
+        module.to(self.device)
+        if self._double:
+            module.double()
+        if self._channels_last:
+            module._apply(_images_channels_last)
+
+    def place_batch(self, batch: Any) -> Any:
+        return batch if self._batches_stay else map_tensors(batch, self._place_tensor)
+
+    def _place_tensor(self, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor.to(self.device)
+        if self.device.type == "mps" and tensor.dtype is torch.float64:
+            tensor = tensor.float()
+        tensor = tensor.to(self.device) if self._upload is None else self._upload(tensor)
+        if self._double and tensor.is_floating_point():
+            tensor = tensor.double()
+        return _images_channels_last(tensor) if self._channels_last else tensor
+
+    @contextlib.contextmanager
+    def tuned(self) -> Iterator[None]:
+        """Sets torch's global switches, and puts them back for the program that called `fit`."""
+        settings, backends = self._settings, torch.backends
+        with contextlib.ExitStack() as undo:
+
+            def switch(setter: Callable[[Any], object], old: object, new: object) -> None:
+                setter(new)
+                undo.callback(setter, old)
+
+            if settings.speed.threads is not None:
+                switch(torch.set_num_threads, torch.get_num_threads(), settings.speed.threads)
+            if settings.deterministic:
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                switch(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled(), True)
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+                switch(_tune_cudnn, backends.cudnn.benchmark, not settings.deterministic)
+                if settings.speed.tf32:
+                    switch(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "high")
+            yield
+
+
+def _tune_cudnn(on: bool) -> None:
+    torch.backends.cudnn.benchmark = on
+
+
+def _images_channels_last(tensor: Tensor) -> Tensor:
+    is_images = tensor.ndim == 4 and tensor.is_floating_point()
+    return tensor.to(memory_format=torch.channels_last) if is_images else tensor

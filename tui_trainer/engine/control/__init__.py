@@ -1,0 +1,1 @@
+"""Commands, live settings, rewind and replay."""

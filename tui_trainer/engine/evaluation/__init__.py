@@ -1,0 +1,1 @@
+"""Scores a model, and picks its best weights."""

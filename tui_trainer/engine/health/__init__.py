@@ -1,0 +1,1 @@
+"""The NaN guard, its diagnosis, and statistics of the layers."""

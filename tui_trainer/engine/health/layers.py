@@ -1,0 +1,168 @@
+"""The model's summary, and statistics of each layer taken at a step now and then."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from tui_trainer.engine.compute.nested import named_tensors, read_numbers
+from tui_trainer.engine.job import Job
+from tui_trainer.run.events import LayerReading, LayerStats, ModelSummary, ModuleInfo
+
+_SECONDS_BETWEEN = 5.0
+_LONGEST_BETWEEN = 120.0
+_SECONDS_A_LAYER = 0.2  # each is a line's worth in the journal
+_TIME_SHARE = 0.002
+_MOST_LAYERS = 300
+_MOST_ELEMENTS = 1 << 14  # of each tensor: a copy of all weights might not fit on the GPU
+_DEAD_ZERO_SHARE = 0.99
+_EXPLODING = 1e4
+
+
+def summarise(model: nn.Module) -> ModelSummary:
+    def count(module: nn.Module, trainable: bool) -> int:
+        return sum(
+            parameter.numel() for parameter in module.parameters() if parameter.requires_grad == trainable
+        )
+
+    return ModelSummary(
+        modules=[
+            ModuleInfo(name, type(module).__name__, count(module, True), count(module, False))
+            for name, module in model.named_modules()
+        ]
+    )
+
+
+class LayerWatch:
+    """It only reads, so when it looks has no effect on the run."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._due = 0.0 if job.settings.log.layers and job.ranks.leads else math.inf
+        self._hurried, self._read_at = -math.inf, 0
+        layers = [
+            (name, module)
+            for name, module in job.model.named_modules()
+            if not any(module.children()) or next(module.parameters(recurse=False), None) is not None
+        ]
+        self._layers = dict(layers[:: math.ceil(len(layers) / _MOST_LAYERS) or 1])
+
+    @property
+    def due(self) -> float:
+        """By `time.monotonic`. A rewind undoes the last reading, and so calls for the next at once."""
+        return 0.0 if self._job.progress.step < self._read_at and self._due < math.inf else self._due
+
+    def hurry(self) -> None:
+        """After a skipped step: a run that diverges would be over before its next reading."""
+        if self._due < math.inf and (now := time.monotonic()) - self._hurried > self._least_seconds:
+            self._due, self._hurried = 0.0, now
+
+    @property
+    def _least_seconds(self) -> float:
+        return max(_SECONDS_BETWEEN, _SECONDS_A_LAYER * len(self._layers))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one step."""
+        before = {name: _sample_weights(module) for name, module in self._layers.items()}
+        activations: dict[str, Tensor] = {}
+        scale, step = self._job.scale.value, self._job.progress.step + 1
+        with contextlib.ExitStack() as hooks:
+            for name, module in self._layers.items():
+                if not self._job.settings.compile and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_hook(_recorder(activations, name)))
+            yield
+        if self._job.scale.value < scale:  # fp16 is finding its loss scale, which says nothing of the layers
+            return
+        began = time.thread_time()
+        try:
+            readings = [
+                _read(name, module, before[name], activations.get(name), first_step=step == 1)
+                for name, module in self._layers.items()
+            ]
+        except RuntimeError as error:  # tensors from inside vmap, say
+            self._job.reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
+            self._due = math.inf
+            return
+        self._job.reporter.emit(LayerStats(layers=readings), step)
+        self._read_at = step
+        self._due = time.monotonic() + max(
+            self._least_seconds,
+            min(self._job.progress.seconds / 50, _LONGEST_BETWEEN),  # an old run changes slowly
+            2 * (time.thread_time() - began) / _TIME_SHARE,
+        )
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A stride with no factor in common with any dimension reaches all rows, columns and channels."""
+    flat = tensor.detach().reshape(-1)
+    stride = math.ceil(len(flat) / _MOST_ELEMENTS)
+    while math.gcd(stride, len(flat)) > 1:
+        stride += 1
+    return flat[::stride].to(torch.promote_types(flat.dtype, torch.float32), copy=True)
+
+
+def _own_weights(module: nn.Module) -> list[Tensor]:
+    return [
+        weights
+        for weights in module.parameters(recurse=False)
+        if weights.is_floating_point() and weights.numel()
+    ]
+
+
+def _sample_weights(module: nn.Module) -> Tensor | None:
+    """Scaled, so that a thinned matrix keeps its share of a norm beside a whole bias."""
+    samples = [(_sample(weights), weights.numel()) for weights in _own_weights(module)]
+    return torch.cat([part * math.sqrt(size / len(part)) for part, size in samples]) if samples else None
+
+
+def _recorder(activations: dict[str, Tensor], name: str) -> Any:
+    def record(module: nn.Module, inputs: Any, output: Any) -> None:
+        first = next((tensor for _, tensor in named_tensors(output)), None)
+        if (
+            first is not None
+            and first.is_floating_point()
+            and first.layout is torch.strided
+            and first.numel() > 1
+        ):
+            with contextlib.suppress(RuntimeError):
+                activations[name] = _sample(first)
+
+    return record
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    norm: Tensor = torch.stack([tensor.detach().norm().float() for tensor in tensors]).norm()
+    return norm
+
+
+def _read(
+    name: str, module: nn.Module, before: Tensor | None, activation: Tensor | None, *, first_step: bool
+) -> LayerReading:
+    figures: dict[str, Tensor] = {}
+    own, after = _own_weights(module), _sample_weights(module)
+    if before is not None and after is not None:
+        figures["weight_norm"] = _norm(own)
+        if gradients := [weights.grad for weights in own if weights.grad is not None]:
+            figures["grad_norm"] = _norm(gradients)
+            figures["update_ratio"] = (after - before).norm() / torch.maximum(
+                before.norm(), after.norm()
+            ).clamp(min=1e-12)
+    if activation is not None:
+        figures["activation_std"], figures["activation_mean"] = torch.std_mean(activation)
+        figures["zero_share"] = (activation == 0).float().mean()
+    values = dict(zip(figures, read_numbers(list(figures.values())), strict=True))
+    return LayerReading(name, **values, flag=_flag(values, first_step=first_step))
+
+
+def _flag(values: dict[str, float], *, first_step: bool) -> Literal["dead", "exploding"] | None:
+    sizes = [values.get(key, 0.0) for key in ("grad_norm", "activation_std", "activation_mean")]
+    if not all(abs(size) < _EXPLODING for size in sizes) or not math.isfinite(values.get("weight_norm", 0.0)):
+        return "exploding"
+    if "grad_norm" in values:  # a layer that starts at zero holds back the first gradient of all before it
+        return "dead" if values["grad_norm"] == 0 and not first_step else None
+    return "dead" if values.get("zero_share", 0.0) >= _DEAD_ZERO_SHARE else None

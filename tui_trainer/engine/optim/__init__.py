@@ -1,0 +1,1 @@
+"""Parameter groups, the optimizer, its schedule and rate, and the gradients."""

@@ -1,0 +1,1 @@
+"""Groups of runs, such as the folds of a cross-validation."""

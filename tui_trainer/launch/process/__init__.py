@@ -1,0 +1,1 @@
+"""The process around a run: its signals, its output and its host."""

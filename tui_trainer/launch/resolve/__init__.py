@@ -1,0 +1,1 @@
+"""Works out which run a command means."""

@@ -1,0 +1,85 @@
+"""Tells a live run from a lost one, without trusting process ids or another host's clock."""
+
+import socket
+import time
+from collections.abc import Sequence
+
+from tui_trainer.run.events import Segment
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import JournalReader, read_events
+from tui_trainer.run.lock import is_locked
+from tui_trainer.run.read.lineage import Lineage
+from tui_trainer.run.status import LINE_EVENTS, Status, read_snapshot
+
+HEARTBEAT_SECONDS = 0.5
+LOST_AFTER_SECONDS = 5.0
+
+
+class Watch:
+    """Reads a run's status again and again, and notices when its heartbeat stops."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.certain = False  # False while a remote run has neither beaten nor been silent for long
+        self._beat: tuple[str, int] | None = None
+        self._beat_seen = time.monotonic()
+        self._has_beaten = False
+        self._rebuilt: Status | None = None
+
+    def status(self) -> Status:
+        status = self._read()
+        alive = status.live and self._alive(status)
+        self.certain = alive is not None
+        if status.live and alive is False:
+            again = self._read()  # it may have ended properly between our two looks
+            if (again.launch, again.heartbeat) != (status.launch, status.heartbeat):
+                return self.status()
+            status.state, status.reason = "lost", f"its process on {status.host or 'its host'} vanished"
+            status.activity = ""
+            status.seconds_left = status.steps_per_second = status.samples_per_second = None
+        return status
+
+    def _read(self) -> Status:
+        if (snapshot := read_snapshot(self.folder)) is not None:
+            return snapshot
+        self._rebuilt = self._rebuilt or status_from_journal(self.folder)
+        return self._rebuilt
+
+    def _alive(self, status: Status) -> bool | None:
+        on_this_host = status.host in ("", socket.gethostname())
+        if on_this_host and status.locked and (locked := is_locked(self.folder.lock_file)) is not None:
+            return locked
+        beat = (status.launch, status.heartbeat)
+        if beat != self._beat:
+            self._has_beaten = self._beat is not None
+            self._beat, self._beat_seen = beat, time.monotonic()
+        if time.monotonic() - self._beat_seen > LOST_AFTER_SECONDS:
+            return False
+        return True if self._has_beaten else None
+
+
+def read_statuses(folders: Sequence[RunFolder]) -> list[Status]:
+    """Waits, for all runs at once, until each remote one has shown whether it lives."""
+    watches = [Watch(folder) for folder in folders]
+    statuses = [watch.status() for watch in watches]
+    while not all(watch.certain for watch in watches):
+        time.sleep(0.05)
+        statuses = [
+            old if watch.certain else watch.status() for watch, old in zip(watches, statuses, strict=True)
+        ]
+    return statuses
+
+
+def read_status(folder: RunFolder) -> Status:
+    return read_statuses([folder])[0]
+
+
+def status_from_journal(folder: RunFolder) -> Status:
+    """The slow way to a status, for a launch and for a folder without a usable snapshot."""
+    status = Status(name=folder.read_identity().name)
+    lineage = Lineage(read_events(folder.journal, Segment))
+    for event in JournalReader(folder.journal):
+        if not isinstance(event, LINE_EVENTS) or lineage.survives(event.segment, event.seq):
+            status.apply(event)
+    status.lr = status.metrics.get("lr")
+    return status

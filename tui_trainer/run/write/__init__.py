@@ -1,0 +1,1 @@
+"""Writes a live run's folder. It needs no engine."""
