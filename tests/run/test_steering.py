@@ -129,7 +129,7 @@ def test_on_this_host_the_lock_decides_and_never_the_process_id(folder):
 @pytest.mark.parametrize("its_clock", [0.0, 4e9])
 @pytest.mark.parametrize("where", [{"host": "elsewhere"}, {"locked": False}])
 def test_a_remote_run_is_lost_when_its_heartbeat_stops(folder, clock, its_clock, where):
-    watcher = watch.Watch(folder)
+    watcher = liveness.Watch(folder)
     for heartbeat in range(5):
         beat(folder, heartbeat=heartbeat, updated=its_clock, **where)
         assert watcher.status().state == "running"
