@@ -79,6 +79,15 @@ def test_a_resume_continues_the_same_run(server, patient, monkeypatch):
     assert "MLflow" not in run.log
 
 
+def test_the_run_is_tagged_with_the_steps_that_going_back_undid(server, patient):
+    run = train(job(server.uri, "rewound"), run_dir="run", at={10: "quit"}, code=75)
+    assert "undone_steps" not in by_key(server.runs("rewound")[0]["data"]["tags"])
+    train(None, resume=run.folder.checkpoint(6), at={8: "lr 0.5x"})
+    (remote,) = server.runs("rewound")
+    assert by_key(remote["data"]["tags"])["undone_steps"] == "7-10"
+    assert [step for step, _ in server.points(remote, "lr")].count(10) == 2
+
+
 def test_it_catches_up_after_an_outage_and_a_kill(server, patient, cli):
     Path("paced.py").write_text(PACED)
     keys = {"callbacks": {"paced": "paced.py:Paced"}, "train": {"steps": 10**6, "steps_per_epoch": 50}}

@@ -42,6 +42,21 @@ def test_undone_steps_that_were_never_sent_do_not_pass_for_sent():
     assert sorted(sent + send(run)) == numbers(run)
 
 
+def test_the_steps_of_points_that_were_sent_and_then_undone_are_named():
+    def undone():
+        return Backlog(run.folder, read_receipt(run.folder)).undone_steps
+
+    run = train(small_job(), at={8: "rewind 6", 10: "quit"}, code=75)
+    send(run)
+    assert undone() == ""  # the server never had them
+    go_back(run, 6, at={13: "quit"}, code=75)
+    assert undone() == "7-10"
+    send(run)
+    go_back(run, 12)
+    send(run)
+    assert undone() == "7-10, 13"
+
+
 def test_a_backlog_that_is_being_followed_notices_a_rewind():
     run = train(small_job(), at={10: "quit"}, code=75)
     backlog = Backlog(run.folder, read_receipt(run.folder))
@@ -49,6 +64,7 @@ def test_a_backlog_that_is_being_followed_notices_a_rewind():
     go_back(run, 6)
     points += [point for points in backlog.batches() for point in points]
     assert sorted((point.step, point.name, point.value) for point in points) == numbers(run)
+    assert backlog.undone_steps == "7-10"
 
 
 def test_a_batch_that_failed_comes_again_with_the_same_times():

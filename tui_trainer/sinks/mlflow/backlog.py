@@ -71,12 +71,14 @@ class Backlog:
         self._lineage = Lineage(read_events(journal, Segment))
         self._reader = JournalReader(journal, [Segment, Scalars, Evaluated])
         self._reached = dict(self._receipt.sent)
-        self._may_recur = {
-            _identity(row)
-            for event in JournalReader(journal, [Scalars, Evaluated])
-            if self._was_sent(event) and (isinstance(event, Evaluated) or not self._survives(event))
-            for row in rows_of(event)
-        }
+        self._may_recur: set[tuple[int, str, str]] = set()
+        undone: set[int] = set()
+        for event in filter(self._was_sent, JournalReader(journal, [Scalars, Evaluated])):
+            if not self._survives(event):
+                undone.update(row.step for row in rows_of(event))
+            if isinstance(event, Evaluated) or not self._survives(event):
+                self._may_recur.update(map(_identity, rows_of(event)))
+        self.undone_steps = _as_ranges(undone)  # of the points that the server has, and that no longer count
 
     def _hand_over(self, points: list[Point]) -> Iterator[list[Point]]:
         if points:
@@ -102,6 +104,14 @@ class Backlog:
 
     def _was_sent(self, event: Event) -> bool:
         return event.seq <= self._receipt.sent.get(event.segment, 0)
+
+
+def _as_ranges(steps: set[int]) -> str:
+    """Such as `7-10, 12`."""
+    firsts = sorted(step for step in steps if step - 1 not in steps)
+    lasts = sorted(step for step in steps if step + 1 not in steps)
+    ranges = zip(firsts, lasts, strict=True)
+    return ", ".join(f"{first}-{last}" if last > first else f"{first}" for first, last in ranges)
 
 
 def _identity(row: Row) -> tuple[int, str, str]:

@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import re
+import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -23,9 +24,11 @@ T = TypeVar("T")
 _ROUND_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 30.0
 _ID_TAG = "tui_trainer_id"
+_UNDONE_TAG = "undone_steps"
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "lost": "KILLED"}
 # The server's limits.
 _METRICS_A_REQUEST, _PARAMS_A_REQUEST, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 500
+_LONGEST_TAG = 5000
 
 
 class RemoteRun:
@@ -44,12 +47,16 @@ class RemoteRun:
             self._client.update_run(self._id, status="RUNNING")
         self._send_config(run)
         self._backlog = Backlog(order.folder, receipt)
+        self._undone_steps = run.data.tags.get(_UNDONE_TAG, "")
 
     def catch_up(self) -> None:
         for points in self._backlog.batches():
             keys = {name: _key(name) for name in {point.name for point in points}}
             for part in _parts(points, _METRICS_A_REQUEST):
                 self._send(metrics=[Metric(keys[point.name], *point[1:]) for point in part])
+        if (undone := textwrap.shorten(self._backlog.undone_steps, _LONGEST_TAG)) != self._undone_steps:
+            self._send(tags=[RunTag(_UNDONE_TAG, undone)])
+            self._undone_steps = undone
 
     def end(self, state: str) -> None:
         self._client.set_terminated(self._id, _STATUSES.get(state, "FAILED"))
