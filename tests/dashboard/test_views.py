@@ -69,6 +69,16 @@ async def test_a_finished_run_shows_the_rate_of_its_last_step(run):
 
 
 @piloted
+async def test_an_optimizer_without_a_rate_is_shown_as_such(tmp_path):
+    run = FakeRun(tmp_path / "run").start().log({"train/loss": [2.0, 1.0], "grad_norm": [1.0, 0.5]})
+    run.emit(events.EpochEnded(epoch=1, values={"train/loss": 1.5}, seconds=1)).snapshot.lr = None
+    async with dashboard(run, size=(120, 40)) as user:
+        text = await user.settled()
+        assert "up to the optimizer" in text and "the optimizer has none" in text
+        assert re.search(r"epoch +train/loss +time", text)
+
+
+@piloted
 async def test_a_mouse_leaves_an_enlarged_chart_and_reaches_actions_that_have_no_hint(run):
     async with dashboard(run, size=(60, 16)) as user:
         await user.press("2", "enter")

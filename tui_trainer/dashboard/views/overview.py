@@ -9,7 +9,7 @@ from tui_trainer.dashboard.chart.draw import Chart
 from tui_trainer.dashboard.data.names import in_reading_order, main_metric, metric_of
 from tui_trainer.dashboard.lines import Line, Span, box, gap, note, tail, wrapped
 from tui_trainer.dashboard.views.base import ChartView
-from tui_trainer.dashboard.views.vitals import draw_vitals
+from tui_trainer.dashboard.views.vitals import draw_vitals, has_no_rate
 from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
@@ -58,6 +58,8 @@ class OverviewView(ListKeys, ChartView):
         chart = build_chart(self.session, self.look, title, self._names(metric))
         if self.session.status.state == "starting":
             chart.empty = self.session.status.activity or "starting"
+        elif metric == "lr" and has_no_rate(self.session.status):
+            chart.empty = "the optimizer has none"
         return chart
 
     async def on_chart_panel_clicked(self, message: ChartPanel.Clicked) -> None:

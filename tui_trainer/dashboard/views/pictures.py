@@ -71,6 +71,8 @@ def _resized(pixels: NDArray[np.uint8], count: int, zoom: float) -> NDArray[np.u
 
 def draw_image(image: Image, width: int, height: int, *, colour: bool) -> list[Line]:
     """Two pixels to a cell, one above the other; without colour, a character for their brightness."""
+    if width < 1 or height < 1:
+        return []
     try:
         data = zlib.decompressobj().decompress(image.preview, image.width * image.height * 3)
         pixels = np.frombuffer(data, np.uint8).reshape(image.height, image.width, 3)

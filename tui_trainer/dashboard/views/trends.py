@@ -70,7 +70,7 @@ def _trends(facts: Facts) -> list[_Trend]:
 
 def _draw(trend: _Trend, width: int, height: int) -> list[Line]:
     """From 0 up, a cell for each reading, the newest at the right. Missing ones leave a gap."""
-    canvas = Canvas(max(width - 4, 1), height - 2)
+    canvas = Canvas(max(width - 4, 1), max(height - 2, 1))
     shown = trend.values[-canvas.width :]
     top = 1.0 if trend.is_share else round_up(max(filter(None, shown), default=1.0), _TOPS)
     if shown:

@@ -67,7 +67,7 @@ def _title(tile: Tile, width: int) -> Line:
 
 
 def _boxed(tile: Tile, width: int) -> list[Line]:
-    return box(_title(tile, width - 6)[0].text, [tile.value, tile.detail], width, 4)
+    return box("".join(span.text for span in _title(tile, width - 6)), [tile.value, tile.detail], width, 4)
 
 
 def _muted(text: str) -> Line:
@@ -84,7 +84,14 @@ def _best(status: Status) -> Tile:
     )
 
 
+def has_no_rate(status: Status) -> bool:
+    """Some optimizers work out their own step sizes. Only a first step shows it."""
+    return bool(status.step) and status.lr is None and "lr" not in status.metrics
+
+
 def _rate(status: Status) -> Tile:
+    if has_no_rate(status):
+        return Tile(("learning rate", "lr"), _muted("none"), [], _muted("up to the optimizer"))
     # A finished run has no next step, for which a schedule would often give 0.
     value = [Span(rate(status.metrics.get("lr") if status.state == "finished" else status.lr), "bold")]
     if status.lr_factor == 1:
