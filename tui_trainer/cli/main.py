@@ -5,13 +5,13 @@ import contextlib
 import os
 import signal
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
 import tui_trainer
+from tui_trainer.cli.arguments import Ascii, Json, Run, Saved, TrainFlags, Weights, Words
 from tui_trainer.cli.output import complain
 from tui_trainer.errors import Refusal
 from tui_trainer.run import garbage
@@ -25,29 +25,6 @@ app = App(
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
 )
-
-Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
-Ascii = Annotated[bool, Parameter(name="--ascii", help="Draw the dashboard with ASCII characters only.")]
-Run = Annotated[Path, Parameter(help="A run folder. For runs/NAME, its newest run.")]
-Saved = Annotated[Path, Parameter(help="A run folder, or a checkpoint file.")]
-Weights = Annotated[
-    str | None,
-    Parameter(help="final, best, last, a step, or averaged. By default final, or last before the run's end."),
-]
-Words = Annotated[str, Parameter(help="Config files, and overrides as KEY=VALUE or ~KEY. Later ones win.")]
-
-
-@Parameter(name="*")
-@dataclass(kw_only=True)
-class TrainFlags:
-    headless: Annotated[bool, Parameter(help="Print plain lines in place of the dashboard.")] = False
-    run_dir: Annotated[
-        Path | None, Parameter(help="Use exactly this folder, and continue the run in it.")
-    ] = None
-    resume: Annotated[Path | None, Parameter(help="Continue this run or checkpoint.")] = None
-    fresh: Annotated[bool, Parameter(help="Start a new run, even if one matches.")] = False
-    detach: Annotated[bool, Parameter(help="Train in a background process.")] = False
-    ascii: Ascii = False
 
 
 @app.default

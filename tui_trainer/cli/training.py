@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tui_trainer.cli import background
-from tui_trainer.cli.output import complain, show
-from tui_trainer.cli.words import split_words
+from tui_trainer.cli.arguments import TrainFlags, split_words
+from tui_trainer.cli.output import show
+from tui_trainer.cli.reporting import report_launch as report_launch
+from tui_trainer.cli.reporting import report_settled as report_settled
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.distributed.launcher import take_part
 from tui_trainer.launch.distributed.lifeline import Dismissal
@@ -17,22 +18,18 @@ from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.choosing import choose
 from tui_trainer.launch.resolve.replaying import claim_replay
 from tui_trainer.launch.resolve.request import DEMO, Claim, Request, Settled
-from tui_trainer.launch.summary import settled_outcome, summary
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.placement import Placement, launcher_placement
 
-if TYPE_CHECKING:
-    from tui_trainer.cli.main import TrainFlags
 
-
-def train_command(words: Sequence[str], flags: "TrainFlags") -> int:
+def train_command(words: Sequence[str], flags: TrainFlags) -> int:
     sources, overrides = split_words(words)
     if len(sources) == 1 and not sources[0].suffix and not sources[0].exists():
         raise Refusal(f"{sources[0]} is neither a command nor a config file; see tui-trainer --help")
     return _train(Request(sources, overrides, flags.run_dir, flags.resume, flags.fresh), flags)
 
 
-def demo_command(words: Sequence[str], flags: "TrainFlags") -> int:
+def demo_command(words: Sequence[str], flags: TrainFlags) -> int:
     sources, overrides = split_words(words)
     fresh = flags.fresh or (flags.resume is None and flags.run_dir is None)
     return _train(Request([DEMO, *sources], overrides, flags.run_dir, flags.resume, fresh), flags)
@@ -47,7 +44,7 @@ def replay_command(run: Path, run_dir: Path) -> int:
     return _headless(choose_run)
 
 
-def _train(request: Request, flags: "TrainFlags") -> int:
+def _train(request: Request, flags: TrainFlags) -> int:
     if (place := launcher_placement()) is not None:
         if flags.detach:
             raise Refusal("--detach does not work under torchrun or srun, which wait for their ranks")
@@ -89,20 +86,3 @@ def _headless(
         if isinstance(chosen, Settled):
             return report_settled(chosen)
         return report_launch(run_headless(chosen, signals, watch), cause_was_shown=True)
-
-
-def report_settled(settled: Settled) -> int:
-    words, code = settled_outcome(settled)
-    (complain if code else show)(words)
-    return code
-
-
-def report_launch(launch: Launch, *, cause_was_shown: bool) -> int:
-    assert launch.ending is not None
-    if launch.trace is not None and not cause_was_shown:
-        complain(launch.trace)
-    if launch.accepted:
-        show(summary(launch.folder, launch.status()))
-    if not cause_was_shown and (not launch.accepted or launch.ending.state == "failed"):
-        complain(f"error: {launch.ending.reason}")
-    return launch.ending.exit_code

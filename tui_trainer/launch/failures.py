@@ -26,6 +26,9 @@ def explain(error: BaseException) -> tuple[Ending, str | None]:
     reason = f"{type(error).__name__}: {message}" if message else type(error).__name__
     if _is_out_of_memory(error):
         reason = f"out of memory ({reason})"
+    if "more than 1 value per channel" in message:  # BatchNorm's words for a batch of one sample
+        reason += "; if that was an epoch's short last batch, data.drop_last=true leaves it out"
+        reason += " (a DataLoader has a drop_last of its own)"
     return Ending("failed", reason, FAILED), "".join(report.format()).rstrip()
 
 

@@ -23,10 +23,17 @@ def choose(request: Request) -> Claim | Settled:
     if request.resume is not None:
         if request.fresh:
             raise Refusal("--fresh never continues a run, and --resume does: give one of them")
-        return _resume(request, request.resume.expanduser().absolute())
-    if not request.sources:
+        chosen = _resume(request, request.resume.expanduser().absolute())
+        anew = "Its config with --fresh, in place of --resume,"
+    elif request.sources:
+        chosen = choose_for(load_config(request.sources, request.overrides), request)
+        anew = "--fresh"
+    else:
         raise Refusal("give a config file, or --resume with a run")
-    return choose_for(load_config(request.sources, request.overrides), request)
+    if isinstance(chosen, Settled):
+        anew = anew if request.run_dir is None else "Another --run-dir"
+        chosen.notes.append(("info", f"Nothing was trained now. {anew} starts a new run."))
+    return chosen
 
 
 def choose_for(config: Config, request: Request) -> Claim | Settled:

@@ -8,7 +8,9 @@ from tui_trainer.config import Change, Config, diff, without_digests
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve.folders import slurm_task
 from tui_trainer.launch.resolve.request import Note
+from tui_trainer.launch.summary import failed_untrained, resume_command
 from tui_trainer.run.folder import Identity, RunFolder, numbered_runs, source_digest
+from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import read_snapshot
 
 _ENDED_FOR_GOOD = ("finished", "diverged")
@@ -55,7 +57,7 @@ def find_requeued(runs: list[tuple[RunFolder, Identity]], config: Config) -> Run
 def passed_over(runs: list[tuple[RunFolder, Identity]], config: Config) -> list[Note]:
     """Names the newest unfinished run, and why a new one is started in spite of it."""
     for folder, identity in runs:
-        if not _is_unfinished(folder):
+        if not _is_unfinished(folder) or failed_untrained(folder, status := read_status(folder)):
             continue
         if config.settings.seed is None:
             why = "seed is null"
@@ -66,7 +68,8 @@ def passed_over(runs: list[tuple[RunFolder, Identity]], config: Config) -> list[
             why = f"its config differs in {', '.join(keys)}"
         else:
             why = f"{', '.join(edited_sources(identity, config))} changed since"
-        return [("info", f"passed over the unfinished {folder}, as {why}; --resume {folder} continues it")]
+        advice = "" if status.live else f"; {resume_command(folder)} continues it"
+        return [("info", f"passed over the unfinished {folder}, as {why}{advice}")]
     return []
 
 

@@ -1,8 +1,11 @@
 import copy
+import gc
 import os
 import random
 import signal
+import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -197,3 +200,36 @@ def test_ctrl_c_while_building_leaves_nothing_and_spoils_no_later_call(keyboard)
 def test_two_calls_at_once_are_refused():
     with pytest.raises(Refusal, match=r"another fit\(\) is under way"):
         fit(live_job(net(), callbacks={"at": AtStep(1, lambda run: fit(small_job()))}))
+
+
+def _fail(run):
+    raise KeyError("a fault")
+
+
+@pytest.mark.parametrize("printing", ["to the descriptors", "to a cell"])
+@pytest.mark.parametrize(
+    ("action", "keys", "error"),
+    [
+        (lambda run: run.example_batch(), {}, None),
+        (_fail, {}, TrainingFailed),
+        (lambda run: None, {"monitor": "val/nothing/loss"}, Refusal),
+        (lambda run: os.kill(os.getpid(), signal.SIGINT), {"train": {"epochs": 10**6}}, KeyboardInterrupt),
+    ],
+    ids=["finished", "failed", "refused", "interrupted"],
+)
+def test_the_model_is_freed_without_the_collector(monkeypatch, keyboard, printing, action, keys, error):
+    if printing == "to the descriptors":
+        monkeypatch.setattr(sys, "stdout", sys.__stdout__)
+    model, caught = net(), None
+    alive = weakref.ref(model), weakref.ref(model[0].weight)
+    gc.disable()
+    try:
+        try:
+            fit(live_job(model, callbacks={"at": AtStep(2, action)}, log={}, **keys), headless=True)
+        except BaseException as raised:
+            caught = raised  # as a notebook keeps the last one
+        del model
+        assert [one() for one in alive] == [None, None]
+    finally:
+        gc.enable()
+    assert type(caught) is (error or type(None))

@@ -1,12 +1,14 @@
-"""`fit` is a guest in someone else's process, and leaves it as it found it."""
+"""`fit` runs in someone else's process, and leaves it as it found it."""
 
 import asyncio
 import contextlib
+import gc
 import os
 import random
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 
 from tui_trainer.cli.output import complain
@@ -15,6 +17,7 @@ from tui_trainer.errors import Refusal
 _training = threading.Lock()
 _engines: list[threading.Thread] = []  # one that was interrupted while it built its job may still be at it
 _ENDING_SECONDS = 2.0
+_HOLDING_THE_JOB = ("engine", "system")  # threads that end a moment after their launch
 _TERMINAL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
@@ -37,6 +40,29 @@ def alone() -> Iterator[None]:
     finally:
         _engines.extend(one for one in threading.enumerate() if one.name == "engine" and one not in others)
         _training.release()
+
+
+@contextlib.contextmanager
+def freeing_memory() -> Iterator[None]:
+    """The caller's next model may need this one's GPU memory, also in the handler of a failure."""
+    others, handled = set(threading.enumerate()), sys.exception()
+    try:
+        yield
+    finally:
+        for thread in set(threading.enumerate()) - others:
+            if thread.name in _HOLDING_THE_JOB:
+                thread.join(_ENDING_SECONDS)
+        _clear_frames(sys.exception(), {handled})
+        gc.collect()  # a job's parts refer to each other
+
+
+def _clear_frames(error: BaseException | None, seen: set[BaseException | None]) -> None:
+    """Tracebacks keep their lines, and lose their variables."""
+    if error is not None and error not in seen:
+        seen.add(error)
+        traceback.clear_frames(error.__traceback__)
+        _clear_frames(error.__cause__, seen)
+        _clear_frames(error.__context__, seen)
 
 
 @contextlib.contextmanager

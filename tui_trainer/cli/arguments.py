@@ -1,0 +1,42 @@
+"""The arguments that several commands share."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+_OVERRIDE = re.compile(r"[^=/]+=|~[^/]+$")
+
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
+Ascii = Annotated[bool, Parameter(name="--ascii", help="Draw the dashboard with ASCII characters only.")]
+Run = Annotated[Path, Parameter(help="A run folder. For runs/NAME, its newest run.")]
+Saved = Annotated[Path, Parameter(help="A run folder, or a checkpoint file.")]
+Weights = Annotated[
+    str | None,
+    Parameter(help="final, best, last, a step, or averaged. By default final, or last before the run's end."),
+]
+Words = Annotated[str, Parameter(help="Config files, and overrides as KEY=VALUE or ~KEY. Later ones win.")]
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class TrainFlags:
+    headless: Annotated[bool, Parameter(help="Print plain lines in place of the dashboard.")] = False
+    run_dir: Annotated[
+        Path | None, Parameter(help="Use exactly this folder, and continue the run in it.")
+    ] = None
+    resume: Annotated[Path | None, Parameter(help="Continue this run or checkpoint.")] = None
+    fresh: Annotated[bool, Parameter(help="Start a new run, even if one matches.")] = False
+    detach: Annotated[bool, Parameter(help="Train in a background process.")] = False
+    ascii: Ascii = False
+
+
+def split_words(words: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Config files and overrides. A file may have `=` in its name, as sweeps write them."""
+    # os.path answers False for text that cannot be a path, where Path raises.
+    overrides = [word for word in words if _OVERRIDE.match(word) and not os.path.isfile(word)]  # noqa: PTH113
+    return [Path(word) for word in words if word not in overrides], overrides
