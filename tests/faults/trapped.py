@@ -1,6 +1,8 @@
 """A user's code that a test can hold up, or make fail, by leaving files in the working directory."""
 
+import multiprocessing
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -31,6 +33,26 @@ def step(model, batch, context):
 def collate(samples):
     trap("loading")
     return torch.utils.data.default_collate(samples)
+
+
+def forking_collate(samples):
+    """Ends each child before it has had time to do anything, and lets one look at its handlers."""
+    fork = multiprocessing.get_context("fork")
+    for _ in range(3):
+        (child := fork.Process(target=time.sleep, args=(20,))).start()
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+    (child := fork.Process(target=_check_handlers)).start()
+    child.join()
+    assert child.exitcode == 0
+    return torch.utils.data.default_collate(samples)
+
+
+def _check_handlers():
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    for number in (signal.SIGTERM, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH):
+        assert signal.getsignal(number) == signal.SIG_DFL
 
 
 class Traps:

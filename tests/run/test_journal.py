@@ -59,7 +59,7 @@ def test_a_reader_gets_each_event_once_wherever_the_writer_stands(folder):
 def test_a_line_torn_by_a_crash_is_cut_off_before_more_is_written(folder):
     folder.journal.write_bytes(encode_events([launched(), Message(text="whole"), Message(text="torn")])[:-5])
     assert last_event(folder.journal).text == "whole"
-    journal = open_journal(folder.journal)
+    journal = open_journal(folder)
     journal.append(encode_events([Message(text="next")]))
     journal.close()
     reader = JournalReader(folder.journal)

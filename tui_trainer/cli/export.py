@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tui_trainer.cli.output import show
+from tui_trainer.cli.output import complain, show
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.files import replacing, write_whole
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.read.gaps import gap_warnings
 from tui_trainer.run.read.history import write_history
 
 _WEIGHT_ENDINGS = (".pt", ".pth", ".safetensors")
@@ -50,6 +51,8 @@ def _export_history(run: Path, file: Path) -> str:
         lines = io.TextIOWrapper(raw, encoding="utf-8", newline="")
         rows = write_history(folder.journal, lines)
         lines.detach()
+    for words in gap_warnings(folder):
+        complain(f"warning: {words}")
     return text.plural(rows, "row")
 
 

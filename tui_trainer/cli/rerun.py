@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
-from tui_trainer.cli.words import split_words
 from tui_trainer.config import load_config
 from tui_trainer.engine.health import saved_batch
 from tui_trainer.engine.health.diagnosis import Examiner

@@ -10,16 +10,19 @@ from tui_trainer.cli.output import show
 from tui_trainer.run import strict_json, text
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
+from tui_trainer.run.read.gaps import gap_warnings, missing_steps
 from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import Status
 
-_INTERNAL = ("answers", "heartbeat", "locked")
+_INTERNAL = ("answers", "heartbeat", "locked", "journal_bytes")
 
 
 def status_command(run: Path, *, as_json: bool) -> int:
     folder = RunFolder.existing(run)
     require_readable(folder)
     status = read_status(folder)
+    status.missing_steps = [] if status.folds else missing_steps(folder)
+    status.alerts |= {f"gap {index}": words for index, words in enumerate(gap_warnings(folder), 1)}
     if as_json:
         print_json(status_object(folder, status))
     else:

@@ -2,7 +2,7 @@
 
 from tui_trainer.engine.checkpoints import content
 from tui_trainer.engine.checkpoints.checkpointer import Keeper
-from tui_trainer.engine.checkpoints.file import write_tensors
+from tui_trainer.engine.checkpoints.file import write_model
 from tui_trainer.engine.checkpoints.snapshot import snapshot
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.health.guard import Trouble
@@ -79,7 +79,7 @@ def _restore(job: Job, keeper: Keeper, step: int) -> int:
 
 def _write_model(job: Job) -> str | None:
     try:
-        write_tensors(job.folder.model, snapshot(job.model.state_dict()))
+        write_model(job.folder, snapshot(job.model.state_dict()))
     except OSError as error:
         return error.strerror or str(error)
     return None

@@ -18,7 +18,7 @@ from tui_trainer.launch.distributed.leading import Lead, find_crew
 from tui_trainer.launch.failures import explain
 from tui_trainer.launch.groups.folds import Folds, has_folds
 from tui_trainer.launch.provenance import launched
-from tui_trainer.launch.resolve import folders
+from tui_trainer.launch.resolve import folders, replaying
 from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.launch.sinks import make_sinks, require_extras
 from tui_trainer.run.commands import Command
@@ -26,6 +26,7 @@ from tui_trainer.run.events import Event, StateChanged
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.status import Status, encode_status, write_status
 from tui_trainer.run.write.log import RunLog
+from tui_trainer.run.write.owned import OwnedFolder
 from tui_trainer.run.write.recorder import Recorder
 from tui_trainer.sinks.relay import Relay
 
@@ -49,7 +50,7 @@ class Launch:
         before_torch: Callable[[], object] = lambda: None,
     ) -> None:
         """`listeners` must return at once. `quit_after_minutes` counts from `began`, by `time.monotonic`."""
-        self.folder, self.config = claim.folder, claim.config
+        self.config = claim.config
         self.ending: Ending | None = None
         self.error: BaseException | None = None
         self.trace: str | None = None  # of `error`, where it would help the user
@@ -62,13 +63,15 @@ class Launch:
         self._closing = threading.Lock()
         self._over, self._closed = threading.Event(), threading.Event()
         try:
-            self._recorder = Recorder(claim.folder, _starting_status(claim), claim.config.redact)
             with folders.writing_to(claim.folder.log):
-                self._log = RunLog(claim.folder.log)
+                self.folder = claim.folder = OwnedFolder(claim.folder, claim.lock, claim.group)
+                self._recorder = Recorder(claim.folder, _starting_status(claim), claim.config.redact)
+                self._log = RunLog(claim.folder)
         except Refusal:
             claim.lock.release()
             raise
         self._folds = Folds(claim, self._recorder, listeners) if has_folds(claim.config) else None
+        self.folder.reporter = self._recorder
         self._recorder.activity = "loading torch"
         self._recorder.scribe.listeners += [self._log.write_events, *listeners]
         self._recorder.scribe.start()
@@ -118,6 +121,7 @@ class Launch:
                 recorder.say(text, level)
             if not claim.lock.supported:
                 recorder.say("this file system has no locks: do not start this run twice at once", "warning")
+            replaying.take_up_script(claim)
             before_torch()
             ending = self._train() if self._folds is None else self._train_folds(self._folds)
         except BaseException as error:
@@ -180,7 +184,7 @@ class Launch:
         if self.config.settings.log.system:
             from tui_trainer.launch.process.system import watch_system
 
-            arguments = (self.folder.path, recorder.emit, self._over)
+            arguments = (self.folder, recorder.emit, self._over)
             threading.Thread(target=watch_system, args=arguments, name="system", daemon=True).start()
 
     def _accept(self) -> None:
@@ -203,6 +207,7 @@ class Launch:
             if self.accepted:
                 with contextlib.suppress(OSError):  # files that were imported only while it trained
                     folders.record_sources(claim, self._builder.user_files(), only_new=True)
+                    replaying.drop_script_if_played(claim, ending)
             recorder.emit(StateChanged(state=ending.state, reason=ending.reason, exit_code=ending.exit_code))
             recorder.scribe.write_events()
             for relay in self._relays:
@@ -210,7 +215,7 @@ class Launch:
             recorder.scribe.close()
             if not self.accepted:
                 _undo(claim)
-            claim.lock.release()
+            self.folder.release()
             self._closed.set()
 
 

@@ -1,31 +1,72 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and files that only grow."""
 
 import contextlib
 import os
 import shutil
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 _UNFINISHED = ".unfinished"
 
 
+class AppendOnlyFile:
+    """Appends lines. What the disk does not take waits in memory for the next try, up to `limit` bytes."""
+
+    def __init__(self, path: Path, limit: int | None = None) -> None:
+        self._file = path.open("a+b", buffering=0)
+        self._limit = limit
+        self._lock = threading.Lock()
+        self.size = self._file.seek(0, os.SEEK_END)  # as far as we have written it
+        torn = self.size > 0 and os.pread(self._file.fileno(), 1, self.size - 1) != b"\n"
+        self._backlog = bytearray(b"\n" if torn else b"")
+
+    def append(self, data: bytes) -> None:
+        """Raises OSError if anything is still unwritten afterwards."""
+        with self._lock:
+            if self._limit is None or len(self._backlog) < self._limit:
+                self._backlog += data
+            while self._backlog:
+                written = self._file.write(self._backlog)
+                self.size += written
+                del self._backlog[:written]
+
+    def carry_to(self, path: Path) -> None:
+        """Go on in a copy. It works also after the file was deleted."""
+        with self._lock:
+            copy_open_file(self._file, path)
+            with path.open("a+b") as copy:
+                os.dup2(copy.fileno(), self._file.fileno(), inheritable=False)
+
+    def sync(self) -> None:
+        self.append(b"")
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Write beside `path`, then take its place. A durable file also survives a power cut."""
-    aside = _aside(path)
+    aside = _aside(path).name
+    directory = os.open(path.parent, os.O_RDONLY)  # which may be moved while a large file is written
     try:
-        with aside.open("wb") as file:
+        with os.fdopen(os.open(aside, os.O_WRONLY | os.O_CREAT, 0o666, dir_fd=directory), "wb") as file:
             yield file
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        aside.replace(path)
+        os.replace(aside, path.name, src_dir_fd=directory, dst_dir_fd=directory)
+        if durable:
+            with contextlib.suppress(OSError):  # some network file systems cannot; the file itself is safe
+                os.fsync(directory)
     finally:
-        aside.unlink(missing_ok=True)
-    if durable:
-        _sync_directory(path.parent)
+        with contextlib.suppress(OSError):
+            os.unlink(aside, dir_fd=directory)
+        os.close(directory)
 
 
 def write_whole(path: Path, data: bytes, *, durable: bool = True) -> None:
@@ -34,7 +75,13 @@ def write_whole(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def copy_whole(source: Path, path: Path) -> None:
-    with source.open("rb") as original, replacing(path) as file:
+    with source.open("rb") as original:
+        copy_open_file(original, path)
+
+
+def copy_open_file(original: BinaryIO, path: Path) -> None:
+    original.seek(0)
+    with replacing(path) as file:
         shutil.copyfileobj(original, file)
 
 
@@ -51,6 +98,14 @@ def link_whole(path: Path, sibling: Path) -> None:
         aside.replace(path)
 
 
+def again_if_deleted(write: Callable[[], None]) -> None:
+    """For a long write into a live run's folder: the second try finds the folder rescued."""
+    try:
+        write()
+    except FileNotFoundError:
+        write()
+
+
 def remove_unfinished(directory: Path) -> None:
     """Clear away what a killed process was in the middle of writing."""
     for leftover in directory.glob(f".*{_UNFINISHED}"):
@@ -59,13 +114,3 @@ def remove_unfinished(directory: Path) -> None:
 
 def _aside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex[:12]}{_UNFINISHED}")
-
-
-def _sync_directory(directory: Path) -> None:
-    # Some network file systems cannot sync a directory; the file itself is safe by now.
-    with contextlib.suppress(OSError):
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,9 +1,9 @@
 """The layout of a run folder, and the small file that says which run it holds."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ import msgspec
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
 from tui_trainer.run.events import FORMAT
-from tui_trainer.run.files import write_whole
+from tui_trainer.run.files import AppendOnlyFile, write_whole
 
 T = TypeVar("T")
 
@@ -34,9 +34,29 @@ class Identity(msgspec.Struct, kw_only=True):
     forked_from: str | None = None
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """At a fixed path. `TrackedFolder` and `OwnedFolder` follow a live run."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def last_seen(self) -> Path:
+        """The path without a look at the disk, for what needs it at every step."""
+        return self._path
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RunFolder) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __repr__(self) -> str:
+        return f"RunFolder({self.path!r})"
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
@@ -58,8 +78,10 @@ class RunFolder:
 
     def __str__(self) -> str:
         """The shortest path that leads here from the working directory."""
-        here = Path.cwd()
-        return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
+        path = self.path
+        with contextlib.suppress(ValueError, FileNotFoundError):  # it lies elsewhere, or is deleted
+            path = path.relative_to(Path.cwd())
+        return str(path)
 
     @property
     def identity_file(self) -> Path:
@@ -98,6 +120,10 @@ class RunFolder:
         return self.path / "model.pt"
 
     @property
+    def replay(self) -> Path:
+        return self.path / "replay.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -121,12 +147,12 @@ class RunFolder:
         return self.path / "folds.csv"
 
     def fold(self, number: int) -> "RunFolder":
-        return RunFolder(self.path / f"fold-{number}")
+        return _Member(self, f"fold-{number}")
 
     def folds(self) -> list["RunFolder"]:
         """The runs of a cross-validation that have begun."""
         paths = sorted(self.path.glob("fold-*"), key=lambda path: (len(path.name), path.name))
-        return [fold for fold in map(RunFolder, paths) if fold.holds_run()]
+        return [fold for path in paths if (fold := _Member(self, path.name)).holds_run()]
 
     def single(self) -> "RunFolder":
         """For commands that need one model."""
@@ -147,6 +173,26 @@ class RunFolder:
 
     def write_identity(self, identity: Identity) -> None:
         write_whole(self.identity_file, msgspec.json.format(strict_json.encode(identity)) + b"\n")
+        self.keep(self.identity_file)
+
+    def keep(self, *files: Path) -> None:
+        """In a live run, these files as they are now outlast a deletion of the folder."""
+
+    def appending(self, path: Path, limit: int | None = None) -> AppendOnlyFile:
+        """In a live run, the file outlasts a deletion of the folder."""
+        return AppendOnlyFile(path, limit)
+
+
+class _Member(RunFolder):
+    """A run inside another's folder, wherever that goes."""
+
+    def __init__(self, group: RunFolder, name: str) -> None:
+        super().__init__(group.path / name)
+        self._group = group
+
+    @property
+    def path(self) -> Path:
+        return self._group.path / self._path.name
 
 
 class _Versioned(msgspec.Struct):

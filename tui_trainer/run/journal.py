@@ -1,7 +1,6 @@
 """Writing and reading `events.jsonl`."""
 
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -11,48 +10,23 @@ import msgspec
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
 from tui_trainer.run.events import AnyEvent, Event, Launched
+from tui_trainer.run.files import AppendOnlyFile as AppendOnlyFile
 from tui_trainer.run.folder import RunFolder, decode_versioned
 
 E = TypeVar("E", bound=Event)
 
 _DECODER = msgspec.json.Decoder(AnyEvent, strict=False)
 _CHUNK_BYTES = 1 << 20
+_ANY_EVENT = b'{"type":"'
 
 
-class AppendOnlyFile:
-    """Appends lines. What the disk does not take waits in memory for the next try, up to `limit` bytes."""
-
-    def __init__(self, path: Path, limit: int | None = None) -> None:
-        self._file = path.open("a+b", buffering=0)
-        self._limit = limit
-        self._lock = threading.Lock()
-        size = self._file.seek(0, os.SEEK_END)
-        torn = size > 0 and os.pread(self._file.fileno(), 1, size - 1) != b"\n"
-        self._backlog = bytearray(b"\n" if torn else b"")
-
-    def append(self, data: bytes) -> None:
-        """Raises OSError if anything is still unwritten afterwards."""
-        with self._lock:
-            if self._limit is None or len(self._backlog) < self._limit:
-                self._backlog += data
-            while self._backlog:
-                del self._backlog[: self._file.write(self._backlog)]
-
-    def sync(self) -> None:
-        self.append(b"")
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def open_journal(path: Path) -> AppendOnlyFile:
+def open_journal(folder: RunFolder) -> AppendOnlyFile:
     """Open for appending, without the half-written last line that a crash may have left."""
-    with path.open("a+b") as file:
+    with folder.journal.open("a+b") as file:
         size = file.seek(0, os.SEEK_END)
         if (end := _line_start(file, size)) < size:
             file.truncate(end)
-    return AppendOnlyFile(path)
+    return folder.appending(folder.journal)
 
 
 def require_readable(folder: RunFolder) -> None:
@@ -63,7 +37,8 @@ def require_readable(folder: RunFolder) -> None:
 
 def last_event(path: Path) -> Event | None:
     """The newest event that can be read. Refuses a file that is no journal, or one of a newer format."""
-    if not read_events(path, Launched):
+    read_events(path, Launched)
+    if not JournalReader(path).read(max_bytes=1):
         return None
     with path.open("rb") as file:
         start = file.seek(0, os.SEEK_END)
@@ -89,12 +64,18 @@ def encode_events(events: Iterable[Event]) -> bytes:
 class JournalReader:
     """Follows a journal that may still be growing, on this host or another."""
 
-    def __init__(self, path: Path, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> None:
+    def __init__(
+        self, source: Path | RunFolder, kinds: Iterable[type[Event]] | None = None, offset: int = 0
+    ) -> None:
         """With `kinds`, other lines are passed over unparsed, which is many times faster."""
-        self.path = path
+        self._source = source
         self.offset = offset
         self.damaged_lines = 0
         self._prefixes = None if kinds is None else tuple(_prefix(kind) for kind in kinds)
+
+    @property
+    def path(self) -> Path:
+        return self._source.journal if isinstance(self._source, RunFolder) else self._source
 
     def read(self, max_bytes: int = _CHUNK_BYTES) -> list[Event]:
         """The next whole lines, about `max_bytes` of them. Empty once it has caught up."""
@@ -120,22 +101,21 @@ class JournalReader:
             return []
         except OSError as error:
             raise Refusal(f"cannot read {self.path}: {error.strerror}") from None
+        # One that was emptied under its writer begins with any event.
+        if lines and self.offset == 0 and not _ANY_EVENT.startswith(lines[0][: len(_ANY_EVENT)]):
+            raise Refusal(f"{self.path} is not a tui-trainer journal")
         if lines and not lines[-1].endswith(b"\n"):
-            unfinished = lines.pop()
-            if self.offset == 0 and not lines and not _LAUNCHED.startswith(unfinished[: len(_LAUNCHED)]):
-                raise Refusal(f"{self.path} is not a tui-trainer journal")
+            lines.pop()
         return lines
 
     def _decode(self, line: bytes) -> Event | None:
         try:
-            if self.offset == 0 or line.startswith(_LAUNCHED):
+            if line.startswith(_LAUNCHED):
                 decode_versioned(line, Launched, self.path)
             if self._prefixes is None or line.startswith(self._prefixes):
                 event: Event = _DECODER.decode(line)
                 return event
         except (msgspec.DecodeError, UnicodeDecodeError):
-            if self.offset == 0:
-                raise Refusal(f"{self.path} is not a tui-trainer journal") from None
             self.damaged_lines += 1
         return None
 

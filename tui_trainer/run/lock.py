@@ -36,6 +36,21 @@ class FileLock:
                 self.supported = False
             return True
 
+    def is_replaced_by(self, path: Path) -> bool:
+        """Whether `path` is another lock than this one, which must be held."""
+        assert self._descriptor is not None
+        try:
+            return not os.path.samestat(path.stat(), os.fstat(self._descriptor))
+        except OSError:
+            return False
+
+    def move_to(self, path: Path) -> None:
+        """Take a lock that nobody else knows of yet, in place of this one."""
+        other = FileLock(path)
+        other.acquire(1.0)
+        self.path, self._descriptor, other._descriptor = path, other._descriptor, self._descriptor
+        other.release()
+
     def release(self) -> None:
         _held.discard(self)
         if self._descriptor is not None:

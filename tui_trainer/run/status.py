@@ -67,6 +67,8 @@ class Status(Struct, kw_only=True):
     checkpoint_time: float | None = None
     alerts: dict[str, str] = {}
     answers: list[Answered] = []
+    missing_steps: list[tuple[int, int]] = []  # each stretch that the journal had lost when it was last read
+    journal_bytes: int | None = None  # a shorter journal has lost more
 
     launch: str = ""
     host: str = ""

@@ -12,8 +12,8 @@ import torch
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
-from tui_trainer.run.files import replacing
-from tui_trainer.run.folder import require_known_format
+from tui_trainer.run.files import again_if_deleted, replacing
+from tui_trainer.run.folder import RunFolder, require_known_format
 
 Checkpoint = dict[str, Any]
 
@@ -67,6 +67,12 @@ def write_tensors(path: Path, content: object) -> None:
             torch.save(content, recording)  # type: ignore[arg-type]
         except RuntimeError as error:
             raise recording.error or OSError(errno.EIO, str(error)) from None
+
+
+def write_model(folder: RunFolder, weights: object) -> None:
+    """Raises OSError."""
+    again_if_deleted(lambda: write_tensors(folder.model, weights))
+    folder.keep(folder.model)
 
 
 class _Recording(io.RawIOBase):

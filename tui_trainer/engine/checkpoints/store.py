@@ -9,7 +9,7 @@ import msgspec
 from tui_trainer.engine.checkpoints.file import Checkpoint, Damaged, info_of, read_checkpoint, write_tensors
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo, Checkpoints, Segment
-from tui_trainer.run.files import copy_whole, link_whole, remove_unfinished
+from tui_trainer.run.files import again_if_deleted, copy_whole, link_whole, remove_unfinished
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
 from tui_trainer.run.read.lineage import Lineage
@@ -48,7 +48,7 @@ class Store:
                 return checkpoint, path
         if steps or self.ever_saved:
             raise Refusal(
-                f"{self._folder} has no usable checkpoint to continue from; --fresh starts a new run"
+                f"{self._folder} has no usable checkpoint to continue from; start a new run, in another folder"
             )
         return None
 
@@ -75,11 +75,17 @@ class Store:
 
     def write(self, checkpoint: Checkpoint) -> None:
         """Raises OSError, and then nothing has changed."""
-        path = self._folder.checkpoint(checkpoint["step"])
-        path.parent.mkdir(exist_ok=True)
-        write_tensors(path, checkpoint)
-        info = self.infos[checkpoint["step"]] = info_of(checkpoint, path)
-        self._announce([info])
+        folder, step = self._folder, checkpoint["step"]
+
+        def write() -> None:
+            folder.checkpoints.mkdir(exist_ok=True)
+            write_tensors(folder.checkpoint(step), checkpoint)
+
+        again_if_deleted(write)
+        self.infos[step] = info_of(checkpoint, folder.checkpoint(step))
+        # A rescue from a deleted folder brings only the newest and the best along.
+        self.infos = {there: self.infos[there] for there in folder.checkpoint_steps() if there in self.infos}
+        self._announce([self.infos[step]])
 
     def keep_only(self, steps: set[int]) -> None:
         if unwanted := self.infos.keys() - steps:
@@ -105,6 +111,7 @@ class Store:
                 folder.best.unlink(missing_ok=True)
             else:
                 link_whole(folder.best, folder.checkpoint(best_step))
+        folder.keep(folder.last, folder.best)
         removed, self._announced = sorted(self._announced - self.infos.keys()), set(self.infos)
         event = Checkpoints(saved=saved, removed=removed, best_step=best_step)
         self._reporter.emit(event, saved[0].step if len(saved) == 1 else None)

@@ -8,11 +8,11 @@ import sys
 
 from tui_trainer.launch.distributed.following import Follower
 from tui_trainer.launch.distributed.lifeline import Lifeline
-from tui_trainer.launch.distributed.spawning import HELD_SIGNALS
 from tui_trainer.launch.process.signals import Signals
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.parenting import die_with_parent
 from tui_trainer.run.placement import Placement
+from tui_trainer.run.signals import TO_THE_RUN
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     follower = Follower(Placement(rank, size, rank, size), Lifeline(socket.socket(fileno=descriptor)))
     with Signals(restore=False) as signals:
         signals.send = follower.send
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, TO_THE_RUN)
         dismissal = follower.serve()
     atexit._run_exitfuncs()
     os._exit(FAILED if dismissal is None else dismissal.exit_code)  # the engine may be stuck in a collective

@@ -14,6 +14,7 @@ from tui_trainer.launch.failures import explain
 from tui_trainer.run.commands import Command
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.placement import Placement
+from tui_trainer.run.tracking import tracked
 from tui_trainer.run.write.reporter import Reporter
 
 _LINGER_SECONDS = 5.0
@@ -80,7 +81,7 @@ class Follower:
         from tui_trainer.engine.parallel.joining import find_store, joined
         from tui_trainer.engine.training import train
 
-        place, folder = self._place, RunFolder(order.folder)
+        place, folder = self._place, tracked(RunFolder(order.folder))
         choose_device(config, place.local_rank)  # refuses a missing GPU before the others wait for it
         store = find_store(
             place.leader_address, order.store_port, config.settings.distributed.timeout_minutes

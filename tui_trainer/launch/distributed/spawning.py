@@ -11,9 +11,9 @@ from typing import IO
 
 from tui_trainer.launch.distributed.crew import Crew
 from tui_trainer.launch.distributed.lifeline import Lifeline
+from tui_trainer.run import signals
 from tui_trainer.run.placement import Placement
 
-HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)  # until it has its handlers
 _LONGEST_LINE = 1 << 16
 _EXIT_SECONDS = 2.0
 
@@ -39,8 +39,7 @@ class OwnCrew(Crew):
 
     def _start(self, rank: int, size: int) -> Lifeline:
         ours, theirs = socket.socketpair()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
-        try:
+        with theirs, signals.blocked(signals.TO_THE_RUN):  # until it has its handlers
             process = self._processes[rank] = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __package__, str(rank), str(size), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -50,9 +49,6 @@ class OwnCrew(Crew):
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 start_new_session=True,  # the terminal is rank 0's business
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
         for stream, descriptor in ((process.stdout, 1), (process.stderr, 2)):
             printer = threading.Thread(target=_print_as, args=(rank, stream, descriptor), daemon=True)
             printer.start()

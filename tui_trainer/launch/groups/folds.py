@@ -54,6 +54,8 @@ class Folds:
             early = self._train_fold(number, start, accept)
             if early is None:
                 done.append(number)
+                fold = self._claim.folder.fold(number)
+                self._claim.folder.keep(fold.identity_file, fold.config, fold.journal, fold.model)
             if (early := early or self._ending_asked_for()) is not None:
                 break
         ending = early or Ending("finished", f"trained {len(done)} folds", 0)
@@ -77,6 +79,7 @@ class Folds:
             return None
         self._recorder.say(f"fold {number} ({self._numbers.index(number) + 1} of {len(self._numbers)})")
         self._recorder.scribe.write_events()
+        chosen.group = self._claim.folder
         launch = self.launch = start(chosen, (self._hear,))
         self._shown = number, launch.status
         stop = self._steer(launch, accept)

@@ -5,9 +5,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from tui_trainer.errors import Refusal
+from tui_trainer.run import signals
 from tui_trainer.run.commands import Command
 
 _PATIENCE_SECONDS = 5.0
@@ -24,17 +25,17 @@ class Signals:
         self.force = False  # a Ctrl+C long after that: the step seems to hang
         self.hung_up = False
         self._asked = 0.0
-        self._previous: dict[int, Any] = {}
+        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
-                self._previous[number] = signal.signal(number, self._handle)
+            self._undo.callback(signals.handle(signals.TO_THE_RUN, self._handle))
+            self._undo.callback(signals.handle(signals.TO_THE_DASHBOARD, None))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in () if self.end_with_process else self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if not self.end_with_process:
+            self._undo.close()
 
     def _handle(self, number: int, _: object) -> None:
         name = signal.Signals(number).name

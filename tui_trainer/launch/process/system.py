@@ -13,6 +13,7 @@ import psutil
 import pynvml
 
 from tui_trainer.run.events import GpuReading, System
+from tui_trainer.run.folder import RunFolder
 
 T = TypeVar("T")
 
@@ -20,13 +21,13 @@ _SECONDS_BETWEEN = 2.0
 _OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def watch_system(folder: Path, emit: Callable[[System], None], over: threading.Event) -> None:
+def watch_system(folder: RunFolder, emit: Callable[[System], None], over: threading.Event) -> None:
     """Returns when `over` is set."""
     has_nvml = _maybe(lambda: pynvml.nvmlInit() or True)
     _maybe(_read_cpus)  # each reading covers the time since the one before
     wait = 0.5
     while not over.wait(wait):
-        emit(read_system(folder, has_nvml=bool(has_nvml)))
+        emit(read_system(folder.last_seen, has_nvml=bool(has_nvml)))
         wait = _SECONDS_BETWEEN
     if has_nvml:
         _maybe(pynvml.nvmlShutdown)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shlex
 import shutil
 import time
 import uuid
@@ -58,7 +59,7 @@ def lock_run(folder: RunFolder, patience: float = _PROBE_SECONDS) -> FileLock:
     lock = FileLock(folder.lock_file)
     if not lock.acquire(patience):
         raise LiveElsewhere(
-            f"{folder} is training in another process; watch it with: tui-trainer attach {folder}"
+            f"{folder} is training in another process; watch it with: tui-trainer attach {shlex.quote(str(folder))}"
         )
     return lock
 
@@ -89,6 +90,7 @@ def claim_new(folder: RunFolder, config: Config, made: list[Path], forked_from: 
         record_config(claim)
     except OSError:
         discard(claim)
+        lock.release()
         raise
     return claim
 
@@ -100,6 +102,7 @@ def record_config(claim: Claim) -> None:
     identity.fingerprint = "" if config.has_live_objects else config.fingerprint
     claim.folder.write_identity(identity)
     write_whole(claim.folder.config, config.to_yaml().encode(errors="backslashreplace"))
+    claim.folder.keep(claim.folder.config)
 
 
 def record_sources(claim: Claim, files: Iterable[Path], *, only_new: bool = False) -> None:
@@ -113,6 +116,7 @@ def record_sources(claim: Claim, files: Iterable[Path], *, only_new: bool = Fals
             if source_digest(copy) != digest:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy_whole(file, copy)
+                folder.keep(copy)
     folder.write_identity(claim.identity)
 
 
@@ -123,7 +127,6 @@ def discard(claim: Claim) -> None:
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink(missing_ok=True)
-    claim.lock.release()
     for directory in claim.made:
         with contextlib.suppress(OSError):
             directory.rmdir()
@@ -145,7 +148,7 @@ def _own_paths(folder: RunFolder) -> list[Path]:
         folder.epochs,
         folder.log,
     ]
-    return [*files, folder.model, folder.checkpoints, folder.source, folder.lock_file]
+    return [*files, folder.model, folder.replay, folder.checkpoints, folder.source, folder.lock_file]
 
 
 def _inherit(parent: RunFolder | None, folder: RunFolder) -> None:

@@ -1,5 +1,6 @@
 """Turns a run's journal into the script for a replay."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -7,15 +8,19 @@ import msgspec
 
 from tui_trainer.config import Change, Config, Reach, diff, load_config, load_config_text, reach
 from tui_trainer.config.changes import with_settings
-from tui_trainer.engine.origin import Origin, Script
-from tui_trainer.errors import Refusal
+from tui_trainer.engine.origin import Script
+from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.resolve import folders
 from tui_trainer.launch.resolve.choosing import choose_for
 from tui_trainer.launch.resolve.matching import edited_sources
-from tui_trainer.launch.resolve.request import Claim, Note, Request
+from tui_trainer.launch.resolve.request import Claim, Note, Request, Settled
+from tui_trainer.run import strict_json
 from tui_trainer.run.events import EpochEnded, Evaluated, Launched, Scalars, Segment, Steered
+from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, read_events
+from tui_trainer.run.outcome import Ending, left_by
+from tui_trainer.run.read.gaps import describe_gaps, missing_steps
 from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.read.liveness import read_status
 
@@ -36,6 +41,8 @@ Cue = tuple[Steered | Evaluated, Launched]
 
 def claim_replay(run: RunFolder, run_dir: Path) -> Claim:
     state = read_status(run.single()).state
+    if gaps := missing_steps(run):
+        raise Refusal(f"{run} cannot be replayed, as {describe_gaps(run, gaps)}")
     cues, step, epoch = _surviving_line(run)
     latest = load_config([run.config])
     base = with_settings(latest, _settings_between(latest, cues[0][1].config))
@@ -45,14 +52,36 @@ def claim_replay(run: RunFolder, run_dir: Path) -> Claim:
         epoch,
         "stop" if state == "finished" else "quit",
     )
-    claim = choose_for(base, Request(run_dir=run_dir, fresh=True))
-    assert isinstance(claim, Claim)
+    file, data = RunFolder(run_dir.expanduser()).replay, strict_json.encode(script)
+    is_under_way = file.is_file() and file.read_bytes() == data  # the same command again
+    claim = choose_for(base, Request(run_dir=run_dir, fresh=not is_under_way))
+    if isinstance(claim, Settled):
+        raise LiveElsewhere(f"{claim.folder} is being replayed by another process")
+    if is_under_way:
+        return claim
     with folders.writing_to(run_dir):
+        write_whole(claim.folder.replay, data)
         folders.inherit_sources(run, claim.folder)
-    claim.origin = Origin(script=script)
     launches = list({launch.launch: launch for _, launch in cues}.values())
     claim.notes += [("info", f"replaying {run} up to step {step}"), *_doubts(run, base, launches)]
     return claim
+
+
+def take_up_script(claim: Claim) -> None:
+    """A replay has its script in its folder until it has played all of it, so that any launch can go on."""
+    file = claim.folder.replay
+    if file.exists():
+        try:
+            script = strict_json.decode(file.read_bytes(), Script)
+        except (OSError, msgspec.DecodeError) as error:
+            raise Refusal(f"cannot read {file}: {error}. Delete it to go on as an ordinary run") from None
+        claim.origin = dataclasses.replace(claim.origin, script=script)
+        claim.folder.keep(file)
+
+
+def drop_script_if_played(claim: Claim, ending: Ending) -> None:
+    if ending.state in ("finished", "diverged") or ending == left_by("the replay"):
+        claim.folder.replay.unlink(missing_ok=True)
 
 
 def _surviving_line(run: RunFolder) -> tuple[list[Cue], int, int]:

@@ -22,7 +22,8 @@ class Lineage:
         self._cuts = self._trace(None)
 
     def survives(self, segment: int, seq: int) -> bool:
-        return seq <= self._cuts.get(segment, -1)
+        # A journal that was emptied under its writer has lost the start of its only segment.
+        return seq <= self._cuts.get(segment, -1 if len(self._cuts) > 1 or self.segments else math.inf)
 
     def _trace(self, below: Point | None) -> dict[int, float]:
         cuts: dict[int, float] = {0: math.inf}  # what is said before the first segment belongs to all

@@ -1,6 +1,5 @@
 """How a dashboard or `ctl` holds on to a run: it reads the folder, and sends commands."""
 
-from pathlib import Path
 from typing import Protocol
 
 from tui_trainer.errors import Refusal
@@ -10,6 +9,7 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
 from tui_trainer.run.read.liveness import Watch
 from tui_trainer.run.status import Status
+from tui_trainer.run.tracking import tracked
 
 
 class Link(Protocol):
@@ -38,10 +38,10 @@ class FolderLink:
 
     def __init__(self, folder: RunFolder, *, read_only: bool = False) -> None:
         require_readable(folder)
-        self.folder = folder
+        self.folder = tracked(folder)
         self.read_only = read_only
-        self._watch = Watch(folder)
-        self._letters: dict[str, Path] = {}
+        self._watch = Watch(self.folder)
+        self._letters: dict[str, str] = {}
 
     def status(self) -> Status:
         return self._watch.status()
@@ -52,8 +52,8 @@ class FolderLink:
         status = self.status()
         if not status.live:
             raise Refusal(f"{self.folder} is not training: its state is {status.state}")
-        self._letters[command.id] = mailbox.post(self.folder, status.launch, command)
+        self._letters[command.id] = mailbox.post(self.folder, status.launch, command).name
 
     def withdraw(self, command: Command) -> bool:
         """True if the run had not taken the command, and now never will."""
-        return mailbox.withdraw(self._letters.pop(command.id))
+        return mailbox.withdraw(self.folder.path / self._letters.pop(command.id))

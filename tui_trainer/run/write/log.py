@@ -2,19 +2,18 @@
 
 import contextlib
 import time
-from pathlib import Path
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events, text
 from tui_trainer.run.events import Event, Level
-from tui_trainer.run.journal import AppendOnlyFile
+from tui_trainer.run.folder import RunFolder
 
 _BACKLOG_BYTES = 1 << 20
 
 
 class RunLog:
-    def __init__(self, path: Path) -> None:
-        self._file = AppendOnlyFile(path, limit=_BACKLOG_BYTES)
+    def __init__(self, folder: RunFolder) -> None:
+        self._file = folder.appending(folder.log, limit=_BACKLOG_BYTES)
 
     def write_events(self, batch: list[Event]) -> None:
         for event in batch:

@@ -3,13 +3,14 @@
 import copy
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from tui_trainer.run import events
 from tui_trainer.run.events import Event, Scalars, Segment
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import last_event, read_events
 from tui_trainer.run.pace import Pace
+from tui_trainer.run.read.gaps import describe_gaps, gaps_in
 from tui_trainer.run.read.lineage import surviving_events
 from tui_trainer.run.status import LINE_EVENTS, Status
 from tui_trainer.run.write.reporter import Reporter
@@ -64,16 +65,30 @@ class Recorder(Reporter):
         self.scribe.write_events()
         numbers = [earlier.segment for earlier in read_events(journal, Segment)]
         line = Status()
-        for event in surviving_events(journal, LINE_EVENTS, below=(segment.parent, segment.inherited)):
-            line.apply(event)
+
+        def applied() -> Iterator[Event]:
+            for event in surviving_events(
+                journal, (*LINE_EVENTS, Segment), (segment.parent, segment.inherited)
+            ):
+                line.apply(event)
+                yield event
+            yield segment
+
+        gaps = gaps_in(applied(), segment.step)
         with self._lock:
+            best = self._status.best
             self._close_block()
             # A checkpoint that came without its journal has numbers of its own.
             self._segment = 1 + max(self._segment, segment.parent or 0, *numbers)
             self._seq = max(self._seq, segment.inherited)
             self._step, self._pace = segment.step, Pace()
             self._status.take_line(line)
+            self._status.missing_steps = gaps
             self._add(segment, segment.step)
+            if segment.cause == "resume" and best and any(first <= best.step <= last for first, last in gaps):
+                self._add(copy.copy(best), best.step)  # only the snapshot still knew of it
+        if gaps:
+            self.say(describe_gaps(self.folder, gaps), "warning")
 
     def mark(self) -> tuple[int, int]:
         with self._lock:

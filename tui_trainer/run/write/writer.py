@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from tui_trainer.run import mailbox
 from tui_trainer.run.events import Event
+from tui_trainer.run.files import AppendOnlyFile
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import AppendOnlyFile, encode_events, open_journal
+from tui_trainer.run.journal import encode_events, open_journal
 from tui_trainer.run.read.liveness import HEARTBEAT_SECONDS
 from tui_trainer.run.status import encode_status, write_status
 
@@ -42,7 +43,7 @@ class Scribe:
 
     def open_journal(self) -> None:
         with self._lock:
-            self._journal = self._journal or open_journal(self._folder.journal)
+            self._journal = self._journal or open_journal(self._folder)
         self.write_events()
 
     def hurry(self) -> None:
@@ -109,6 +110,8 @@ class Scribe:
     def _write_status(self) -> None:
         status = self._recorder.status()
         self.write_events()  # the status must never tell of a change that a crash could lose
+        if self._journal is not None:
+            status.journal_bytes = self._journal.size
         self._heartbeat = status.heartbeat = self._heartbeat + 1
         with contextlib.suppress(OSError):  # the journal's alert tells of a full disk
             write_status(self._folder, encode_status(status))
