@@ -60,6 +60,7 @@ class Plan(Event):
     modes: dict[str, Mode]  # which way is better, by the last part of a name: `loss`, `accuracy`
     device: str
     precision: str
+    has_best: bool = True  # False until the monitor has a score, so also after `monitor` has changed
 
 
 class StateChanged(Event):
@@ -134,6 +135,7 @@ class Steered(Event):
     settled: bool  # False while the evaluation of this step was still to come
     rolled_back_from: int | None = None
     in_scheduler: float = 1.0  # the part of `optimizer.lr`'s change that the scheduler's own rates have made
+    configured_lr: float | None = None  # `optimizer.lr`, which a flat config hides if a variable gave it
 
 
 class Answered(Event):

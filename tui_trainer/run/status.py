@@ -111,6 +111,7 @@ class Status(Struct, kw_only=True):
                 self.total_steps, self.total_epochs = event.total_steps, event.total_epochs
                 self.steps_per_epoch, self.monitor = event.steps_per_epoch, event.monitor
                 self.device, self.precision = event.device, event.precision
+                self.best = self.best if event.has_best else None
             case events.StateChanged():
                 self.state, self.reason, self.exit_code = event.state, event.reason, event.exit_code
             case events.Steered():

@@ -71,6 +71,8 @@ class Folds:
             status = chosen.status
             if status.live:
                 raise LiveElsewhere(f"{chosen.folder} is training in another process")
+            for level, words in chosen.notes:
+                self._recorder.say(f"fold {number} has ended; {words}", level)
             self._shown = number, lambda: status
             self._recorder.move_to(status.step)
             accept()
