@@ -200,6 +200,9 @@ def test_what_each_slice_shows_to_metrics_is_put_together_again():
         (lambda: call(SequenceLoss(nn.MSELoss()), (OUTPUT, OUTPUT)), "one tensor"),
         (lambda: call(SequenceLoss(nn.MSELoss(), 2)), "no slices along 2"),
         (lambda: call(SequenceLoss(F.cross_entropy), normal(2, 5, 3), labels(2, 4)), "Check time_dim"),
+        (lambda: call(SequenceLoss(F.cross_entropy), normal(2, 3), labels(2)), "needs a time axis"),
+        (lambda: call(SequenceLoss(nn.CrossEntropyLoss()), normal(2, 3), labels(2)), "needs a time axis"),
+        (lambda: call(SequenceLoss(nn.CrossEntropyLoss()), normal(2, 3), normal(2, 3)), "needs a time axis"),
     ],
 )
 def test_settings_that_make_no_sense_are_refused(attempt, message):

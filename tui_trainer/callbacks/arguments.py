@@ -46,7 +46,7 @@ def parameter_names(model: nn.Module) -> str:
 
 def trainable_parameters(run: Run, chosen: Selection) -> list[Tensor]:
     found = [named.parameter for named in parameters_of(run.model) if chosen.takes(named)]
-    if not any(parameter.requires_grad for parameter in found):
+    if not found:  # frozen ones may be released later
         raise ValueError(refusal(run, f"no trainable parameter fits. There is {parameter_names(run.model)}"))
     return found
 

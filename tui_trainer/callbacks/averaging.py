@@ -12,6 +12,7 @@ from tui_trainer.builtin.arguments import finite_number, flag
 from tui_trainer.callbacks.arguments import as_list
 from tui_trainer.engine.callbacks.protocol import Callback
 from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.compute.nested import named_tensors
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -63,13 +64,13 @@ class EMA(Callback):
             run.log_text(f"the final weights are the average {name}")
 
     def state_dict(self) -> dict[str, Any]:
-        averages = {name: average.values for name, average in self._averages.items()}
+        averages = {name: average.values() for name, average in self._averages.items()}
         return {"updates": self._updates, "averages": averages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._updates = state["updates"]
         for name, average in self._averages.items():
-            for key, value in average.values.items():
+            for key, value in average.values().items():
                 value.copy_(state["averages"][name][key])
 
 
@@ -78,37 +79,75 @@ class _Average:
 
     def __init__(self, live: nn.Module) -> None:
         self._live = live
-        self._model = copy.deepcopy(live).requires_grad_(False)
-        self._model.zero_grad()
-        # These are the copy's own tensors, except in half precision, where a small update would round away.
-        self.values = {
-            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
-            for name, tensor in _averaged(self._model).items()
-        }
-        self._sources = list(_averaged(live).values())
-        self._targets = list(self.values.values())
-        self._widens = any(a.dtype != b.dtype for a, b in zip(self._sources, self._targets, strict=True))
+        self._sources: dict[str, Tensor] = {}
+        self._values: dict[str, Tensor] = {}
+        self._copy_model()
+
+    def values(self) -> dict[str, Tensor]:
+        if any(table.get(name) is not tensor for table, name, tensor in self._entries):
+            if list(sources := _averaged(self._live)) == list(self._sources) and all(
+                source.shape == self._values[name].shape for name, source in sources.items()
+            ):
+                self._follow(sources)  # a layer may assign new statistics at each step
+            else:
+                self._copy_model()
+        return self._values
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
-        sources = self._sources
+        targets, sources = list(self.values().values()), list(self._sources.values())
         if self._widens:
-            sources = [source.to(target.dtype) for source, target in zip(sources, self._targets, strict=True)]
-        torch._foreach_lerp_(self._targets, sources, 1 - decay)
+            sources = [source.to(target.dtype) for source, target in zip(sources, targets, strict=True)]
+        torch._foreach_lerp_(targets, sources, 1 - decay)
 
     @torch.no_grad()
     def as_model(self) -> nn.Module:
-        if self._widens:
-            for name, tensor in _averaged(self._model).items():
-                tensor.copy_(self.values[name])
-        for path, own in self._model.named_modules():
+        values = self.values()
+        for name, own in _averaged(self._model).items():
+            if own is not values[name]:
+                own.copy_(values[name])
+        for path, layer in self._model.named_modules():
             live = self._live.get_submodule(path)
             for name, buffer in live._buffers.items():
                 if name not in _STATISTICS:
-                    own._buffers[name] = None if buffer is None else buffer.clone()
+                    layer._buffers[name] = None if buffer is None else buffer.clone()
             if type(live).get_extra_state is not nn.Module.get_extra_state:
-                own.set_extra_state(copy.deepcopy(live.get_extra_state()))
+                layer.set_extra_state(copy.deepcopy(live.get_extra_state()))
         return self._model
+
+    @torch.no_grad()
+    def _copy_model(self) -> None:
+        """Pruning or parametrizing in mid-run renames a weight, which then keeps its average."""
+        earlier = {self._sources[name]: value for name, value in self._values.items()}
+        self._model, sources = _copy_of(self._live), _averaged(self._live)
+        # The copy's own tensors, and no aliases: an RNN on CUDA moves its weights to new storage.
+        # In half precision a small update would round away, so those get a wider twin.
+        self._values = {
+            name: own.to(torch.promote_types(own.dtype, torch.float32))
+            for name, own in _averaged(self._model).items()
+        }
+        for name, source in sources.items():
+            if source in earlier and earlier[source].shape == source.shape:
+                self._values[name].copy_(earlier[source])
+        self._widens = any(source.dtype != self._values[name].dtype for name, source in sources.items())
+        self._follow(sources)
+
+    def _follow(self, sources: dict[str, Tensor]) -> None:
+        """Checking these entries at each step is much quicker than walking through the model."""
+        self._sources, held = sources, set(sources.values())
+        tables: list[dict[str, Any]] = [
+            table for layer in self._live.modules() for table in (layer._parameters, layer._buffers)
+        ]
+        self._entries = [(table, name, one) for table in tables for name, one in table.items() if one in held]
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    """`deepcopy` refuses a tensor that was computed from parameters, as the weight of a pruned layer is."""
+    attributes = named_tensors([vars(layer) for layer in model.modules()])
+    computed = (tensor for _, tensor in attributes if not tensor.is_leaf)
+    twin = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+    twin.zero_grad()
+    return twin.requires_grad_(False)
 
 
 def _averaged(model: nn.Module) -> dict[str, Tensor]:

@@ -30,6 +30,7 @@ class GradientNoise(Callback):
 
     def start(self, run: Run) -> None:
         require_one_pass_a_step(run)
+        self.setup(run)  # a later callback's `setup` may have replaced parameters
 
     def before_update(self, run: Run) -> None:
         std = self._std * run.step ** (-self._decay / 2)

@@ -15,6 +15,7 @@ from tui_trainer.engine.callbacks.run import Run
 from tui_trainer.engine.checkpoints.file import write_tensors
 from tui_trainer.engine.checkpoints.snapshot import snapshot
 from tui_trainer.engine.compute.nested import named_tensors
+from tui_trainer.engine.evaluation.evaluator import evaluating
 from tui_trainer.engine.forward import BatchResult, Context
 from tui_trainer.losses import adapt_loss
 
@@ -48,6 +49,7 @@ class Probe(Callback):
                 f"retrain_on must be a data set, such as {{_ref_: data.train}}, not {retrain_on!r}"
             )
         self.head = head
+        self._left_in_eval = [layer for layer in head.modules() if head.training and not layer.training]
         self._layer, self._target = str(layer), target
         self._loss = adapt_loss(nn.CrossEntropyLoss() if loss is None else loss)
         self._parts = nn.ModuleList(part for part in (head, loss) if isinstance(part, nn.Module))
@@ -64,6 +66,9 @@ class Probe(Callback):
         weights = next(run.model.parameters(), torch.zeros(()))
         self._dtype = torch.float64 if weights.dtype is torch.float64 else torch.float32
         self._parts.to(run.device, self._dtype)
+        self.head.train()
+        for layer in self._left_in_eval:
+            layer.eval()
         seed = torch.initial_seed()
         batch = run.example_batch()
         run.evaluate(batch)
@@ -116,8 +121,7 @@ class Probe(Callback):
         if not self._seen:
             raise ValueError(refusal(run, f"the layer `{self._layer}` did not run, or gave no tensor"))
         features, target = self._seen.pop().to(run.device, self._dtype), self._target_of(run, batch)
-        self.head.train(context.training)
-        with torch.set_grad_enabled(context.training):
+        with torch.enable_grad() if context.training else evaluating(self.head):
             output = self.head(features)
             result = self._loss(output, target, batch, context)
             if context.training:

@@ -35,17 +35,20 @@ class WeightNoise(Callback):
 
     def start(self, run: Run) -> None:
         require_one_pass_a_step(run)
+        self.setup(run)  # a later callback's `setup` may have replaced parameters
 
     @contextlib.contextmanager
     def around_step(self, run: Run) -> Iterator[None]:
         std = self._std_at(run.step)
         run.log(f"{run.callback_name}/std", std)
-        weights = [parameter.detach() for parameter in self._parameters if std and parameter.requires_grad]
-        clean = [each.clone() for each in weights]  # subtracting the noise again would leave rounding behind
-        for each in weights:
-            each.add_(torch.randn_like(each), alpha=std)
+        weights = [parameter for parameter in self._parameters if std and parameter.requires_grad]
+        with torch.no_grad():
+            clean = [each.clone() for each in weights]  # subtracting the noise would leave rounding behind
+            for each in weights:
+                each.add_(torch.randn_like(each), alpha=std)
         try:
             yield
         finally:
             if weights:
-                torch._foreach_copy_(weights, clean)
+                with torch.no_grad():
+                    torch._foreach_copy_(weights, clean)

@@ -1,5 +1,6 @@
 """A student that learns from a frozen teacher as well as from the labels."""
 
+import copy
 import inspect
 import warnings
 import zlib
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from tui_trainer.builtin.arguments import by_step, finite_number, whole_number
 from tui_trainer.builtin.losses.wrapping import built_loss
@@ -115,8 +116,14 @@ class _Teacher:
                 self.checksum = zlib.crc32(raw.numpy().data, self.checksum)
         self._device = None if device is None else _usable(device)
         self._is_placed = False
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         parameters = inspect.signature(model.forward).parameters
         self._names = set(parameters)
+        self._required = [
+            one
+            for one in parameters.values()
+            if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD
+        ]
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     @torch.no_grad()
@@ -124,10 +131,12 @@ class _Teacher:
         device = self._device or student.device
         if not self._is_placed:
             self._model.to(device, torch.float64 if student.dtype is torch.float64 else None)
-            self._is_placed = True
+            self._is_placed, self._buffers = True, _changeable_buffers(self._model)
         batch = batch[0] if isinstance(batch, list | tuple) else batch
         batch = dict(batch) if isinstance(batch, Mapping) else batch
-        output = self._call(tree_map_only(Tensor, lambda tensor: tensor.to(device), batch))
+        output = self._call(tree_map(lambda item: _moved(item, device), batch))
+        for layer, name, buffer in self._buffers:
+            setattr(layer, name, buffer.clone())
         output = getattr(output, "logits", output)
         output = output[0] if isinstance(output, list | tuple) else output
         if not isinstance(output, Tensor):
@@ -139,7 +148,26 @@ class _Teacher:
             named = {key: item for key, item in inputs.items() if key not in TARGET_KEYS}
             if self._takes_any or named.keys() <= self._names:
                 return self._model(**named)
+        if hasattr(inputs, "edge_stores") and len(self._required) > 1:  # a batch of graphs
+            return self._model(**{name: inputs[name] for name in self._names if name in inputs})
         return self._model(inputs)
+
+
+def _moved(item: Any, device: torch.device) -> Any:
+    if isinstance(item, Tensor):
+        return item.to(device)
+    return copy.copy(item).to(device) if hasattr(item, "edge_stores") else item
+
+
+def _changeable_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """Some change in eval mode too, as an observer's range does. Normalisation's never do."""
+    saved = model.state_dict().keys()
+    return [
+        (layer, name, buffer.clone())
+        for path, layer in model.named_modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+        if f"{path}.{name}".lstrip(".") in saved and not hasattr(layer, "track_running_stats")
+    ]
 
 
 def _usable(name: str) -> torch.device:

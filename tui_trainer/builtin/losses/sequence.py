@@ -24,13 +24,21 @@ class SequenceLoss(nn.Module):
         self.time_dim = whole_number("time_dim", time_dim, minimum=None)
         self.same_target = None if same_target is None else flag("same_target", same_target)
         self._call = adapt_loss(self.loss, padded=True)  # late slices may hold nothing but padding
+        self._needs_classes = any(isinstance(one, nn.CrossEntropyLoss | nn.NLLLoss) for one in self.modules())
 
     def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
         dim = self._time_dim_of(output)
         slices = output.unbind(dim)
         same = _suits_one_slice(target, slices[0]) if self.same_target is None else self.same_target
         targets = [target] * len(slices) if same else _target_slices(target, output, dim)
-        results = [self._call(*pair, batch, context) for pair in zip(slices, targets, strict=True)]
+        if output.ndim == 2 and dim == 1 and self._needs_classes:
+            raise ValueError(_without_time(output))
+        try:
+            results = [self._call(*pair, batch, context) for pair in zip(slices, targets, strict=True)]
+        except (RuntimeError, IndexError) as error:
+            if output.ndim > 2 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(f"{_without_time(output)} The loss said: {error}") from error
         last = results[-1]
         summed = {key: _sum_over_time(results, key) for key in ("loss", *named_scalars(last))}
         summed["count"] = len(slices[0]) if slices[0].ndim else 1
@@ -46,6 +54,13 @@ class SequenceLoss(nn.Module):
         if not -output.ndim <= self.time_dim < output.ndim or not output.shape[self.time_dim]:
             raise ValueError(f"an output of shape {list(output.shape)} has no slices along {self.time_dim}")
         return self.time_dim % output.ndim
+
+
+def _without_time(output: Tensor) -> str:
+    return (
+        f"SequenceLoss needs a time axis, as in [N, T, C], but the model's output has the shape "
+        f"{list(output.shape)}. For one output a sample, use the loss without SequenceLoss."
+    )
 
 
 def _suits_one_slice(target: Any, one_slice: Tensor) -> bool:

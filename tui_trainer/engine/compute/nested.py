@@ -1,4 +1,4 @@
-"""Tensors inside tuples, dicts and dataclasses, nested to any depth. All else passes through."""
+"""The one walk through batches and outputs: tuples, dicts, dataclasses and graphs, nested to any depth."""
 
 import copy
 import dataclasses
@@ -11,7 +11,40 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 
+def is_graph(value: Any) -> bool:
+    """One of torch_geometric's, or a batch of them."""
+    return hasattr(type(value), "edge_stores")
+
+
+def items_of(value: Any) -> Mapping[Any, Any] | None:
+    """What a container holds, by index, key or field. None for anything else."""
+    if isinstance(value, Tensor):
+        return None
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.to_dict() if is_graph(value) else None
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """All that is no container, with the way to it, such as `[0]`, `['image']` or `.mask`."""
+    if (items := items_of(value)) is None:
+        yield path, value
+        return
+    for key, item in items.items():
+        has_fields = isinstance(key, str) and not isinstance(value, Mapping)
+        yield from leaves(item, f"{path}.{key}" if has_fields else f"{path}[{key!r}]")
+
+
+def named_tensors(value: Any) -> Iterator[tuple[str, Tensor]]:
+    return ((path, leaf) for path, leaf in leaves(value) if isinstance(leaf, Tensor))
+
+
 def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy with `function` of each tensor, and of each batch class that moves itself. The rest stays."""
     kind = type(value)
     if isinstance(value, Tensor):
         return function(value)
@@ -20,46 +53,31 @@ def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
         moved = function(value.data)
         return value.to(moved.device)._replace(data=moved)
-    if isinstance(value, Mapping):
-        mapped = {key: map_tensors(item, function) for key, item in value.items()}
-        if kind is dict or not isinstance(value, MutableMapping):
-            return mapped
-        value = copy.copy(value)
-        for key, item in mapped.items():
+    if is_graph(value):
+        return copy.copy(value).apply(lambda item: map_tensors(item, function))
+    if (items := items_of(value)) is None:
+        return function(value) if hasattr(kind, "to") and hasattr(kind, "pin_memory") else value
+    mapped = {key: map_tensors(item, function) for key, item in items.items()}
+    if isinstance(value, tuple):
+        return kind(*mapped.values()) if hasattr(value, "_fields") else value
+    if kind is dict or (isinstance(value, Mapping) and not isinstance(value, MutableMapping)):
+        return mapped
+    value = copy.copy(value)
+    for key, item in mapped.items():
+        if isinstance(value, list | MutableMapping):
             value[key] = item
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        return kind(*(map_tensors(item, function) for item in value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, map_tensors(getattr(value, field.name), function))
-    elif hasattr(kind, "to") and hasattr(kind, "pin_memory"):  # a batch class, such as a graph
-        return function(value)
+        else:
+            object.__setattr__(value, key, item)  # a dataclass may be frozen
     return value
 
 
-def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor with the way to it, such as `[0]` or `['image']`."""
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from named_tensors(item, f"{path}[{index}]")
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from named_tensors(item, f"{path}[{key!r}]")
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from named_tensors(getattr(value, field.name), f"{path}.{field.name}")
-
-
 def batch_length(batch: Any) -> int | None:
-    """The first tensor's first dimension."""
+    """The first tensor's first dimension. A graph has no rows to be cut into."""
     first = batch[0] if type(batch) in (list, tuple) and batch else batch
     if isinstance(first, PackedSequence):
         return int(first.batch_sizes[0])
-    if isinstance(first, Tensor) and first.ndim:
-        return first.shape[0]
+    if is_graph(first):
+        return None
     return next((tensor.shape[0] for _, tensor in named_tensors(batch) if tensor.ndim), None)
 
 
