@@ -49,13 +49,16 @@ class LossCall:
         if isinstance(loss, type) or not callable(loss):
             raise ValueError(f"a loss must be a function or an instance that can be called, not {loss!r}")
         self._loss = _averaging(loss)
-        self._padded = padded
+        self._padded, self._is_torchs = padded, is_torch_loss(loss)
         self._cross_entropy_options = _cross_entropy_options(self._loss)
         names = _parameter_names(self._loss)
         self._extras = [name for name in _EXTRA_ARGUMENTS if name in names]
         self._takes_target = len(names) < 2 or names[1] not in _EXTRA_ARGUMENTS
 
     def __call__(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
+        if self._is_torchs and not isinstance(target, Tensor) and hasattr(target, "y"):  # a batch of graphs
+            result = self(output, target.y, batch, context)
+            return {"target": target.y, "count": len(target.y)} | result
         if self._extras:
             offered = {"batch": batch, "context": context}
             leading = (output, target) if self._takes_target else (output,)

@@ -112,7 +112,7 @@ def _build_parts(site: Site, hardware: Hardware, fresh: bool) -> Job:
         model=model,
         loss=loss,
         step_function=step,
-        forward=Forward(model, call, loss, hardware),
+        forward=Forward(model, call, loss, hardware, warn),
         metrics=metrics,
         monitor=_choose_monitor(config, data, metrics),
         scale=LossScale(settings.precision == "fp16"),

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from tui_trainer.engine.compute.hardware import Hardware
-from tui_trainer.engine.compute.nested import batch_length, map_tensors
+from tui_trainer.engine.compute.nested import is_graph, map_tensors
+from tui_trainer.engine.data.collating import Size, size_of
+from tui_trainer.engine.data.feed import Draw
 from tui_trainer.errors import Refusal
 from tui_trainer.losses import RESERVED_KEYS, TARGET_KEYS, AdaptedLoss
 
@@ -50,8 +52,16 @@ StepFunction = Callable[[Any, Any, Context], Any]
 class Forward(nn.Module):
     """Holds all that has parameters, so that DDP sees one call a batch whatever the step function does."""
 
-    def __init__(self, model: nn.Module, step: StepFunction, loss: Any, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        step: StepFunction,
+        loss: Any,
+        hardware: Hardware,
+        warn: Callable[[str], None] | None = None,
+    ) -> None:
         super().__init__()
+        self._warn = warn
         self.parts = nn.ModuleList(part for part in (model, step, loss) if isinstance(part, nn.Module))
         self._calls = (model, step, hardware)  # in a tuple, so as not to register the modules twice
 
@@ -64,14 +74,27 @@ class Forward(nn.Module):
             returned = step(own_model if model is None else model, batch, context)
         return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
 
+    def read(self, returned: dict[str, Any], draw: Draw, context: Context) -> BatchResult:
+        """As `read_result`, for a batch from a feed."""
+        if draw.size and not draw.size.is_clear and "count" not in returned and self._warn:
+            self._warn(
+                f"it is unclear how many samples a batch of {context.split} holds, and this one counts as "
+                f"{draw.size.samples}. Means and accumulated gradients are weighted by that: to say what the "
+                "loss is a mean over, return `count` from the step function or the loss."
+            )
+            self._warn = None
+        return read_result(returned, draw.batch, context, draw.size)
 
-def read_result(returned: dict[str, Any], batch: Any, context: Context) -> BatchResult:
+
+def read_result(
+    returned: dict[str, Any], batch: Any, context: Context, size: Size | None = None
+) -> BatchResult:
     loss = returned.get("loss")
     if context.training and not isinstance(loss, Tensor):
         raise Refusal(f"the step function must return a tensor, or a dict with one as `loss`, not {loss!r}")
     if loss is not None and (not isinstance(loss, Tensor) or loss.ndim):
         loss = torch.as_tensor(one_number("loss", loss))
-    samples = batch_length(batch) or 1
+    samples = (size or size_of(batch)).samples
     scalars = {key: one_number(key, value) for key, value in returned.items() if key not in RESERVED_KEYS}
     count = returned.get("count", samples)
     return BatchResult(loss, count, samples, returned.get("output"), returned.get("target"), scalars)
@@ -111,6 +134,12 @@ class DefaultStep:
         self._model_input = model_input
         parameters = inspect.signature(module.forward).parameters
         self._names = set(parameters)
+        required = [
+            name
+            for name, one in parameters.items()
+            if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD
+        ]
+        self._takes_several = len(required) > 1
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     def __call__(self, model: Any, batch: Any, context: Context) -> dict[str, Any]:
@@ -125,6 +154,8 @@ class DefaultStep:
         if isinstance(batch, list | tuple):
             target = batch[1] if len(batch) > 1 else batch[0]
             return model(batch if how == "batch" else batch[0]), target
+        if is_graph(batch) and (how == "kwargs" or (how == "auto" and self._takes_several)):
+            return model(**{name: batch[name] for name in self._names if name in batch}), batch
         if not isinstance(batch, Mapping):
             return model(batch), batch
         target_key = next((key for key in TARGET_KEYS if key in batch), None)

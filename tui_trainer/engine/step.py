@@ -9,7 +9,7 @@ from torch import Tensor
 from tui_trainer.engine.compute.buffers import BufferBackup
 from tui_trainer.engine.data.window import Window
 from tui_trainer.engine.evaluation.totals import Totals, Unread, combined
-from tui_trainer.engine.forward import detached, read_result
+from tui_trainer.engine.forward import detached
 from tui_trainer.engine.job import Job
 from tui_trainer.engine.optim.fused_adam import step_directly
 from tui_trainer.engine.optim.gradients import clip, gradients_of, total_norm
@@ -89,7 +89,7 @@ class Stepper:
             context = job.context("train", job.progress.epoch_batches + index)
             job.seeder.reseed("forward", context.step, index, job.ranks.rank)
             with self._synchronised if is_last else job.ranks.unsynchronised(self._call):
-                result = read_result(self._call(batch, context), batch, context)
+                result = job.forward.read(self._call(batch, context), draw, context)
                 loss = result.loss
                 if self._weighs:
                     if nominal is None:

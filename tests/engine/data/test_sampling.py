@@ -1,3 +1,4 @@
+import itertools
 from collections import Counter
 
 import pytest
@@ -27,6 +28,11 @@ def drawn(**data):
 
     train(plain_job(data={"shuffle": True} | data, callbacks={"spy": Spy()})[0])
     return epochs, evaluated
+
+
+class Unending:
+    def __iter__(self):
+        return itertools.cycle(range(22))
 
 
 def flat(batches):
@@ -109,6 +115,7 @@ def test_each_resumes_exactly(data):
         ({"sampler": ours("Linear", in_features=1, out_features=1)}, "data.sampler must give indexes"),
         ({"batch_sampler": own("Backwards")}, "data.batch_sampler must give lists of indexes"),
         ({"batch_sampler": ours("Balanced")}, "data.batch_sampler must give lists of indexes"),
+        ({"sampler": Unending()}, "seems endless"),
         ({"sampler": own("Uneven")}, "that is a data.batch_sampler"),
         ({"sampler": ours("builtins.iter", _args_=[[1, 2, 3]])}, "can be read only once"),
     ],

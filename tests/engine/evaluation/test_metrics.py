@@ -113,6 +113,37 @@ def test_torchmetrics_objects_score_each_model_on_its_own_and_can_be_monitored()
     assert values["val/ema/multiclass_auroc"] == near(averaged)
 
 
+def test_metrics_of_one_class_are_numbered_in_the_configs_order():
+    names = [ours("f1", average="micro"), own("output_size"), "f1", ours("f1", per_class=True)]
+    _, values, model = scored(names)
+    guesses = model(INPUTS).argmax(1)
+    assert values["val/f1"] == near(sk.f1_score(LABELS, guesses, average="micro"))
+    assert values["val/f1_2"] == near(sk.f1_score(LABELS, guesses, average="macro"))
+    assert values["val/f1_3/class_1"] == near(sk.f1_score(LABELS, guesses, average=None)[1])
+
+
+class Sorted:
+    def reset(self):
+        self.scores = []
+
+    def update(self, output, target):
+        self.scores += output[:, 0].tolist()
+
+    def compute(self):
+        ends = min(self.scores), np.float32(max(self.scores))
+        return {"ends": ends, "curve": (np.arange(len(self.scores)), torch.tensor(sorted(self.scores)))}
+
+
+def test_a_curve_goes_to_a_file_and_the_numbers_beside_it_are_logged():
+    run, values, model = scored([Sorted()], evaluation={"quick_every_steps": 2})
+    expected = model(INPUTS)[:, 0].sort().values
+    assert [values[f"val/sorted/ends/{end}"] for end in (0, 1)] == near(expected[[0, -1]].tolist())
+    (file,) = (run.path / "curves").iterdir()
+    saved = torch.load(file)
+    assert (file.name, saved["step"], file.name in run.log) == ("val-sorted-curve.pt", 6, True)
+    torch.testing.assert_close(saved["value"], (torch.arange(50), expected))
+
+
 def test_an_epochs_figures_are_the_same_after_a_resume():
     config = small_job(metrics=[ours("f1", per_class=True), "loss_stats", "perplexity", own("output_size")])
     whole = assert_resumes_exactly(config, stops=[4, 9])
@@ -126,6 +157,7 @@ def test_an_epochs_figures_are_the_same_after_a_resume():
     ("metrics", "reason"),
     [
         (["accuracy", "accuracy"], "would both be called accuracy"),
+        (["accuracy", ours("f1") | {"name": "accuracy"}], "would both be called accuracy"),
         (["mse"], "compares element by element"),
         ([lambda output, target: output], "must give the batch's mean"),
     ],

@@ -1,5 +1,8 @@
 """Class-balanced sampling."""
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,6 +36,8 @@ class Balanced(Sampler):
         self.labels = None if labels is None else flat_array("labels", labels)
         self.key = key
         self._last_read: tuple[Any, NDArray[Any]] | None = None
+        # With loader workers the trainer replaces this, so that no sample is read in its own process.
+        self.call_reader: Callable[[Callable[[], Any]], Any] = operator.call
 
     def order(self, dataset: Any, seed: int) -> Indexes:
         random = generator(seed)
@@ -61,8 +66,7 @@ class Balanced(Sampler):
             or len(self._last_read[1]) != len(dataset)
         ):
             key = 1 if self.key is None else self.key
-            read = [_label(dataset[index], key) for index in range(len(dataset))]
-            self._last_read = dataset, flat_array("labels", read)
+            self._last_read = dataset, self.call_reader(functools.partial(_read_labels, dataset, key))
         return self._last_read[1]
 
 
@@ -75,6 +79,10 @@ def _listed_labels(dataset: Any) -> NDArray[Any] | None:
             is_column = getattr(labels, "shape", None) == (len(dataset), 1)
             return flat_array("labels", labels.reshape(-1) if is_column else labels)
     return None
+
+
+def _read_labels(dataset: Any, key: int | str) -> NDArray[Any]:
+    return flat_array("labels", [_label(dataset[index], key) for index in range(len(dataset))])
 
 
 def _label(sample: Any, key: int | str) -> Any:

@@ -1,7 +1,6 @@
 """What a callback may see and do."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 from tui_trainer.engine.callbacks.images import store_image
-from tui_trainer.engine.data.sets import first_batch, is_stream, make_feed
+from tui_trainer.engine.data.sets import first_batch, make_feed
 from tui_trainer.engine.evaluation.evaluator import evaluating
 from tui_trainer.engine.forward import BatchResult, read_result
 from tui_trainer.run.commands import parse_command, parse_rate
@@ -88,13 +87,7 @@ class Run:
 
     def example_batch(self) -> Any:
         """The training set's first batch, on the device. Training's position in the data stays."""
-        feed = self._job.data.train
-        keeps_position = is_stream(feed.dataset) and hasattr(feed.dataset, "state_dict")
-        position = copy.deepcopy(feed.dataset.state_dict()) if keeps_position else None
-        batch = first_batch(feed)
-        if keeps_position:
-            feed.dataset.load_state_dict(position)
-        return self._job.hardware.place_batch(batch)
+        return self._job.hardware.place_batch(first_batch(self._job.data.train))
 
     def batches(self, dataset: Any, passes: int = 1) -> Iterator[Any]:
         """A data set, shuffled and collated as in training, on the device. Each rank gets all of it."""

@@ -1,13 +1,13 @@
 """Tells whether a stream gave the same batch again."""
 
-import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from tui_trainer.engine.compute.nested import leaves
 
 
 class Seen:
@@ -25,7 +25,7 @@ class Seen:
 
 def digest(batch: Any) -> str:
     hashed = hashlib.blake2b(digest_size=8)
-    for leaf in _leaves(batch):
+    for _, leaf in leaves(batch):
         if isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
             hashed.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
@@ -37,18 +37,5 @@ def digest(batch: Any) -> str:
 
 def _changes(batch: Any) -> int:
     return sum(
-        leaf._version for leaf in _leaves(batch) if isinstance(leaf, Tensor) and not leaf.is_inference()
+        leaf._version for _, leaf in leaves(batch) if isinstance(leaf, Tensor) and not leaf.is_inference()
     )
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from _leaves(getattr(value, field.name))
-    else:
-        yield value

@@ -1,6 +1,9 @@
 """Each pass over a data set has one order for all ranks, which follows from the seed and the pass."""
 
+import copy
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -8,8 +11,11 @@ import torch
 from torch import Tensor
 
 from tui_trainer.engine.compute.seeding import derive, seed_host
-from tui_trainer.engine.data.feed import Loading
+from tui_trainer.engine.data import workers
+from tui_trainer.engine.data.feed import Loading, to_its_end
 from tui_trainer.errors import Refusal
+
+_ENDLESS = 1_000_000  # items beyond ten times the length; listing more could fill the memory
 
 
 class Cursor(NamedTuple):
@@ -36,9 +42,13 @@ class Order:
         self._sampler = loading.sampler if loading.batch_sampler is None else loading.batch_sampler
         self._ready_made = loading.batch_sampler is not None or loading.batch_size is None
         self.stride = loading.ranks * (1 if self._ready_made else loading.batch_size or 1)
-        self._cached: tuple[tuple[int, int], Any] | None = None
+        self._cached: dict[tuple[int, int], Any] = {}  # by pass and length; workers run ahead of training
+        self._has_state = hasattr(self._sampler, "load_state_dict") and hasattr(self._sampler, "state_dict")
+        self._states: dict[int, Any] = {}  # the sampler's, from just before it gave each of these passes
         if self._sampler is not None:
             self._check_sampler()
+        if loading.workers and hasattr(self._sampler, "call_reader"):
+            self._sampler.call_reader = workers.call
 
     def _check_sampler(self) -> None:
         loading, sampler = self._loading, self._sampler
@@ -70,8 +80,32 @@ class Order:
             length = len(self._items(passes, 0))  # a sampler's own `__len__` may be a guess
         return Cursor(passes, 0, length)
 
-    def forget(self) -> None:
-        self._cached = None
+    def forget(self, before: float = math.inf) -> None:
+        """The orders of the passes before this one, by default all."""
+        before = 0 if self._loading.repeat and before < math.inf else before
+        self._cached = {key: items for key, items in self._cached.items() if key[0] >= before}
+        self._states = {passes: state for passes, state in self._states.items() if passes >= before}
+
+    def fingerprint(self, cursor: Cursor) -> int | None:
+        """Of the pass that the user's sampler gives."""
+        is_theirs = self._sampler is not None and not hasattr(self._sampler, "order")
+        return derive(self._items(cursor.passes, 0)) if is_theirs else None
+
+    def state_at(self, cursor: Cursor) -> dict[str, Any]:
+        if not self._has_state:
+            return {}
+        order = self.fingerprint(cursor)
+        after = self._states.get(cursor.passes + 1, self._sampler.state_dict())
+        return {"sampler": {"order": order, "before": self._states.get(cursor.passes), "after": after}}
+
+    def load_state(self, cursor: Cursor, state: dict[str, Any]) -> None:
+        """Only where the seed is not enough: a sampler whose state is its position would skip a pass."""
+        saved = state.get("sampler")
+        if self._has_state and saved and saved["order"] != self.fingerprint(cursor):
+            self.forget()
+            self._sampler.load_state_dict(saved["before"])
+            self._items(cursor.passes, 0)
+            self._sampler.load_state_dict(saved["after"])
 
     def batches(self, cursor: Cursor) -> int:
         return math.ceil(self.end(cursor) / self.stride)
@@ -122,7 +156,7 @@ class Order:
         """None stands for counting up, which takes no memory."""
         loading, sampler = self._loading, self._sampler
         key = (0 if loading.repeat else passes, length if sampler is None else 0)
-        if self._cached is None or self._cached[0] != key:
+        if key not in self._cached:
             seed = derive(loading.seed, "order", loading.key, key[0])
             items: Any
             if sampler is None:
@@ -131,12 +165,14 @@ class Order:
             elif hasattr(sampler, "order"):
                 items = sampler.order(self._dataset, seed)
             else:
-                items = _listed(sampler, key[0], seed)
-            self._cached = key, items
-        return self._cached[1]
+                if self._has_state:
+                    self._states[key[0]] = copy.deepcopy(sampler.state_dict())
+                items = _listed(sampler, key[0], seed, len(self._dataset))
+            self._cached[key] = items
+        return self._cached[key]
 
 
-def _listed(sampler: Any, passes: int, seed: int) -> list[Any]:
+def _listed(sampler: Any, passes: int, seed: int, samples: int) -> list[Any]:
     """One pass of a torch sampler, with all the randomness that it may use made repeatable."""
     seed_host(seed)
     for part in (sampler, getattr(sampler, "sampler", None)):
@@ -144,7 +180,14 @@ def _listed(sampler: Any, passes: int, seed: int) -> list[Any]:
             part.set_epoch(passes)
         if isinstance(generator := getattr(part, "generator", None), torch.Generator):
             generator.manual_seed(seed)
-    return list(sampler)
+    limit = _ENDLESS + 10 * max(samples, operator.length_hint(sampler))
+    items = list(itertools.islice(to_its_end(iter(sampler)), limit))
+    if len(items) == limit:
+        raise Refusal(
+            f"the sampler {type(sampler).__name__} seems endless. It must end with each pass; "
+            "train.steps_per_epoch goes on from one pass to the next"
+        )
+    return items
 
 
 def _is_list(item: Any) -> bool:

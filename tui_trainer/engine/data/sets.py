@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import EvalSet
 from tui_trainer.engine.compute.seeding import Seeder, derive
-from tui_trainer.engine.data.feed import Feed, Loading
+from tui_trainer.engine.data.feed import Feed, Gather, Loading
 from tui_trainer.engine.data.fetch import Share, tensor_dataset
 from tui_trainer.engine.data.indexed import IndexedFeed
 from tui_trainer.engine.data.stream import StreamFeed
@@ -26,9 +26,38 @@ class Data:
     train: Feed
     val: dict[str, Feed]  # by the prefix of its figures: `val`, or `val/NAME`
     test: dict[str, Feed]
+    _is_stale: bool = False
 
     def feeds(self) -> list[Feed]:
         return [self.train, *self.val.values(), *self.test.values()]
+
+    def stateful(self) -> dict[str, Any]:
+        """What may have a state, in the order of loading. A stream's is a part of its feed's."""
+        sets = {"train": self.whole} | {name: feed.dataset for name, feed in (self.val | self.test).items()}
+        own = {name: one for name, one in sets.items() if not is_stream(one) and not isinstance(one, Share)}
+        return {f"data/{name}": dataset for name, dataset in own.items()} | {"feed": self.train}
+
+    def mark_changed(self) -> None:
+        self._is_stale = True
+
+    def refresh(self) -> None:
+        """Drops what was prefetched, if a data set has changed. Not within a step or an evaluation."""
+        if self._is_stale:
+            self._is_stale = False
+            for feed in self.feeds():
+                feed.data_changed()
+
+    def after_loading(self) -> None:
+        """The training feed has just been put in its place, and the others' data sets may have changed."""
+        self._is_stale = False
+        for feed in (self.val | self.test).values():
+            feed.data_changed()
+
+    def renew_workers(self) -> None:
+        """Between epochs, where a `DataLoader` would fork anew and so see changes to its data set."""
+        for feed in self.feeds():
+            if isinstance(feed, IndexedFeed):
+                feed.close()
 
     def close(self) -> None:
         for feed in self.feeds():
@@ -123,7 +152,12 @@ class DataBuilder:
             return whole, {}
         key = "data.val" if shares else "folds"
         if is_stream(whole):
-            raise self._config.error(key, "a stream cannot be split; give data.val a data set of its own")
+            advice = (
+                "give data.val a data set of its own"
+                if shares
+                else "leave out folds, or give a data set that can be indexed"
+            )
+            raise self._config.error(key, f"a stream cannot be split; {advice}")
         if folds is not None and isinstance(self._settings.data.val, EvalSet):
             raise self._config.error("data.val", "each fold is its own `val`; give further sets names")
         generator = torch.Generator().manual_seed(derive(self._seeder.seed, "split"))
@@ -173,7 +207,7 @@ class DataBuilder:
             )
         if not is_stream(dataset) and not len(dataset):
             raise self._config.error(loading.key, "the data set is empty")
-        feed = make_feed(dataset, loading, self._warn)
+        feed = make_feed(dataset, loading, self._warn, self._ranks.gather)
         if feed.batches_per_pass() == 0:
             cause = (
                 "it is smaller than one batch, and data.drop_last is set"
@@ -189,18 +223,23 @@ def _has_distributed_sampler(owner: Any) -> bool:
     return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
 
 
-def make_feed(dataset: Any, loading: Loading, warn: Callable[[str], None]) -> Feed:
-    return StreamFeed(dataset, loading, warn) if is_stream(dataset) else IndexedFeed(dataset, loading)
+def make_feed(
+    dataset: Any, loading: Loading, warn: Callable[[str], None], gather: Gather | None = None
+) -> Feed:
+    return (
+        StreamFeed(dataset, loading, warn, gather)
+        if is_stream(dataset)
+        else IndexedFeed(dataset, loading, gather)
+    )
 
 
 def preview(feed: Feed) -> Feed:
-    """The same data set's first batch alone, without workers and without moving `feed`."""
-    loading = dataclasses.replace(feed.loading, max_batches=1, workers=0, repeat=True)
-    return make_feed(feed.dataset, loading, lambda _: None)
+    """The same data set's first batch alone, without moving `feed`."""
+    return feed.preview()
 
 
 def first_batch(feed: Feed) -> Any:
-    with contextlib.closing(preview(feed)) as first:
+    with contextlib.closing(feed.first_only()) as first:
         if (draw := first.draw()) is None:
             raise Refusal(f"{feed.loading.key}: the data set is empty")
         return draw.batch

@@ -1,19 +1,18 @@
 """Batches from an `IterableDataset` or a `DataLoader`, whose order is its own."""
 
 import copy
-import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
+from tui_trainer.engine.data.collating import Collate, Collated, size_of
 from tui_trainer.engine.data.digest import Seen, digest
-from tui_trainer.engine.data.feed import Draw, Feed, Loading
-
-_END = object()
+from tui_trainer.engine.data.feed import Draw, Feed, Gather, Loading, to_its_end
 
 
 class StreamFeed(Feed):
@@ -22,10 +21,12 @@ class StreamFeed(Feed):
     It resumes through the stream's own state if there is one in this process, or else by skipping ahead.
     """
 
-    def __init__(self, dataset: Any, loading: Loading, warn: Callable[[str], None]) -> None:
-        super().__init__(dataset, loading)
+    def __init__(
+        self, dataset: Any, loading: Loading, warn: Callable[[str], None], gather: Gather | None = None
+    ) -> None:
+        super().__init__(dataset, loading, gather)
         self._warn = warn
-        self._loader = _own_loader(dataset) if isinstance(dataset, DataLoader) else self._new_loader()
+        self._loader = dataset if isinstance(dataset, DataLoader) else self._new_loader()
         self._source = dataset.dataset if isinstance(dataset, DataLoader) else dataset
         self._is_iterable = isinstance(self._loader.dataset, IterableDataset)
         self._keeper = self._find_keeper()
@@ -37,7 +38,7 @@ class StreamFeed(Feed):
         self._generators_at_start = self._generator_states()
         self._passes = self._offset = 0
         self._over = self._resumed_by_state = self._resumed_blind = False
-        self._iterator: Iterator[Any] | None = None
+        self._iterator: workers.Batches | None = None
         self._newest: Seen | None = None
         self._expected_digest: str | None = None
         self._first_digest: str | None = None
@@ -54,7 +55,7 @@ class StreamFeed(Feed):
     def pass_is_over(self) -> bool:
         return self._over
 
-    def draw(self) -> Draw | None:
+    def _draw(self) -> Draw | None:
         loading = self.loading
         if self._offset >= (loading.max_batches or math.inf) * loading.ranks:
             self._over = True
@@ -62,11 +63,23 @@ class StreamFeed(Feed):
             return None
         if self._iterator is None:
             self._open()
-        turn = [batch for _ in range(loading.ranks) if (batch := self._next()) is not _END]
+        turn = [batch for _ in range(loading.ranks) if (batch := self._next()) is not None]
+        if self._gather and self._differs_by_rank(lambda: digest([one.batch for one in turn[:1]])):
+            self._warn(
+                f"{loading.key} gives other samples on each rank. If it splits itself by rank, most are "
+                "never seen: each rank must read the whole stream, and the trainer deals it out."
+            )
         if not turn:
             return None
         padding = loading.rank >= len(turn)
-        return Draw(turn[0 if padding else loading.rank], None, padding)
+        batch, size = turn[0 if padding else loading.rank]
+        return Draw(batch, None, padding, size)
+
+    def first_only(self) -> Feed:
+        first = StreamFeed(self.dataset, self.loading.of_first_batch(), lambda _: None)
+        if isinstance(first._loader.dataset, _AsDataset):
+            first._loader.dataset.borrows_from = self._loader.dataset
+        return first
 
     def next_pass(self) -> None:
         self.close()
@@ -111,10 +124,11 @@ class StreamFeed(Feed):
         self._resumed_blind = self._is_iterable and not (self._resumed_by_state or self._loader.num_workers)
 
     def close(self) -> None:
-        was_open = self._iterator is not None
-        workers.stop(self._iterator)
+        if self._iterator is None:
+            return
+        self._iterator.close()
         self._iterator = None
-        if was_open and self.loading.repeat:
+        if self.loading.repeat:
             self._restore_generators()
             if self._at_first is not None:
                 self._keeper.load_state_dict(copy.deepcopy(self._at_first))
@@ -122,13 +136,12 @@ class StreamFeed(Feed):
     def _new_loader(self) -> DataLoader[Any]:
         loading, dataset = self.loading, self.dataset
         return DataLoader(
-            dataset if isinstance(dataset, IterableDataset) else _AsDataset(dataset),
+            dataset if isinstance(dataset, IterDataPipe) else _AsDataset(dataset),
             batch_size=loading.batch_size,
             drop_last=loading.drop_last and loading.batch_size is not None,
             collate_fn=loading.collate,
             num_workers=loading.workers,
             pin_memory=loading.pin_memory,
-            worker_init_fn=workers.prepare_worker,
         )
 
     def _find_keeper(self) -> Any:
@@ -160,7 +173,7 @@ class StreamFeed(Feed):
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(self._passes)
         self._seed()  # the loader draws its workers' seeds from the global generator
-        self._iterator = workers.start(self._loader)
+        self._iterator = workers.Batches(_for_one_pass(self._loader))
 
     def _open(self) -> None:
         self._begin()
@@ -168,7 +181,7 @@ class StreamFeed(Feed):
             return
         key, target, blind = self.loading.key, self._offset, self._resumed_blind
         self._offset, self._resumed_blind = 0, False
-        while self._offset < target and self._next() is not _END:
+        while self._offset < target and self._next() is not None:
             pass
         found = None if self._newest is None else self._newest.digest()
         if self._offset < target or self._expected_digest not in (None, found):
@@ -183,24 +196,22 @@ class StreamFeed(Feed):
                 "That is exact only if its samples owe nothing to the passes before."
             )
 
-    def _next(self) -> Any:
+    def _next(self) -> Collated | None:
         assert self._iterator is not None
         self._seed(self._offset)
-        batch = _END if self._over else next(self._iterator, _END)
+        collated = None if self._over else _next_of(self._iterator)
         just_resumed, self._resumed_by_state = self._resumed_by_state, False
-        if batch is _END and just_resumed and self._offset == 0:
+        if collated is None and just_resumed and self._offset == 0:
             self._begin()  # the state was that of the pass before, which had run out
             return self._next()
         # A stream that ran out within this batch may have reset its state, and would resume from the top.
-        self._over = batch is _END or getattr(
-            getattr(self._iterator, "_dataset_fetcher", None), "ended", False
-        )
-        if batch is not _END:
+        self._over = collated is None or self._iterator.ran_out
+        if collated is not None:
             self._offset += 1
-            self._newest = Seen(batch) if self._keeper is None else None
+            self._newest = Seen(collated.batch) if self._keeper is None else None
             if self._looks_for_twins:
-                self._look_for_twins(batch)
-        return batch
+                self._look_for_twins(collated.batch)
+        return collated
 
     def _look_for_twins(self, batch: Any) -> None:
         """Workers take turns, so the first two batches come from two of them."""
@@ -217,14 +228,26 @@ class StreamFeed(Feed):
 
 
 class _AsDataset(IterableDataset[Any]):
-    """Torch would take any other iterable for a data set with indexes."""
+    """Torch would take an iterable that is no `IterableDataset` for a data set with indexes."""
 
     def __init__(self, samples: Any) -> None:
         self._samples = samples
+        self.borrows_from: Any = None  # for a preview, which must take no sample from the feed it stands for
+        self._lent: tuple[Any, Any] = (None, None)  # an iterator, and it with the borrowed samples put back
 
     def __iter__(self) -> Iterator[Any]:
-        samples: Iterator[Any] = iter(self._samples)
-        return samples
+        owner, source = self if self.borrows_from is None else self.borrows_from, iter(self._samples)
+        samples = owner._lent[1] if source is owner._lent[0] else source
+        if owner is not self and type(source).__module__ in ("builtins", "itertools"):  # these never rewind
+            rest, samples = itertools.tee(samples)
+            owner._lent = source, rest
+        return to_its_end(samples)
+
+    def __getattr__(self, name: str) -> Any:
+        """For `get_worker_info().dataset`."""
+        if name.startswith("__") or name == "_samples":
+            raise AttributeError(name)
+        return getattr(self._samples, name)
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -239,17 +262,20 @@ def _has_generator(part: Any) -> bool:
     return hasattr(getattr(part, "generator", None), "get_state")
 
 
-def _own_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """The user's loader, with workers that outlast a signal and are seeded anew for each pass."""
-    if not loader.num_workers or hasattr(loader, "load_state_dict"):
+def _for_one_pass(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A subclass may keep a state, or look at its batches, and is then left as it is."""
+    is_plain = type(loader).__iter__ is DataLoader.__iter__
+    if hasattr(loader, "load_state_dict") or not (is_plain or loader.num_workers):
         return loader
-    own = copy.copy(loader)
-    own.worker_init_fn = functools.partial(_prepare_then, loader.worker_init_fn)
-    vars(own).update(persistent_workers=False, _iterator=None)
+    own = workers.prepared(loader)
+    if is_plain:
+        own.collate_fn = Collate(loader.collate_fn, of_samples=loader.batch_sampler is not None)
     return own
 
 
-def _prepare_then(their_init: Callable[[int], None] | None, worker: int) -> None:
-    workers.prepare_worker(worker)
-    if their_init is not None:
-        their_init(worker)
+def _next_of(batches: workers.Batches) -> Collated | None:
+    try:
+        batch = next(batches)
+    except StopIteration:
+        return None
+    return batch if isinstance(batch, Collated) else Collated(batch, size_of(batch))

@@ -1,38 +1,108 @@
-"""Loader workers that only the trainer ends: a signal to the process group must leave it time to save."""
+"""Loader workers that only the trainer ends: a signal to the process group must leave it time to save.
+
+All that the trainer knows of the inside of torch's `DataLoader` is in this file.
+"""
 
 import atexit
-import contextlib
+import copy
+import functools
 import multiprocessing
 import multiprocessing.util  # its exit hook must be registered before ours, so that it runs later
+import os
 import signal
+import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from tui_trainer.run.parenting import die_with_parent
 
-_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1)
 _RESET = (signal.SIGCONT, signal.SIGTSTP, signal.SIGWINCH)  # the dashboard's handlers would kill a worker
+_HELD = (*_IGNORED, *_RESET, signal.SIGTERM)
+_GRACE_SECONDS = 0.5
 
 _started: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def prepare_worker(_: int) -> None:
-    for number in _IGNORED:
-        signal.signal(number, signal.SIG_IGN)
-    for number in _RESET:
-        signal.signal(number, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED + _RESET)
-    trainer = multiprocessing.parent_process()
-    is_its_child = trainer is not None and multiprocessing.get_start_method() != "forkserver"
-    # Elsewhere than on Linux, torch's own watch ends an orphan within seconds.
-    die_with_parent(True, trainer.pid if trainer and is_its_child else None)
+class Batches:
+    """One pass over a loader."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._has_indexes = not isinstance(loader.dataset, IterableDataset)
+        self._iterator: Any = _start_workers(loader) if loader.num_workers else iter(loader)
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._iterator)
+        except StopIteration as stop:
+            # Torch lets one through that was raised while fetching, here or in a worker.
+            calls = {frame.f_code.co_name for frame, _ in traceback.walk_tb(stop.__traceback__)}
+            if self._has_indexes and calls & {"fetch", "reraise"}:
+                raise RuntimeError("the data set raised StopIteration") from stop
+            raise
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether a stream in this process ended within the newest batch."""
+        return getattr(getattr(self._iterator, "_dataset_fetcher", None), "ended", False)
+
+    def close(self) -> None:
+        """Torch would wait five seconds for each busy worker, and then send a SIGTERM that it ignores."""
+        if workers := getattr(self._iterator, "_workers", ()):
+            for worker in workers:
+                worker.join = functools.partial(_join_briefly, worker)
+            with suppress(RuntimeError, OSError):
+                self._iterator._shutdown_workers()
 
 
-def start(loader: Iterable[Any]) -> Iterator[Any]:
-    """Workers inherit the mask, so that no signal reaches one before `prepare_worker` has run."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED + _RESET)
+def prepared(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A copy whose workers outlast a signal, and are seeded anew for each pass."""
+    own = copy.copy(loader)
+    own.worker_init_fn = functools.partial(_prepare_worker, loader.worker_init_fn)
+    vars(own).update(persistent_workers=False, _iterator=None)
+    return own
+
+
+def mapped(dataset: Any, keys: Iterable[Any], workers: int, pin_memory: bool = False) -> Batches:
+    """`dataset[key]` for each key, from workers."""
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=keys,
+        collate_fn=_as_it_is,
+        num_workers=workers,
+        pin_memory=pin_memory,
+        generator=torch.Generator(),  # or it would draw from the global one
+    )
+    return Batches(prepared(loader))
+
+
+def call(function: Callable[[], Any]) -> Any:
+    """In a worker of its own, so that files which it opens are not handed down to other workers."""
+    with closing(mapped(_Calling(function), [0], 1)) as results:
+        return next(results)
+
+
+class _Calling:
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+
+    def __getitem__(self, _: int) -> Any:
+        return self._function()
+
+
+def _as_it_is(item: Any) -> Any:
+    return item
+
+
+def _start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
+    """They inherit the mask, so that no signal reaches one before it is prepared."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
     others = set(multiprocessing.active_children())
     try:
         return iter(loader)
@@ -41,14 +111,40 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def stop(iterator: object) -> None:
-    """Torch would wait five seconds for each busy worker, and then send a SIGTERM that it ignores."""
-    workers = getattr(iterator, "_workers", ())
-    for worker in workers:
-        worker.join = _brief_join(worker)
-    if workers:
-        with contextlib.suppress(RuntimeError, OSError):
-            iterator._shutdown_workers()  # type: ignore[attr-defined]
+def _prepare_worker(their_init: Callable[[int], None] | None, worker: int) -> None:
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_IGN)
+    for number in _RESET:
+        signal.signal(number, signal.SIG_DFL)
+    _allow_children()
+    signal.set_wakeup_fd(-1)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)
+    trainer = multiprocessing.parent_process()
+    is_its_child = trainer is not None and multiprocessing.get_start_method() != "forkserver"
+    # Elsewhere than on Linux, torch's own watch ends an orphan within seconds.
+    die_with_parent(True, trainer.pid if trainer and is_its_child else None)
+    if their_init is not None:
+        their_init(worker)
+
+
+def _allow_children() -> None:
+    """A data set may start processes, which SIGTERM must end though it does nothing to the worker."""
+    multiprocessing.current_process().daemon = False
+    signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, a handler does not outlast `exec`
+    signal.siginterrupt(signal.SIGTERM, False)
+    block, unblock = (
+        functools.partial(signal.pthread_sigmask, how, [signal.SIGTERM])
+        for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
+    )
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
+
+
+def _join_briefly(worker: Any, timeout: float | None = None) -> None:
+    type(worker).join(worker, _GRACE_SECONDS)
+    if worker.is_alive():
+        worker.kill()
+        type(worker).join(worker)
 
 
 @atexit.register
@@ -56,15 +152,3 @@ def _kill_the_rest() -> None:
     """After a step that hung, `multiprocessing` would send a SIGTERM and then wait for ever."""
     for worker in _started.intersection(multiprocessing.active_children()):
         worker.kill()
-
-
-def _brief_join(worker: Any) -> Any:
-    join = worker.join
-
-    def brief(timeout: float | None = None) -> None:
-        join(0.5)
-        if worker.is_alive():
-            worker.kill()
-            join()
-
-    return brief

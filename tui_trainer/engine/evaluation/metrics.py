@@ -1,10 +1,14 @@
 """Brings built-in metrics, users' functions and torchmetrics objects to one form."""
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from tui_trainer.config import Config
@@ -51,31 +55,53 @@ class StatefulMetric:
         self.name = _name_of(metric)
         self.mode: Any = {True: "max", False: "min", None: None}[getattr(metric, "higher_is_better", None)]
 
-    def values(self) -> dict[str, float]:
-        computed = self.metric.compute()
-        named = computed if isinstance(computed, Mapping) else {"": computed}
-        values: dict[str, float] = {}
-        for key, value in named.items():
-            name = f"{self.name}/{key}" if key else self.name
-            if isinstance(value, Tensor) and value.numel() != 1:
-                values |= {f"{name}/{index}": item for index, item in enumerate(value.flatten().tolist())}
-            else:
-                values[name] = float(value)
-        return values
+    def values(self) -> dict[str, Any]:
+        """Floats by name; and what is not made of single numbers, such as a curve, as it came."""
+        return dict(_named(self.name, self.metric.compute()))
+
+
+def _named(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Tensor | np.ndarray):
+        numbers = torch.as_tensor(value).flatten().tolist()
+        value = numbers[0] if len(numbers) == 1 else numbers
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _named(f"{name}/{key}" if key != "" else name, item)
+    elif isinstance(value, list | tuple) and all(map(_is_number, value)):
+        yield from ((f"{name}/{index}", float(item)) for index, item in enumerate(value))
+    else:
+        yield name, float(value) if _is_number(value) else _with_tensors(value)
+
+
+def _with_tensors(curve: Any) -> Any:
+    """A file with NumPy's arrays in it cannot be loaded safely."""
+    if isinstance(curve, list | tuple):
+        return [_with_tensors(part) for part in curve]
+    return torch.as_tensor(curve) if isinstance(curve, np.ndarray) else curve
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or getattr(value, "ndim", None) == 0
 
 
 class Metrics:
     def __init__(self, config: Config, built: Sequence[Any]) -> None:
-        self.stateful = [StatefulMetric(metric) for metric in built if _is_stateful(metric)]
-        others = [metric for metric in built if not _is_stateful(metric)]
-        self.evaluation = [
-            metric if hasattr(metric, "tally") else FunctionMetric(metric) for metric in others
-        ]
+        every = list(map(_adapted, built))
+        self.stateful = [metric for metric in every if isinstance(metric, StatefulMetric)]
+        self.evaluation = [metric for metric in every if not isinstance(metric, StatefulMetric)]
         self.training = [metric for metric in self.evaluation if not metric.evaluation_only]
-        every = [*self.evaluation, *self.stateful]
-        self.names: list[str] = [metric.name for metric in every]
-        if twice := [name for name in self.names if [*self.names, "loss"].count(name) > 1]:
-            raise config.error("metrics", f"two figures would both be called {twice[0]}")
+        self.names: list[str] = []  # in the config's order
+        specs = config.settings.metrics
+        for index, (metric, spec) in enumerate(zip(every, specs, strict=True)):
+            # The earlier one keeps its name, which a run may have logged already.
+            is_named = isinstance(spec, Mapping) and "name" in spec
+            is_repeated = isinstance(spec, str | Mapping) and spec in specs[:index]
+            if metric.name == "loss" or (metric.name in self.names and (is_named or is_repeated)):
+                raise config.error("metrics", f"two figures would both be called {metric.name}")
+            names = itertools.chain([metric.name], (f"{metric.name}_{n}" for n in itertools.count(2)))
+            if (name := next(name for name in names if name not in self.names)) != metric.name:
+                metric.name = name
+            self.names.append(name)
         self.modes = dict(_MODES_BY_ENDING)
         self.modes.update((metric.name, metric.mode) for metric in every if metric.mode)
 
@@ -85,8 +111,10 @@ class Metrics:
         return None if name.endswith("/std") else next(filter(None, known), by_ending)
 
 
-def _is_stateful(metric: Any) -> bool:
-    return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
+def _adapted(metric: Any) -> Any:
+    if all(hasattr(metric, method) for method in ("update", "compute", "reset")):
+        return StatefulMetric(metric)
+    return metric if hasattr(metric, "tally") else FunctionMetric(metric)
 
 
 def _name_of(metric: Any) -> str:

@@ -22,6 +22,7 @@ class StatefulTally:
         self._everywhere: Sequence[StatefulMetric] = metrics if ranks.size == 1 else []
         self._on_leader: Sequence[StatefulMetric] = []
         self._is_sorted = ranks.size == 1 or not metrics
+        self.curves: dict[str, Any] = {}  # on the leader, after `values`: the results that are not numbers
         for stateful in metrics:
             stateful.metric.reset()
 
@@ -47,11 +48,12 @@ class StatefulTally:
         pooled = {stateful: stateful.values() for stateful in self._everywhere}
 
         def complete() -> dict[str, float]:
-            values: dict[str, float] = {}
+            values: dict[str, Any] = {}
             for stateful in self._metrics:
                 with _without_pooling(stateful.metric):
                     values |= pooled[stateful] if stateful in pooled else stateful.values()
-            return values
+            self.curves = {name: value for name, value in values.items() if not isinstance(value, float)}
+            return {name: value for name, value in values.items() if name not in self.curves}
 
         return self._ranks.share(complete)
 
