@@ -21,7 +21,7 @@ from tui_trainer.launch.provenance import launched
 from tui_trainer.launch.resolve import folders, replaying
 from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.launch.sinks import make_sinks, require_extras
-from tui_trainer.run.commands import Command
+from tui_trainer.run.commands import ACTIONS, Command
 from tui_trainer.run.events import Event, StateChanged
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.status import Status, encode_status, write_status
@@ -208,7 +208,7 @@ class Launch:
                 with contextlib.suppress(OSError):  # files that were imported only while it trained
                     folders.record_sources(claim, self._builder.user_files(), only_new=True)
                     replaying.drop_script_if_played(claim, ending)
-            recorder.emit(StateChanged(state=ending.state, reason=ending.reason, exit_code=ending.exit_code))
+            recorder.emit(StateChanged(**ending._asdict()))
             recorder.scribe.write_events()
             for relay in self._relays:
                 relay.close()
@@ -226,6 +226,8 @@ def _starting_status(claim: Claim) -> Status:
         state="starting",
         reason="",
         exit_code=None,
+        ended_by=None,
+        actions=ACTIONS,
         launch=uuid.uuid4().hex[:12],
         host=socket.gethostname(),
         pid=os.getpid(),

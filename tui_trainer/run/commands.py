@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from tui_trainer.errors import Refusal
 
 Action = Literal["save", "lr", "pause", "continue", "eval", "stop", "quit", "rewind", "set", "pin", "unpin"]
+ACTIONS: tuple[Action, ...] = get_args(Action)
 
 _ONE_ARGUMENT = {
     "lr": "a rate such as 1e-4, a factor such as 0.5x, or undo",
@@ -31,10 +32,9 @@ class Command(Struct, frozen=True):
 
 def parse_command(words: Sequence[str], source: str) -> Command:
     """Check the form of a command, such as `["lr", "0.5x"]`. Raises `Refusal`."""
-    actions = get_args(Action)
-    if not words or words[0] not in actions:
+    if not words or words[0] not in ACTIONS:
         named = f"unknown action {words[0]!r}" if words else "no action given"
-        raise Refusal(f"{named}; the actions are {', '.join(actions)}")
+        raise Refusal(f"{named}; the actions are {', '.join(ACTIONS)}")
     action, *arguments = words
     if action in _ONE_ARGUMENT:
         if len(arguments) != 1 or not (action == "lr" or arguments[0].isdecimal()):

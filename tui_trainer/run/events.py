@@ -7,9 +7,25 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tui_trainer.run.commands import ACTIONS, Action
+
 FORMAT = 1
 
 State = Literal["starting", "running", "paused", "finished", "interrupted", "diverged", "failed", "lost"]
+EndedBy = Literal[
+    "limit",  # of steps or epochs
+    "target",  # this and the next two are keys of `stop`
+    "patience",
+    "min_lr",
+    "stop",  # the command
+    "quit",
+    "quit_after_minutes",
+    "signal",
+    "replay",  # which has come as far as its unfinished run did
+    "divergence",
+    "error",
+    "lost",
+]
 Mode = Literal["min", "max"]
 Level = Literal["info", "warning", "error"]
 SkipCause = Literal["loss", "gradient", "norm", "overflow"]
@@ -61,12 +77,14 @@ class Plan(Event):
     device: str
     precision: str
     has_best: bool = True  # False until the monitor has a score, so also after `monitor` has changed
+    actions: tuple[Action, ...] = ACTIONS  # those that this launch offers
 
 
 class StateChanged(Event):
     state: State
     reason: str = ""
     exit_code: int | None = None  # set when the launch is over
+    ended_by: EndedBy | None = None
 
 
 class Scalars(Event):

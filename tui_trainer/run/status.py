@@ -8,12 +8,22 @@ from msgspec import Struct, field
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events, strict_json
-from tui_trainer.run.events import FORMAT, LIVE_STATES, Answered, Diagnosed, Event, NewBest, State
+from tui_trainer.run.commands import ACTIONS, Action
+from tui_trainer.run.events import FORMAT, LIVE_STATES, Answered, Diagnosed, EndedBy, Event, NewBest, State
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder, decode_versioned
 
 _ANSWERS_KEPT = 64
 _SPARE_ROOM = b" " * 2048  # so that a warning of a full disk still fits into the file
+_FIRST_RELEASE: dict[str, EndedBy] = {
+    "stopped by": "stop",
+    "reached its target": "target",
+    "(stop.patience)": "patience",
+    "(stop.min_lr)": "min_lr",
+    "received SIG": "signal",
+    "quit_after_minutes": "quit_after_minutes",
+    "the replay": "replay",
+}
 
 # These describe the line of training, and are undone with it. All others describe the run.
 LINE_EVENTS = (events.Scalars, events.Evaluated, events.NewBest, events.EpochEnded, events.Skipped)
@@ -35,6 +45,8 @@ class Status(Struct, kw_only=True):
     reason: str = ""
     activity: str = ""  # what a live run is busy with, when that is not training
     exit_code: int | None = None
+    ended_by: EndedBy | None = None
+    actions: tuple[Action, ...] = ACTIONS  # those that it offers now
 
     step: int = 0
     epoch: int = 0
@@ -77,6 +89,11 @@ class Status(Struct, kw_only=True):
     heartbeat: int = 0
     updated: float = 0.0  # by the training host's clock
 
+    def __post_init__(self) -> None:
+        if not self.live:
+            self.actions = ()
+            self.ended_by = self.ended_by or _ended_by_in_words(self.state, self.reason)
+
     @property
     def live(self) -> bool:
         return self.state in LIVE_STATES
@@ -104,16 +121,18 @@ class Status(Struct, kw_only=True):
                 self.diagnosis = event
             case events.Launched():
                 self.launch, self.host, self.pid = event.launch, event.host, event.pid
-                self.alerts, self.answers = {}, []
+                self.alerts, self.answers, self.actions = {}, [], ACTIONS
             case events.Segment():
                 self.step, self.epoch = event.step, event.epoch
             case events.Plan():
                 self.total_steps, self.total_epochs = event.total_steps, event.total_epochs
                 self.steps_per_epoch, self.monitor = event.steps_per_epoch, event.monitor
-                self.device, self.precision = event.device, event.precision
+                self.device, self.precision, self.actions = event.device, event.precision, event.actions
                 self.best = self.best if event.has_best else None
             case events.StateChanged():
                 self.state, self.reason, self.exit_code = event.state, event.reason, event.exit_code
+                self.ended_by = event.ended_by
+                self.__post_init__()
             case events.Steered():
                 self.lr_factor, self.settings = event.factors[-1], event.settings
                 self.rollbacks = event.rollbacks
@@ -133,6 +152,14 @@ class Status(Struct, kw_only=True):
         self.metrics, self.best, self.seconds = line.metrics, line.best, line.seconds
         self.skips, self.skipped_steps = line.skips, line.skipped_steps
         self.checkpoint_step = self.checkpoint_time = None
+
+
+def _ended_by_in_words(state: State, reason: str) -> EndedBy:
+    """For runs of the first release, which recorded only a sentence."""
+    if state in ("finished", "interrupted"):
+        usual: EndedBy = "limit" if state == "finished" else "quit"
+        return next((cause for words, cause in _FIRST_RELEASE.items() if words in reason), usual)
+    return "divergence" if state == "diverged" else "error" if state == "failed" else "lost"
 
 
 def write_status(folder: RunFolder, data: bytes) -> None:

@@ -48,7 +48,7 @@ class Store:
                 return checkpoint, path
         if steps or self.ever_saved:
             raise Refusal(
-                f"{self._folder} has no usable checkpoint to continue from; start a new run, in another folder"
+                f"{self._folder} has no usable checkpoint to continue from; start a new run in another folder"
             )
         return None
 

@@ -187,6 +187,7 @@ class Folds:
             setattr(status, name, getattr(whole, name))
         if not (whole.state == "running" and status.state == "paused"):
             status.state, status.reason, status.exit_code = whole.state, whole.reason, whole.exit_code
+        status.ended_by, status.actions = whole.ended_by, whole.actions and (status.actions or whole.actions)
         if status.seconds_left is not None:
             ahead = len(self._numbers) - 1 - self._numbers.index(number)
             status.seconds_left += ahead * (status.seconds + status.seconds_left)

@@ -58,9 +58,8 @@ def next_numbered(directory: Path) -> RunFolder:
 def lock_run(folder: RunFolder, patience: float = _PROBE_SECONDS) -> FileLock:
     lock = FileLock(folder.lock_file)
     if not lock.acquire(patience):
-        raise LiveElsewhere(
-            f"{folder} is training in another process; watch it with: tui-trainer attach {shlex.quote(str(folder))}"
-        )
+        attach = f"tui-trainer attach {shlex.quote(str(folder))}"
+        raise LiveElsewhere(f"{folder} is training in another process; watch it with: {attach}")
     return lock
 
 

@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Sequence
 
-from tui_trainer.run.events import Segment
+from tui_trainer.run.events import Segment, StateChanged
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, read_events
 from tui_trainer.run.lock import is_locked
@@ -34,7 +34,8 @@ class Watch:
             again = self._read()  # it may have ended properly between our two looks
             if (again.launch, again.heartbeat) != (status.launch, status.heartbeat):
                 return self.status()
-            status.state, status.reason = "lost", f"its process on {status.host or 'its host'} vanished"
+            reason = f"its process on {status.host or 'its host'} vanished"
+            status.apply(StateChanged(state="lost", reason=reason, ended_by="lost"))
             status.activity = ""
             status.seconds_left = status.steps_per_second = status.samples_per_second = None
         return status
