@@ -117,3 +117,16 @@ def test_one_fold_is_named_for_its_weights(command):
     fold = command("export", "run", "w.pt", code=2).stderr.split()[-1]
     command("export", fold, "w.pt")
     assert Trained(fold).weights().keys() and Path("w.pt").exists()
+
+
+def test_a_last_batch_of_one_sample_is_dropped():
+    failed = train(small_job(), "data.train.count=21", run_dir="run", code=1)
+    run = follow(said(failed), override_in(failed.ending.reason))
+    assert_identical(run, train(small_job(), "data.train.count=21", "data.drop_last=true"))
+
+
+def test_a_wrong_monitor_is_mended():
+    config = small_job(callbacks={"ema": {"_target_": "EMA"}})
+    failed = train(config, "monitor=val/emma/loss", run_dir="run", code=2)
+    name = re.search(r"did you mean (\S+)\?", failed.ending.reason)[1]
+    assert follow(said(failed), f"monitor={name}").status.best.name == "val/ema/loss"

@@ -11,7 +11,7 @@ from typing import Any
 
 from tui_trainer.config.config import Config, is_under
 from tui_trainer.config.errors import ConfigError, did_you_mean
-from tui_trainer.config.fields import TARGET
+from tui_trainer.config.fields import TARGET, as_list
 from tui_trainer.config.interpolation import without_digests
 from tui_trainer.config.keys import SETTINGS_BY_KEY
 from tui_trainer.config.paths import FOLDER_TARGET, PATH_ARGUMENT
@@ -44,6 +44,7 @@ _ABOVE_ZERO = re.compile(r"optimizer\.lr|scheduler\.step_size")
 _RELAUNCH_SECTIONS = (
     *("device", "devices", "deterministic", "compile", "tags", "log", "name", "final_weights", "folds.only"),
     *("data.workers", "data.on_device", "data.batch_size", "data.test", "evaluation", "distributed", "speed"),
+    *("metrics", "monitor", "data.drop_last"),
 )
 _NAMED_IN_FULL = re.compile(r".*/[^/}]+\.py:[\w.]+")  # no variable picks the file or the class
 _PLACE_OR_CREDENTIAL = re.compile(
@@ -70,9 +71,32 @@ def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
 def reach(change: Change) -> Reach:
     key, values = change.key, (change.old, change.new)
     are_numbers = all(value is None or _is_number(value) for value in values)
+    if key.endswith("_lr"):  # a variable's value is hidden, but here it can only be a number
+        are_numbers = all(_is_number(value) or "${env:" in str(value) or value is None for value in values)
     if key in _LIVE_KEYS or (_LIVE_NUMBER.fullmatch(key) and are_numbers):
         return Reach.LIVE
+    if key == "scheduler.mode" and all(value in (None, "min", "max") for value in values):
+        return Reach.RELAUNCH  # a plateau scheduler's must follow the monitor's
     return Reach.RELAUNCH if is_under(key, _RELAUNCH_SECTIONS) or _is_move(change) else Reach.FIXED
+
+
+def new_metrics(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[int]:
+    """The places in the list of the metrics that `old` does not have, with these same arguments."""
+    known = _metrics(old).values()
+    return [
+        index
+        for index, metric in _metrics(new).items()
+        if not any(all(map(_is_move, diff(other, metric))) for other in known)
+    ]
+
+
+def _metrics(flat: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """Each one's keys, as if it were the only one. A list of nothing but live objects is one flat value."""
+    metrics = {index: {"metric": live} for index, live in enumerate(as_list(flat.get("metrics")))}
+    for key, value in flat.items():
+        if found := re.fullmatch(r"metrics\.(\d+)(.*)", key):
+            metrics.setdefault(int(found[1]), {})[f"metric{found[2]}"] = value
+    return metrics
 
 
 def _is_number(value: object) -> bool:

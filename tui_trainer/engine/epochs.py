@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Literal
 
+from tui_trainer.engine.adapting import reset_plateau
 from tui_trainer.engine.checkpoints.checkpointer import Keeper
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import preview
@@ -51,7 +52,7 @@ class Epochs:
         while progress.owed:
             match progress.owed[0]:
                 case "start":
-                    self.evaluate("start", job.data.val)
+                    self._score_start()
                 case "quick":
                     self.evaluate("quick", {"quick": preview(next(iter(job.data.val.values())))})
                 case "schedule":
@@ -90,28 +91,50 @@ class Epochs:
     def row(self) -> dict[str, float]:
         """The epoch under way, as the epoch table shows it."""
         progress = self._job.progress
-        means = progress.totals.values("train", self._job.metrics.training)
+        metrics = [
+            metric for metric in self._job.metrics.training if metric.name not in progress.late_metrics
+        ]
+        means = progress.totals.values("train", metrics)
         return {name: value for name, value in progress.row.items() if name == "lr"} | means | progress.row
 
-    def monitored(self, values: Mapping[str, float]) -> float:
-        job, name = self._job, self._job.monitor.name
-        if name in values:
-            return values[name]
-        if name.startswith("train/") and not job.progress.totals.count:
-            return float("nan")  # every step was skipped
-        raise missing_monitor(job, values)
+    def _score_start(self) -> None:
+        """Training may never beat the weights that it starts from, so they compete for `best.pt`."""
+        job = self._job
+        values = self.evaluate("start", job.data.val)
+        value = job.ranks.share(lambda: values.get(job.monitor.name))
+        if value is not None and job.monitor.compete(value, job.progress.step):
+            self._announce_best(value)
 
     def _consult_monitor(self) -> None:
-        job, progress = self._job, self._job.progress
+        job, progress, monitor = self._job, self._job.progress, self._job.monitor
         awaited = job.settings.stop.wait_for
-        value, target_counts = job.ranks.share(  # what a callback logs may differ by rank
-            lambda: (self.monitored(self.row()), awaited is None or bool(job.hooks.callbacks[awaited].done))
+        row, target_counts = job.ranks.share(  # what a callback logs may differ by rank
+            lambda: (self.row(), awaited is None or bool(job.hooks.callbacks[awaited].done))
         )
+        if (value := self._monitored(row)) is not None:
+            if monitor.replaced is not None:
+                reset_plateau(job.schedule.scheduler)
+            if monitor.record(value, progress.step, target_counts=target_counts):
+                self._announce_best(value)
+            job.schedule.report(value)
         progress.evaluated_at = progress.step
-        if job.monitor.record(value, progress.step, target_counts=target_counts):
-            job.reporter.emit(NewBest(epoch=progress.current_epoch, name=job.monitor.name, value=value))
-            self._keeper.wanted = True
-        job.schedule.report(value)
+
+    def _monitored(self, row: Mapping[str, float]) -> float | None:
+        """None for a training metric that has missed a part of this epoch."""
+        job, name = self._job, self._job.monitor.name
+        if name in row:
+            return row[name]
+        if name.startswith("train/") and name.split("/")[1] in job.progress.late_metrics:
+            return None
+        if name.startswith("train/") and not job.progress.totals.count:
+            return float("nan")  # every step was skipped
+        self._keeper.save_now()  # all ranks get here together, and the run goes on once the name is mended
+        raise missing_monitor(job, row)
+
+    def _announce_best(self, value: float) -> None:
+        job = self._job
+        job.reporter.emit(NewBest(epoch=job.progress.current_epoch, name=job.monitor.name, value=value))
+        self._keeper.wanted = True
 
     def _close_epoch(self) -> None:
         job, progress, settings = self._job, self._job.progress, self._job.settings

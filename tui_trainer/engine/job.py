@@ -106,7 +106,8 @@ class Job:
     def configure(self, config: Config) -> None:
         """Take on the settings that can change in a running job. Safe to repeat, also after a load."""
         settings = config.settings
-        self.schedule.configure(config, *run_length(settings, self.first_epoch_steps))
+        length = run_length(settings, self.first_epoch_steps, self.progress.surplus_steps)
+        self.schedule.configure(config, *length)
         self.rate.configure(settings)
         self.inbox.quit_after(settings.quit_after_minutes)
         defaults = self.optimization.optimizer.defaults
@@ -126,7 +127,7 @@ class Job:
         """By the data set's present length."""
         progress, train = self.progress, self.settings.train
         per_epoch = steps_per_epoch(self.settings, self.data)
-        total_steps, total_epochs = run_length(self.settings, per_epoch)
+        total_steps, total_epochs = run_length(self.settings, per_epoch, progress.surplus_steps)
         if per_epoch is not None and (epochs := epoch_limit(self.settings)) is not None:
             ahead = progress.step - progress.epoch_steps + (epochs - progress.epoch) * per_epoch
             total_steps = min(ahead, train.steps or ahead)
@@ -135,6 +136,7 @@ class Job:
             total_epochs=total_epochs,
             steps_per_epoch=per_epoch,
             monitor=self.monitor.name,
+            has_best=self.monitor.best is not None,
             modes=self.metrics.modes | {self.monitor.name.rpartition("/")[2]: self.monitor.mode},
             device=str(self.hardware.device),
             precision=self.settings.precision,
@@ -163,10 +165,10 @@ def steps_per_epoch(settings: Settings, data: Data) -> int | None:
     return math.ceil(batches / settings.train.accumulate) if batches else None
 
 
-def run_length(settings: Settings, per_epoch: int | None) -> tuple[int | None, int | None]:
+def run_length(settings: Settings, per_epoch: int | None, surplus: int = 0) -> tuple[int | None, int | None]:
     """In steps and in epochs, where known. The limit that comes first counts."""
     steps, epochs = settings.train.steps, epoch_limit(settings)
     if per_epoch is None:
         return steps, epochs
-    steps = min(limit for limit in (steps, epochs and epochs * per_epoch) if limit)
-    return steps, math.ceil(steps / per_epoch)
+    steps = min(limit for limit in (steps, epochs and epochs * per_epoch + surplus) if limit)
+    return steps, math.ceil((steps - surplus) / per_epoch)

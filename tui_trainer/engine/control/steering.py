@@ -35,6 +35,7 @@ class Steering:
             rolled_back_to=self.rolled_back_to,
             rolled_back_from=self.rolled_back_from,
             in_scheduler=self._job.rate.in_scheduler,
+            configured_lr=self._job.rate.configured,
             epoch=progress.epoch,
             settled=not progress.owed,
         )
@@ -58,7 +59,7 @@ class Steering:
         self._configure(settings)
         before = {} if config_then is None else {**config_then, **steered.settings}
         self._job.rate.in_scheduler = steered.in_scheduler * taken_up_by_scheduler(
-            before, self._job.config.flat
+            before, self._job.config.flat, steered.configured_lr, self._job.rate.configured
         )
         self.factors, self.rollbacks = list(steered.factors), steered.rollbacks
         self.rolled_back_to, self.rolled_back_from = steered.rolled_back_to, steered.rolled_back_from
@@ -90,10 +91,13 @@ class Steering:
         if any(key.startswith("scheduler.") for key in values) and job.settings.scheduler is None:
             raise Refusal("this run has no scheduler")
         before, settings, in_scheduler = job.config, self.settings, job.rate.in_scheduler
+        rate = job.rate.configured
         weights = snapshot(job.loss.state_dict()) if hasattr(job.loss, "state_dict") else None
         try:
             self._configure(settings | dict(values))
-            job.rate.in_scheduler *= taken_up_by_scheduler(before.flat, job.config.flat)
+            job.rate.in_scheduler *= taken_up_by_scheduler(
+                before.flat, job.config.flat, rate, job.rate.configured
+            )
             if not 0 <= job.rate.at(job.progress.step + 1) < float("inf"):
                 raise Refusal("that would take the rate out of the range of numbers")
         except (Refusal, ValueError, TypeError, ArithmeticError) as error:

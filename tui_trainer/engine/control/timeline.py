@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from tui_trainer.engine.adapting import adapt, adapt_checkpoints
 from tui_trainer.engine.checkpoints import content
 from tui_trainer.engine.checkpoints.checkpointer import Keeper
 from tui_trainer.engine.checkpoints.file import Checkpoint, read_checkpoint
@@ -64,7 +65,11 @@ class Timeline:
         """Changes nothing in the folder, so a refusal here leaves the run as it was."""
         job = self._job
         content.check_fits(job, departure.checkpoint)
-        self._steering.take_over(departure.steered, departure.config_then)
+        steered = departure.steered
+        if steered.configured_lr is None:  # older runs did not note it
+            at_start = departure.checkpoint["state"]["rate"]["configured_at_start"]
+            steered = msgspec.structs.replace(steered, configured_lr=at_start * steered.in_scheduler)
+        self._steering.take_over(steered, departure.config_then)
         self._load(departure.checkpoint)
         then, now = (
             feed.get("samples")
@@ -83,6 +88,7 @@ class Timeline:
             cause=cause, parent=info["segment"], inherited=info["seq"], step=info["step"], epoch=info["epoch"]
         )
         self._job.reporter.open_segment(segment)
+        self._keeper.with_store(lambda store: adapt_checkpoints(self._job, store, checkpoint["flat_config"]))
         self._keeper.with_store(Store.announce_all)
         self._keeper.went_back()
         self._go_on()
@@ -129,6 +135,7 @@ class Timeline:
 
     def _load(self, checkpoint: Checkpoint) -> None:
         content.load(self._job, checkpoint)
+        adapt(self._job, checkpoint["flat_config"])
         self._job.configure(self._job.config)  # live settings hold over the loaded ones
 
     def _go_on(self) -> None:

@@ -10,17 +10,21 @@ from tui_trainer.engine.optim.schedule import Schedule
 _REPLACING = ("max_lr", "base_lr")  # a scheduler that has these takes no notice of the optimizer's rate
 
 
-def taken_up_by_scheduler(before: Mapping[str, Any], after: Mapping[str, Any]) -> float:
+def taken_up_by_scheduler(
+    before: Mapping[str, Any], after: Mapping[str, Any], old_rate: float | None, new_rate: float
+) -> float:
     """New / old of `optimizer.lr` between two flat configs if the scheduler's rates changed with it, else 1.
 
     With `max_lr: ${optimizer.lr}` the two are one change, which must not scale the rate twice.
+    The rates come apart, as a flat config has only a digest of one that came from the environment.
     """
     old, new = before.get("optimizer.lr"), after.get("optimizer.lr")
-    if not (isinstance(old, int | float) and isinstance(new, int | float) and old and new):
+    old_rate = old if isinstance(old, int | float) else old_rate
+    if not (old and new and old_rate and new_rate):
         return 1.0
     changed = (key for key in after if key.startswith("scheduler.") and before.get(key) != after[key])
     follows = any(key.endswith(_REPLACING) or (before.get(key), after[key]) == (old, new) for key in changed)
-    return new / old if follows else 1.0
+    return new_rate / old_rate if follows else 1.0
 
 
 class LearningRate:
@@ -33,12 +37,12 @@ class LearningRate:
         self._schedule = schedule
         scales = (group.settings.lr_scale for group in optimization.groups)
         self._scales = [1.0 if scale is None else scale for scale in scales]
-        self._configured = self._configured_at_start = float(self._optimizer.defaults.get("lr", 1.0))
+        self.configured = self._configured_at_start = float(self._optimizer.defaults.get("lr", 1.0))
         self._warmup_steps = 0
 
     def configure(self, settings: Settings) -> None:
         stated = settings.optimizer.get("lr") if isinstance(settings.optimizer, Mapping) else None
-        self._configured = float(
+        self.configured = float(
             stated if isinstance(stated, int | float) else self._optimizer.defaults.get("lr", 1.0)
         )
         self._warmup_steps = settings.train.warmup_steps
@@ -71,7 +75,7 @@ class LearningRate:
     def _factor(self, step: int) -> float:
         factor = self.manual * self._scripted
         if self._configured_at_start:
-            factor *= self._configured / self._configured_at_start / self.in_scheduler
+            factor *= self.configured / self._configured_at_start / self.in_scheduler
         return factor * (step / self._warmup_steps) if step < self._warmup_steps else factor
 
     def state_dict(self) -> dict[str, Any]:

@@ -158,8 +158,15 @@ def _has_more_to_do(status: Status, changes: list[Change], by_resume: bool) -> b
         )
     if status.state == "finished":
         was_stopped = by_resume and status.reason.startswith(STOPPED_BY)
-        return was_stopped or any(change.key.startswith(_REOPENING_KEYS) for change in changes)
+        # A new monitor takes back an early stop. At the run's limit it would only lose the best weights.
+        keys = (*_REOPENING_KEYS, "monitor") if status.folds or _ended_early(status) else _REOPENING_KEYS
+        return was_stopped or any(change.key.startswith(keys) for change in changes)
     return True
+
+
+def _ended_early(status: Status) -> bool:
+    limits = ((status.step, status.total_steps), (status.epoch, status.total_epochs))
+    return all(limit is None or done < limit for done, limit in limits)
 
 
 def _applicable(changes: list[Change], config: Config, origin: Origin) -> list[Change]:
