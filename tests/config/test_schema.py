@@ -1,9 +1,10 @@
 import json
+import runpy
 from pathlib import Path
 
 import pytest
 
-from tui_trainer.config import ConfigError, json_schema, load_config, reference_markdown
+from tui_trainer.config import ConfigError, json_schema, load_config
 from tui_trainer.config.schema import EvalSet, MlflowSettings, Settings, TensorBoardSettings
 
 
@@ -108,5 +109,7 @@ def test_the_json_schema_has_every_key_and_suits_partial_files():
 
 
 def test_the_reference_page_is_current():
-    page = Path(__file__).parents[2] / "docs" / "config-reference.md"
+    root = Path(__file__).parents[2]
+    reference_markdown = runpy.run_path(str(root / "scripts/config_reference.py"))["reference_markdown"]
+    page = root / "docs" / "config-reference.md"
     assert page.read_text(encoding="utf-8") == reference_markdown(), "run scripts/config_reference.py"

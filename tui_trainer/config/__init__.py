@@ -1,11 +1,11 @@
 """Reads, merges and checks configs, and builds the components that they name."""
 
-from tui_trainer.config.builder import Builder
+from tui_trainer.config.building.builder import Builder
 from tui_trainer.config.changes import Change, Reach, diff, parse_settings, reach
 from tui_trainer.config.config import Config, load_config, load_config_text
+from tui_trainer.config.editor_schema import json_schema
 from tui_trainer.config.errors import ConfigError
-from tui_trainer.config.interpolation import without_digests
-from tui_trainer.config.reference import json_schema, reference_markdown
+from tui_trainer.config.reading.interpolation import without_digests
 
 __all__ = [
     "Builder",
@@ -19,6 +19,5 @@ __all__ = [
     "load_config_text",
     "parse_settings",
     "reach",
-    "reference_markdown",
     "without_digests",
 ]

@@ -12,9 +12,9 @@ from typing import Any
 from tui_trainer.config.config import Config, is_under
 from tui_trainer.config.errors import ConfigError, did_you_mean
 from tui_trainer.config.fields import TARGET, as_list
-from tui_trainer.config.interpolation import without_digests
 from tui_trainer.config.keys import SETTINGS_BY_KEY
-from tui_trainer.config.paths import FOLDER_TARGET, PATH_ARGUMENT
+from tui_trainer.config.reading.interpolation import without_digests
+from tui_trainer.config.reading.paths import FOLDER_TARGET, PATH_ARGUMENT
 from tui_trainer.config.scalars import Scalar, read_flag, read_number, read_scalar
 
 

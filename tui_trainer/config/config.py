@@ -8,20 +8,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tui_trainer.config import syntax
-from tui_trainer.config.copies import SourceNames
-from tui_trainer.config.errors import ConfigError, Origin
+from tui_trainer.config.errors import ConfigError, Location
 from tui_trainer.config.flat import flatten, leaves, masks
-from tui_trainer.config.interpolation import Resolver, expand_here
 from tui_trainer.config.keys import DEFAULTS
-from tui_trainer.config.merge import apply_override, assign, key_parts, merge
-from tui_trainer.config.paths import absolute, anchor, file_name
-from tui_trainer.config.reader import Reader
+from tui_trainer.config.reading import syntax
+from tui_trainer.config.reading.interpolation import Resolver
+from tui_trainer.config.reading.merge import apply_override, assign, key_parts, merge
+from tui_trainer.config.reading.paths import absolute, anchor, file_name
+from tui_trainer.config.reading.reader import Reader
+from tui_trainer.config.reading.tree import KeyPath, Live, Node, escape, from_python, locate, long_form
 from tui_trainer.config.scalars import is_scalar, read_number
-from tui_trainer.config.tree import KeyPath, Live, Node, escape, from_python, long_form, origin_of
+from tui_trainer.config.source_names import SourceNames
 from tui_trainer.config.validation import validate
 
 _NOT_IDENTIFYING = ("device", "data.workers", "tags", "log", "checkpoint", "quit_after_minutes")
+_FLAT_DEFAULTS = list(leaves(DEFAULTS))
 # Shorter values are no secrets, and replacing them would garble every message.
 _SHORTEST_SECRET = 4
 _SHORTEST_SECRET_NUMBER = 6
@@ -35,18 +36,16 @@ class Config:
         root = anchor(_with_identity(root), Resolver(root, DEFAULTS).value)
         resolver = Resolver(root, DEFAULTS)
         self._root = root
-        self._values = resolver.value(root, ())
+        values = resolver.value(root, ())
         self._variables = resolver.variables
-        self._referenced = resolver.referenced
         self._lives = {id(node.value.object) for _, node in root.walk() if isinstance(node.value, Live)}
         try:
-            self.settings = validate(self._values, root)
+            self.settings = validate(values, root)
         except ConfigError as error:
             raise ConfigError(self.redact(str(error))) from None
-        # Now, while the environment is the one that the values came from.
-        self._masked = (
-            Resolver(root, DEFAULTS, masked=True).value(root, ()) if self._variables else self._values
-        )
+        masked = Resolver(root, DEFAULTS, masked=True).value(root, ()) if self._variables else values
+        self._flat = flatten(self.settings, values, masked, self._lives, resolver.referenced)
+        self.source_names = SourceNames((value, mask) for _, value, mask in masks(values, masked))
 
     @property
     def has_live_objects(self) -> bool:
@@ -65,26 +64,17 @@ class Config:
         return dict(self._flat)
 
     @cached_property
-    def _flat(self) -> dict[str, Any]:
-        return flatten(self.settings, self._values, self._masked, self._lives, self._referenced)
-
-    @cached_property
-    def source_names(self) -> SourceNames:
-        return SourceNames((value, mask) for _, value, mask in masks(self._values, self._masked))
-
-    @cached_property
     def fingerprint(self) -> str:
         """Equal for configs that mean the same run. Defaults are left out, so a new setting changes none."""
-        defaults = dict(leaves(DEFAULTS))
         identifying = {
             key: int(value) if isinstance(value, float) and value.is_integer() else value
             for key, value in self._flat.items()
-            if not is_under(key, _NOT_IDENTIFYING) and (key not in defaults or defaults[key] != value)
+            if not is_under(key, _NOT_IDENTIFYING) and (key, value) not in _FLAT_DEFAULTS
         }
         return hashlib.sha256(json.dumps(identifying, sort_keys=True).encode()).hexdigest()[:32]
 
     def error(self, key: str, message: str) -> ConfigError:
-        return origin_of(self._root, key).error(key, self.redact(message))
+        return locate(self._root, key).error(key, self.redact(message))
 
     def redact(self, text: str) -> str:
         """The text with each value that came from the environment replaced by its `${env:NAME}`."""
@@ -103,14 +93,14 @@ class Config:
     def to_yaml(self) -> str:
         """One file that gives this config from any folder. `${a.b}` and `${env:NAME}` stay as they are."""
         identity = {"name": escape(self.settings.name), "seed": self.settings.seed}
-        return syntax.dump(identity | _written(self._root) | identity)
+        return syntax.dump(identity | self._root.plain() | identity)
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """A copy with these values by dotted key. Text is taken literally."""
-        root, origin = self._root, Origin("", Path.cwd())
+        root, where = self._root, Location("", Path.cwd())
         for key, value in values.items():
-            parts = key_parts(key, origin)
-            root = assign(root, parts, from_python(value, origin, tuple(parts), literal=True))
+            parts = key_parts(key, where)
+            root = assign(root, parts, from_python(value, where, tuple(parts), literal=True))
         return Config(root)
 
     def with_overrides(self, overrides: Sequence[str]) -> "Config":
@@ -124,7 +114,7 @@ def load_config(sources: Sequence[Path | Mapping[str, Any]], overrides: Sequence
     files: list[Path] = []
     for source in sources:
         if isinstance(source, Mapping):
-            layers += reader.layers(_with_here(from_python(source, Origin("config", Path.cwd()))))
+            layers += reader.layers(from_python(source, Location("config", Path.cwd())))
         else:
             files.append(absolute(source, Path.cwd()) if str(source).startswith("~") else Path(source))
             layers += reader.file_layers(files[-1])
@@ -136,7 +126,9 @@ def load_config(sources: Sequence[Path | Mapping[str, Any]], overrides: Sequence
 def load_config_text(text: str, path: Path) -> Config:
     """A config that was stored as text, read as if it were the file at `path`."""
     reader = Reader()
-    root = reader.parse(text.removeprefix("\ufeff"), Origin(str(path), absolute(path, Path.cwd()).parent, 1))
+    root = reader.parse(
+        text.removeprefix("\ufeff"), Location(str(path), absolute(path, Path.cwd()).parent, 1)
+    )
     return _combined(_base(path), reader.layers(root), (), reader)
 
 
@@ -147,7 +139,7 @@ def is_under(key: str, sections: Iterable[str]) -> bool:
 def _base(first_file: Path | None) -> Node:
     name = first_file.stem if first_file and first_file.stem.strip(". ") else DEFAULTS["name"]
     defaults = {"name": name, "optimizer": DEFAULTS["optimizer"]}
-    return from_python(defaults, Origin("config", Path.cwd()), literal=True)
+    return from_python(defaults, Location("config", Path.cwd()), literal=True)
 
 
 def _combined(base: Node, layers: list[Node], overrides: Sequence[str], reader: Reader) -> Config:
@@ -163,34 +155,22 @@ def _combined(base: Node, layers: list[Node], overrides: Sequence[str], reader: 
     return Config(root.holding(entries))
 
 
-def _with_here(node: Node) -> Node:
-    if isinstance(node.value, str):
-        return node.holding(expand_here(node.value, node.origin.folder))
-    return node.with_children({key: _with_here(child) for key, child in node.children()})
-
-
 def _with_text_labels(root: Node) -> Node:
     """A name or a tag such as 007 or 1e3 stays as it was typed."""
 
     def as_text(node: Node) -> Node:
         if node.spelling and isinstance(node.value, int | float):
             return node.holding(node.spelling)
-        return node.with_children({key: as_text(child) for key, child in node.children()})
+        return node.map(lambda _, child: as_text(child))
 
-    return root.with_children(
-        {key: as_text(child) if key in ("name", "tags") else child for key, child in root.children()}
-    )
+    return root.map(lambda key, child: as_text(child) if key in ("name", "tags") else child)
 
 
 def _with_long_classes(node: Node, path: KeyPath = ()) -> Node:
     """A live class where a component belongs is its target."""
     if isinstance(node.value, Live):
         return long_form(node, path)
-    if node.is_spec:
-        return node
-    return node.with_children(
-        {key: _with_long_classes(child, (*path, key)) for key, child in node.children()}
-    )
+    return node if node.is_spec else node.map(lambda key, child: _with_long_classes(child, (*path, key)))
 
 
 def _with_identity(root: Node) -> Node:
@@ -201,10 +181,3 @@ def _with_identity(root: Node) -> Node:
         if is_scalar(value := resolver.value(entries[key], (key,))):
             entries[key] = entries[key].holding(escape(value) if isinstance(value, str) else value)
     return root.holding(entries)
-
-
-def _written(node: Node) -> Any:
-    children = {key: _written(child) for key, child in node.children()}
-    if isinstance(node.value, dict):
-        return children
-    return list(children.values()) if isinstance(node.value, list) else node.value

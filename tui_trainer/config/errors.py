@@ -2,8 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from tui_trainer.errors import Refusal
 
@@ -13,10 +14,14 @@ class ConfigError(Refusal):
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class Location:
     source: str  # a file's path, or words such as "override seed"
     folder: Path  # what relative paths start from
     line: int | None = None
+
+    def at(self, line_from_zero: int) -> Self:
+        """An override has no lines."""
+        return self if self.line is None else replace(self, line=line_from_zero + 1)
 
     def error(self, key: str, message: str) -> ConfigError:
         place = self.source if self.line is None else f"{self.source}:{self.line}"

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from tui_trainer.config.fields import REF, Section, is_spec
+from tui_trainer.config.reading.tree import KeyPath, Live, dotted, items_of, map_items
 from tui_trainer.config.scalars import is_scalar
 from tui_trainer.config.schema import EvalSet, Settings, names_sets
-from tui_trainer.config.tree import KeyPath, Live, dotted
 
 
 def flatten(
@@ -31,7 +31,7 @@ def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[str, Any]]:
     if not (isinstance(value, dict) or is_open_list):
         yield dotted(path), value
         return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    for key, item in items_of(value):
         yield from leaves(item, (*path, key))
 
 
@@ -47,10 +47,9 @@ def _plain(value: Any, lives: Collection[int]) -> Any:
 
 def masks(value: Any, masked: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any, str]]:
     """Each value that the environment has a part in, and what is written in its place."""
-    if isinstance(masked, dict | list):
-        for key, item in masked.items() if isinstance(masked, dict) else enumerate(masked):
-            yield from masks(value[key], item, (*path, key))
-    elif isinstance(masked, str) and masked != value:
+    for key, item in items_of(masked):
+        yield from masks(value[key], item, (*path, key))
+    if isinstance(masked, str) and masked != value:
         yield path, value, masked
 
 
@@ -69,20 +68,14 @@ def _long_path(values: Any, path: KeyPath) -> KeyPath:
 def _with_mask(data: Any, path: KeyPath, mask: str) -> Any:
     if not path or is_scalar(data):
         return mask
-    if isinstance(data, list):
-        return [_with_mask(item, path[1:], mask) if i == path[0] else item for i, item in enumerate(data)]
-    key = str(path[0])
-    return data | {key: _with_mask(data[key], path[1:], mask)} if key in data else data
-
-
-def _is_eval_set(data: Any) -> bool:
-    return isinstance(data, dict) and data.keys() == EvalSet.model_fields.keys()
+    here = str(path[0])
+    return map_items(data, lambda key, item: _with_mask(item, path[1:], mask) if str(key) == here else item)
 
 
 def _short_sets(data: Any) -> Any:
     """Sets under the keys that their short form has: data.val.split, not data.val.dataset.split."""
-    if not _is_eval_set(data):
-        return {name: _short_sets(one) for name, one in data.items()} if isinstance(data, dict) else data
+    if not (isinstance(data, dict) and data.keys() == EvalSet.model_fields.keys()):
+        return map_items(data, lambda _, one: _short_sets(one))
     dataset = data["dataset"]
     options = {key: value for key, value in data.items() if key != "dataset" and value is not None}
     if not isinstance(dataset, dict):

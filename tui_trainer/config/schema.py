@@ -31,6 +31,10 @@ def _about(description: str, default: Any = None) -> Any:
     return Field(default, description=description)
 
 
+def _section(kind: type[Section], description: str) -> Any:
+    return Field(default_factory=kind, description=description)
+
+
 def _dataset_or_share(value: Any) -> Any:
     share = read_number(value)
     if share is None:
@@ -297,24 +301,18 @@ class Settings(Section):
     final_weights: Annotated[Literal["auto", "best", "last"], AnyCase] = _about(
         "What `model.pt` holds. `auto` is `best` when `stop.patience` is set.", "auto"
     )
-    train: TrainSettings = Field(default_factory=TrainSettings, description="The run's length and its steps.")
-    evaluation: EvaluationSettings = Field(
-        default_factory=EvaluationSettings, description="When to evaluate."
-    )
-    stop: StopSettings = Field(default_factory=StopSettings, description="When to end early.")
+    train: TrainSettings = _section(TrainSettings, "The run's length and its steps.")
+    evaluation: EvaluationSettings = _section(EvaluationSettings, "When to evaluate.")
+    stop: StopSettings = _section(StopSettings, "When to end early.")
     quit_after_minutes: Positive | None = _about("Save and leave this long after the launch's start.")
-    checkpoint: CheckpointSettings = Field(
-        default_factory=CheckpointSettings, description="Saving and keeping."
-    )
-    nan: NanSettings = Field(default_factory=NanSettings, description="The guard against non-finite steps.")
+    checkpoint: CheckpointSettings = _section(CheckpointSettings, "Saving and keeping.")
+    nan: NanSettings = _section(NanSettings, "The guard against non-finite steps.")
     folds: Annotated[
         Folds | None, BeforeValidator(fields.shorthand("k"), json_schema_input_type=Folds | int | None)
     ] = _about("Cross-validation: the number of folds, or a mapping.")
-    distributed: DistributedSettings = Field(
-        default_factory=DistributedSettings, description="Several ranks."
-    )
-    speed: SpeedSettings = Field(default_factory=SpeedSettings, description="Tuning for the hardware.")
-    log: LogSettings = Field(default_factory=LogSettings, description="What is recorded, and where.")
+    distributed: DistributedSettings = _section(DistributedSettings, "Several ranks.")
+    speed: SpeedSettings = _section(SpeedSettings, "Tuning for the hardware.")
+    log: LogSettings = _section(LogSettings, "What is recorded, and where.")
     callbacks: Components = _about("Callbacks, by name. Null drops one.", {})
 
     @model_validator(mode="after")

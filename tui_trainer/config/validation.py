@@ -8,9 +8,9 @@ from pydantic import ValidationError
 from tui_trainer.config.errors import ConfigError, nearest
 from tui_trainer.config.fields import ARGS, PARTIAL, RECURSIVE, REF, TARGET, BadEntry, UnknownKey, is_spec
 from tui_trainer.config.keys import SETTINGS_BY_KEY
+from tui_trainer.config.reading.tree import KeyPath, Live, Node, dotted, items_of, locate, map_items
 from tui_trainer.config.scalars import describe, read_flag
 from tui_trainer.config.schema import Settings
-from tui_trainer.config.tree import KeyPath, Live, Node, dotted, origin_of
 
 _MOST_ERRORS_SHOWN = 5
 _OPTIMIZER_KEYS = ("optimizer.lr", "optimizer.weight_decay", "optimizer.momentum")
@@ -39,25 +39,20 @@ def validate(values: dict[str, Any], root: Node) -> Settings:
     except ValidationError as error:
         faults += map(_fault, error.errors())
     if faults:
-        lines = [str(origin_of(root, key).error(key, message)) for key, message in faults]
+        lines = [str(locate(root, key).error(key, message)) for key, message in faults]
         raise ConfigError("\n".join(lines[:_MOST_ERRORS_SHOWN]))
     return settings
 
 
 def _unwrapped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _unwrapped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unwrapped(item) for item in value]
-    return value.object if isinstance(value, Live) else value
+    return value.object if isinstance(value, Live) else map_items(value, lambda _, item: _unwrapped(item))
 
 
 def _spec_faults(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
     if is_spec(value):
         yield from ((dotted((*path, key)), message) for key, message in _special_key_faults(value))
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _spec_faults(item, (*path, key))
+    for key, item in items_of(value):
+        yield from _spec_faults(item, (*path, key))
 
 
 def _special_key_faults(spec: dict[Any, Any]) -> Iterator[tuple[Any, str]]:

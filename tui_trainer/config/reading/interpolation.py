@@ -4,25 +4,26 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from tui_trainer.config.errors import did_you_mean
+from tui_trainer.config.reading.tree import (
+    MARKER,
+    MAX_DEPTH,
+    MAX_VALUES,
+    KeyPath,
+    Live,
+    Node,
+    dotted,
+    map_items,
+    match_key,
+)
 from tui_trainer.config.scalars import MISSING, describe, is_scalar, read_scalar
-from tui_trainer.config.tree import MAX_DEPTH, MAX_VALUES, KeyPath, Live, Node, dotted, escape, match_key
 
-_MARKER = re.compile(r"\\\$\{|\$\{([^{}]*)\}|\$\{")
 _ENVIRONMENT = re.compile(r"(?:oc\.)?env:\s*([^,\s]+)\s*(?:,(.*))?")
 _DIGEST = re.compile(r"(\$\{env:[^}]+\})#[0-9a-f]{1,12}")
 _MAX_CHARACTERS = 10_000_000
-
-
-def expand_here(text: str, folder: Path) -> str:
-    return _MARKER.sub(lambda found: escape(str(folder)) if found[1] == "here" else found[0], text)
-
-
-def has_markers(text: str) -> bool:
-    return "${" in text
+_TOO_LARGE = "its ${...} expand past the limit of a config's size"
 
 
 def without_digests(masked: str) -> str:
@@ -49,13 +50,13 @@ class Resolver:
 
     def value(self, node: Node, path: KeyPath) -> Any:
         self._values += 1
-        if self._values > 2 * MAX_VALUES or self._characters > _MAX_CHARACTERS:
-            raise node.origin.error(dotted(path), "its ${...} expand past the limit of a config's size")
+        if self._values > 2 * MAX_VALUES:
+            raise node.error(path, _TOO_LARGE)
         if path in self._under_way:
             cycle = " -> ".join(map(dotted, [*self._under_way[self._under_way.index(path) :], path]))
-            raise node.origin.error(dotted(path), f"refers to itself in a cycle: {cycle}")
+            raise node.error(path, f"refers to itself in a cycle: {cycle}")
         if len(self._under_way) > 2 * MAX_DEPTH:
-            raise node.origin.error(dotted(path), f"its ${{...}} are nested more than {2 * MAX_DEPTH} deep")
+            raise node.error(path, f"its ${{...}} are nested more than {2 * MAX_DEPTH} deep")
         self._under_way.append(path)
         value = self._plain(node, path)
         self._under_way.pop()
@@ -64,54 +65,46 @@ class Resolver:
     def _plain(self, node: Node, path: KeyPath) -> Any:
         value = node.value
         if isinstance(value, dict | list):
-            items = {key: self.value(child, (*path, key)) for key, child in node.children()}
-            return items if isinstance(value, dict) else list(items.values())
+            return map_items(value, lambda key, child: self.value(child, (*path, key)))
         if node.spelling == MISSING:
-            raise node.origin.error(
-                dotted(path), f"is still ???; give it a value, as in {dotted(path)}=VALUE"
-            )
+            raise node.error(path, f"is still ???; give it a value, as in {dotted(path)}=VALUE")
         if isinstance(value, Live) and value.object is None:
-            raise node.origin.error(
-                dotted(path),
+            raise node.error(
+                path,
                 f"was a live object ({value.label}) passed from Python, which cannot be rebuilt from a file; "
                 "call fit() again, or give this key a _target_",
             )
-        return self._text(node, path) if isinstance(value, str) and has_markers(value) else value
+        return self._text(node, path) if isinstance(value, str) and "${" in value else value
 
     def _text(self, node: Node, path: KeyPath) -> Any:
-        if (whole := _MARKER.fullmatch(node.value)) and whole[1] is not None:
+        if (whole := MARKER.fullmatch(node.value)) and whole[1] is not None:
             return self._evaluate(whole[1].strip(), node, path)
 
         def substitute(found: re.Match[str]) -> str:
             if found[0] == "\\${":
                 return "${"
             if found[1] is None:
-                raise node.origin.error(
-                    dotted(path), "a `${` is not closed, or is nested; `\\${` is a literal"
-                )
+                raise node.error(path, "a `${` is not closed, or is nested; `\\${` is a literal")
             value = self._evaluate(found[1].strip(), node, path, as_text=True)
             if not is_scalar(value):
-                raise node.origin.error(
-                    dotted(path), f"{found[0]} is no text or number, so cannot be in text"
-                )
+                raise node.error(path, f"{found[0]} is no text or number, so cannot be in text")
             text = value if isinstance(value, str) else describe(value)
             self._characters += len(text)
             if self._characters > _MAX_CHARACTERS:
-                raise node.origin.error(dotted(path), "its ${...} expand past the limit of a config's size")
+                raise node.error(path, _TOO_LARGE)
             return text
 
-        return _MARKER.sub(substitute, node.value)
+        return MARKER.sub(substitute, node.value)
 
     def _evaluate(self, expression: str, node: Node, path: KeyPath, as_text: bool = False) -> Any:
         if variable := _ENVIRONMENT.fullmatch(expression):
             text = self._variable(variable[1], variable[2], node, path)
             return text if as_text else _typed(text)
         if expression == "here":
-            return str(node.origin.folder)
+            return str(node.where.folder)
         if ":" in expression:
-            raise node.origin.error(
-                dotted(path),
-                f"${{{expression}}} is not known; there are ${{a.b}}, ${{env:NAME}} and ${{here}}",
+            raise node.error(
+                path, f"${{{expression}}} is not known; there are ${{a.b}}, ${{env:NAME}} and ${{here}}"
             )
         name = expression.lstrip(".")
         levels_up = len(expression) - len(name)  # as in Hydra, ${.a} is a sibling
@@ -121,7 +114,7 @@ class Resolver:
             return self._look_up(parts)
         except KeyError:
             hint = did_you_mean(".".join(parts), (dotted(known) for known, _ in self._root.walk()))
-            raise node.origin.error(dotted(path), f"${{{expression}}} names no value{hint}") from None
+            raise node.error(path, f"${{{expression}}} names no value{hint}") from None
 
     def _look_up(self, parts: Sequence[str]) -> Any:
         node, rest = self._root, parts
@@ -137,7 +130,7 @@ class Resolver:
     def _variable(self, name: str, default: str | None, node: Node, path: KeyPath) -> str:
         if name not in os.environ:
             if default is None:
-                raise node.origin.error(dotted(path), f"the environment variable {name} is not set")
+                raise node.error(path, f"the environment variable {name} is not set")
             return default.strip().strip("'\"")
         value = self.variables[name] = os.environ[name]
         if not self._masked:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tui_trainer.config.fields import TARGET
-from tui_trainer.config.interpolation import has_markers
-from tui_trainer.config.tree import KeyPath, Node, escape, is_component_key
+from tui_trainer.config.reading.tree import KeyPath, Node, escape, is_component_key
 
 OWN_PACKAGE = "tui_trainer"
 PATH_ARGUMENT = re.compile(r"root|path|\w+_(path|dir|file)")
@@ -80,12 +79,7 @@ def anchor(
         return node
     if node.is_spec:
         in_spec, ours = True, TARGET in node.value and _is_ours(resolve(node.value[TARGET], (*path, TARGET)))
-    return node.with_children(
-        {
-            key: anchor(child, resolve, (*path, key), in_spec=in_spec, ours=ours)
-            for key, child in node.children()
-        }
-    )
+    return node.map(lambda key, child: anchor(child, resolve, (*path, key), in_spec=in_spec, ours=ours))
 
 
 def _is_ours(target: object) -> bool:
@@ -98,12 +92,12 @@ def _anchored_path(path: str, folder: Path) -> str:
 
 
 def _rewritten(node: Node, value: object, anchored: Callable[[str, Path], str]) -> Node:
-    if not isinstance(value, str) or (result := anchored(value, node.origin.folder)) == value:
+    if not isinstance(value, str) or (result := anchored(value, node.where.folder)) == value:
         return node
-    if not has_markers(node.value):
+    if "${" not in node.value:
         return node.holding(escape(result))
     # The ${...} must stay, since it may be a secret, so the folder goes in front of it.
     if value.startswith(("/", "~")):
         return node
-    prefix = result.removesuffix(value) if result.endswith(f":{value}") else f"{node.origin.folder}/"
+    prefix = result.removesuffix(value) if result.endswith(f":{value}") else f"{node.where.folder}/"
     return node.holding(escape(prefix) + node.value)

@@ -1,20 +1,22 @@
 """A config as it was written: values that remember where they came from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from numbers import Integral, Real
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import FunctionType
 from typing import Any, Self
 
-from tui_trainer.config.errors import Origin
-from tui_trainer.config.fields import REF, TARGET
+from tui_trainer.config.errors import ConfigError, Location
+from tui_trainer.config.fields import TARGET, is_spec
 from tui_trainer.config.scalars import is_scalar, read_number
 
 KeyPath = tuple[Any, ...]
 
+MARKER = re.compile(r"\\\$\{|\$\{([^{}]*)\}|\$\{")  # an escaped `${`, a whole `${...}`, or an open one
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 _LONGEST_PLAIN_LIST = 1_000  # from Python, a longer one is data and is passed on untouched
@@ -49,7 +51,7 @@ class Live:
 @dataclass(frozen=True, slots=True)
 class Node:
     value: Any  # a scalar, a Live, or a list or dict of nodes
-    origin: Origin
+    where: Location
     spelling: str | None = None  # of an unquoted scalar
 
     def holding(self, value: Any) -> Self:
@@ -57,23 +59,40 @@ class Node:
 
     @property
     def is_spec(self) -> bool:
-        return isinstance(self.value, dict) and (TARGET in self.value or REF in self.value)
+        return is_spec(self.value)
 
-    def children(self) -> Iterator[tuple[Any, "Node"]]:
-        if isinstance(self.value, dict):
-            yield from self.value.items()
-        elif isinstance(self.value, list):
-            yield from enumerate(self.value)
+    def error(self, path: KeyPath, message: str) -> ConfigError:
+        return self.where.error(dotted(path), message)
+
+    def children(self) -> Iterable[tuple[Any, "Node"]]:
+        return items_of(self.value)
+
+    def map(self, change: Callable[[Any, "Node"], "Node"]) -> Self:
+        """With `change(key, child)` in place of each child."""
+        return self.holding(map_items(self.value, change)) if isinstance(self.value, dict | list) else self
 
     def with_children(self, children: dict[Any, "Node"]) -> Self:
-        if isinstance(self.value, list):
-            return self.holding(list(children.values()))
-        return self.holding(children) if isinstance(self.value, dict) else self
+        return self.holding(list(children.values()) if isinstance(self.value, list) else children)
+
+    def plain(self) -> Any:
+        return map_items(self.value, lambda _, child: child.plain())
 
     def walk(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, "Node"]]:
         yield path, self
         for key, child in self.children():
             yield from child.walk((*path, key))
+
+
+def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """A mapping's or a list's, by key or index. Anything else has none."""
+    return value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ())
+
+
+def map_items(value: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """A new mapping or list of `change(key, item)`. Anything else is returned as it is."""
+    if isinstance(value, dict):
+        return {key: change(key, item) for key, item in value.items()}
+    return [change(*pair) for pair in enumerate(value)] if isinstance(value, list) else value
 
 
 def dotted(path: KeyPath) -> str:
@@ -82,16 +101,14 @@ def dotted(path: KeyPath) -> str:
 
 def match_key(container: Any, parts: Sequence[str]) -> tuple[Any, Sequence[str]] | None:
     """The key that a dotted path starts with, and the rest. Keys may be numbers or hold dots themselves."""
-    if not isinstance(container, dict | list):
-        return None
-    keys = {str(key): key for key in (container if isinstance(container, dict) else range(len(container)))}
+    keys = {str(key): key for key, _ in items_of(container)}
     for length in range(1, len(parts) + 1):
         if (name := ".".join(parts[:length])) in keys:
             return keys[name], parts[length:]
     return None
 
 
-def origin_of(root: Node, key: str) -> Origin:
+def locate(root: Node, key: str) -> Location:
     """Where `key` was written, or else the nearest thing around it."""
     node = root
     parts: Sequence[str] = key.split(".")
@@ -103,7 +120,7 @@ def origin_of(root: Node, key: str) -> Origin:
         else:
             break
     target: Node = node.value.get(TARGET, node) if node.is_spec else node
-    return target.origin if target.origin.line is not None else node.origin
+    return target.where if target.where.line is not None else node.where
 
 
 def is_component_key(path: KeyPath) -> bool:
@@ -128,19 +145,23 @@ def escape(text: str) -> str:
     return text.replace("${", "\\${")
 
 
-def from_python(value: Any, origin: Origin, path: KeyPath = (), *, literal: bool = False) -> Node:
+def expand_here(text: str, folder: Path) -> str:
+    return MARKER.sub(lambda found: escape(str(folder)) if found[1] == "here" else found[0], text)
+
+
+def from_python(value: Any, where: Location, path: KeyPath = (), *, literal: bool = False) -> Node:
     """Plain data as nodes, and anything else as a live object. `literal` text has no `${...}`."""
 
     def convert(value: Any, path: KeyPath, in_component: bool) -> Node:
         if len(path) > MAX_DEPTH:
-            raise origin.error(dotted(path[:3]), f"is nested more than {MAX_DEPTH} deep, or contains itself")
+            raise where.error(dotted(path[:3]), f"is nested more than {MAX_DEPTH} deep, or contains itself")
         holds_component = not in_component and is_component_key(path)
         if _is_plain_mapping(value, may_be_data=in_component or holds_component):
             inside = in_component or TARGET in value or path == ("vars",)
-            return Node({key: convert(item, (*path, key), inside) for key, item in value.items()}, origin)
+            return Node({key: convert(item, (*path, key), inside) for key, item in value.items()}, where)
         if type(value) in (list, tuple) and not holds_component and len(value) <= _LONGEST_PLAIN_LIST:
-            return Node([convert(item, (*path, i), in_component) for i, item in enumerate(value)], origin)
-        return Node(_leaf(value, literal), origin)
+            return Node([convert(item, (*path, i), in_component) for i, item in enumerate(value)], where)
+        return Node(_leaf(value, literal, where.folder), where)
 
     return convert(value, path, False)
 
@@ -151,13 +172,13 @@ def _is_plain_mapping(value: Any, may_be_data: bool) -> bool:
     return (type(value) is dict or not may_be_data or TARGET in value) and all(map(is_scalar, value))
 
 
-def _leaf(value: Any, literal: bool) -> Any:
+def _leaf(value: Any, literal: bool, folder: Path) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, PurePath):
         return escape(str(value))
     if isinstance(value, str):
-        return escape(value) if literal else str.__str__(value)
+        return escape(value) if literal else expand_here(str.__str__(value), folder)
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     return Live.of(value)

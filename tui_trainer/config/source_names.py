@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tui_trainer.config.interpolation import without_digests
-from tui_trainer.config.paths import FILE_TARGET, absolute, file_name
+from tui_trainer.config.reading.interpolation import without_digests
+from tui_trainer.config.reading.paths import FILE_TARGET, absolute, file_name
 
 _VARIABLE = re.compile(r"\$\{env:([^}]+)\}")
 

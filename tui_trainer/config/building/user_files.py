@@ -10,8 +10,8 @@ from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 
-from tui_trainer.config.modules import ALIAS_PREFIX
-from tui_trainer.config.paths import OWN_PACKAGE
+from tui_trainer.config.building.modules import ALIAS_PREFIX
+from tui_trainer.config.reading.paths import OWN_PACKAGE
 
 LIBRARIES = (OWN_PACKAGE, "torch")  # never the user's, even when they run from a checkout
 

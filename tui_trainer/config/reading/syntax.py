@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
+from tui_trainer.config.reading.tree import MAX_DEPTH, Live
 from tui_trainer.config.scalars import MISSING, read_scalar
-from tui_trainer.config.tree import MAX_DEPTH, Live
 
 UNQUOTED = "?"
 LIVE_TAG = "!live"

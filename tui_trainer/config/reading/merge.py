@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tui_trainer.config.errors import ConfigError, Origin, did_you_mean
+from tui_trainer.config.errors import ConfigError, Location, did_you_mean
 from tui_trainer.config.fields import REF, TARGET
 from tui_trainer.config.keys import SETTINGS_BY_KEY, is_section
-from tui_trainer.config.paths import anchored_target
-from tui_trainer.config.reader import Reader
+from tui_trainer.config.reading.paths import anchored_target
+from tui_trainer.config.reading.reader import Reader
+from tui_trainer.config.reading.tree import MAX_DEPTH, KeyPath, Live, Node, dotted, long_form, match_key
 from tui_trainer.config.scalars import read_scalar
-from tui_trainer.config.tree import MAX_DEPTH, KeyPath, Live, Node, dotted, long_form, match_key
 
 
 def merge(old: Node | None, new: Node, path: KeyPath = (), in_spec: bool = False) -> Node:
@@ -43,28 +43,28 @@ def _target(spec: Node) -> object:
         return object()  # equal to no other
     if isinstance(target.value, Live):
         return id(target.value.object)
-    return anchored_target(str(target.value), target.origin.folder)
+    return anchored_target(str(target.value), target.where.folder)
 
 
 def apply_override(root: Node, override: str, reader: Reader) -> Node:
     key, equals, text = override.partition("=")
     key = key.strip()
-    origin = Origin("override", Path.cwd())
+    where = Location("override", Path.cwd())
     if key.startswith("~") and not equals:
-        return _delete(root, key_parts(key[1:], origin), (), origin)
+        return _delete(root, key_parts(key[1:], where), (), where)
     if not equals:
         raise ConfigError(f"override {override!r} must be KEY=VALUE, or ~KEY to delete")
-    parts = key_parts(key.lstrip("+"), origin)  # Hydra's users mark new keys with a plus
-    value = reader.parse(text, origin, tuple(parts))
+    parts = key_parts(key.lstrip("+"), where)  # Hydra's users mark new keys with a plus
+    value = reader.parse(text, where, tuple(parts))
     if value.spelling == "" and text.strip():  # such as `name=#1`, which YAML takes for a comment
-        value = Node(text, origin)
+        value = Node(text, where)
     return assign(root, parts, value)
 
 
-def key_parts(key: str, origin: Origin) -> list[str]:
+def key_parts(key: str, where: Location) -> list[str]:
     parts = key.split(".")
     if not all(parts) or len(parts) > MAX_DEPTH or key.startswith("~"):
-        raise origin.error("", f"{key!r} is no key; one looks like train.epochs")
+        raise where.error("", f"{key!r} is no key; one looks like train.epochs")
     return parts
 
 
@@ -77,36 +77,34 @@ def assign(
     if node is not None and not in_spec:
         node = long_form(node, path)
     if node is not None and isinstance(node.value, Live):
-        raise value.origin.error(
-            dotted((*path, *parts)), f"{dotted(path)} is a live object, which has no keys"
-        )
+        raise value.error((*path, *parts), f"{dotted(path)} is a live object, which has no keys")
     if node is None or not isinstance(node.value, dict | list):
         node = value.holding({})
-    key, rest = match_key(node.value, parts) or (_new_key(node, parts, path, value.origin), parts[1:])
+    key, rest = match_key(node.value, parts) or (_new_key(node, parts, path, value.where), parts[1:])
     children = dict(node.children())
     children[key] = assign(children.get(key), rest, value, (*path, key), in_spec or node.is_spec)
     return node.with_children(children)
 
 
-def _new_key(node: Node, parts: Sequence[str], path: KeyPath, origin: Origin) -> object:
+def _new_key(node: Node, parts: Sequence[str], path: KeyPath, where: Location) -> object:
     if isinstance(node.value, list):
-        raise origin.error(
+        raise where.error(
             dotted((*path, *parts)), f"{dotted(path)} is a list of {len(node.value)}, numbered from 0"
         )
     return read_scalar(parts[0]) if parts[0].isdecimal() else parts[0]
 
 
-def _delete(node: Node, parts: Sequence[str], path: KeyPath, origin: Origin) -> Node:
+def _delete(node: Node, parts: Sequence[str], path: KeyPath, where: Location) -> Node:
     children = dict(node.children())
     found = match_key(node.value, parts)
     if found is None:
         key = dotted((*path, *parts))
         if key in SETTINGS_BY_KEY:
             return node
-        raise origin.error(key, f"there is no such key to delete{did_you_mean(parts[0], children)}")
+        raise where.error(key, f"there is no such key to delete{did_you_mean(parts[0], children)}")
     key, rest = found
     if rest:
-        children[key] = _delete(children[key], rest, (*path, key), origin)
+        children[key] = _delete(children[key], rest, (*path, key), where)
     else:
         del children[key]
     return node.with_children(children)

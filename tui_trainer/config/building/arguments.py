@@ -7,10 +7,10 @@ from inspect import Parameter
 from typing import Any
 
 from tui_trainer.config import fields
+from tui_trainer.config.building.modules import ALIAS_PREFIX
 from tui_trainer.config.errors import did_you_mean
 from tui_trainer.config.fields import BadEntry
-from tui_trainer.config.modules import ALIAS_PREFIX
-from tui_trainer.config.paths import OWN_PACKAGE
+from tui_trainer.config.reading.paths import OWN_PACKAGE
 from tui_trainer.config.scalars import read_number
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)

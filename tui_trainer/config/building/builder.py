@@ -9,15 +9,25 @@ from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
-from tui_trainer.config import fields
-from tui_trainer.config.arguments import Arguments
+from tui_trainer.config.building.arguments import Arguments
+from tui_trainer.config.building.targets import NotFound, Targets
+from tui_trainer.config.building.user_files import LIBRARIES, user_file
 from tui_trainer.config.config import Config
 from tui_trainer.config.errors import did_you_mean
-from tui_trainer.config.fields import ARGS, PARTIAL, RECURSIVE, REF, TARGET, BadEntry, Section, is_spec
+from tui_trainer.config.fields import (
+    ARGS,
+    PARTIAL,
+    RECURSIVE,
+    REF,
+    SPECIAL_KEYS,
+    TARGET,
+    BadEntry,
+    Section,
+    is_spec,
+)
+from tui_trainer.config.reading.tree import items_of, map_items
 from tui_trainer.config.scalars import describe, read_flag, read_number
 from tui_trainer.config.schema import EvalSet
-from tui_trainer.config.sources import LIBRARIES, user_file
-from tui_trainer.config.targets import NotFound, Targets
 
 Injector = Callable[[Any, dict[str, Any]], Mapping[str, Any]]
 
@@ -116,31 +126,31 @@ class Builder:
         if self._config.is_live(value) or (is_spec(value) and REF in value):
             return
         if is_spec(value):
-            arguments = Arguments(self.resolve(value, key))
             supplied = 1 if _GETS_FIRST_ARGUMENT.fullmatch(key) else 0
-            with self._locating(key):
-                arguments.check(supplied + len(value.get(ARGS, ())), _keywords(value))
-                for name, item in _keywords(value).items():
-                    arguments.read(name, item)
+            self._written(value, key, Arguments(self.resolve(value, key)), supplied)
             if not read_flag(value.get(RECURSIVE, True)):
                 return
-        if isinstance(value, Section | dict | list):
-            parts: dict[Any, Any] = dict(enumerate(value) if isinstance(value, list) else value)
-            for name, item in parts.items():
-                self._check(
-                    item, key if isinstance(value, EvalSet) and name == "dataset" else f"{key}.{name}"
-                )
+        for name, item in value if isinstance(value, Section) else items_of(value):
+            self._check(item, key if isinstance(value, EvalSet) and name == "dataset" else f"{key}.{name}")
+
+    def _written(
+        self, spec: dict[str, Any], key: str, arguments: Arguments, supplied: int
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The spec's arguments, checked and read. `supplied` positional ones come before them."""
+        own, is_live = spec.get(ARGS, []), self._config.is_live
+        keywords = {name: value for name, value in spec.items() if name not in SPECIAL_KEYS}
+        try:
+            arguments.check(supplied + len(own), keywords)
+            own = own if is_live(own) else arguments.read_positional(supplied, own)
+            return own, {k: v if is_live(v) else arguments.read(k, v) for k, v in keywords.items()}
+        except BadEntry as error:
+            raise self._config.error(f"{key}.{error.key}", str(error)) from None
 
     def _arguments(
         self, spec: dict[str, Any], key: str, target: Any, first: Sequence[Any]
     ) -> tuple[list[Any], dict[str, Any]]:
         arguments = Arguments(target)
-        own, keywords = spec.get(ARGS, []), _keywords(spec)
-        with self._locating(key):
-            arguments.check(len(first) + len(own), keywords)
-            own = own if self._config.is_live(own) else arguments.read_positional(len(first), own)
-            for name, value in keywords.items():
-                keywords[name] = value if self._config.is_live(value) else arguments.read(name, value)
+        own, keywords = self._written(spec, key, arguments, len(first))
         if read_flag(spec.get(RECURSIVE, True)):
             own = self._nested(own, f"{key}.{ARGS}")
             for name, value in keywords.items():
@@ -158,18 +168,12 @@ class Builder:
             return self.build_callable({TARGET: value}, key) if number is None else number
         if is_spec(value):
             return self.build_callable(value, key) if is_function else self.build(value, key)
-        if not isinstance(value, dict | list):
-            return value
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        built = {name: self._nested(item, f"{key}.{name}", is_function, is_name) for name, item in items}
-        return built if isinstance(value, dict) else list(built.values())
+        return map_items(value, lambda name, item: self._nested(item, f"{key}.{name}", is_function, is_name))
 
     def _call(self, target: Any, key: str, positional: list[Any], keywords: dict[str, Any]) -> Any:
         arguments = Arguments(target)
         if missing := arguments.missing(len(positional), keywords):
-            raise self._config.error(
-                key, f"{arguments.name} needs " + ", ".join(f"`{name}`" for name in missing)
-            )
+            raise self._config.error(key, f"{arguments.name} needs `{'`, `'.join(missing)}`")
         try:
             return target(*positional, **keywords)
         except _BAD_ARGUMENT_ERRORS as error:
@@ -177,13 +181,6 @@ class Builder:
             if arguments.package not in LIBRARIES or any(user_file(frame.f_globals) for frame, _ in frames):
                 raise
             raise self._config.error(key, f"{arguments.name}: {error}") from None
-
-    @contextmanager
-    def _locating(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except BadEntry as error:
-            raise self._config.error(f"{key}.{error.key}", str(error)) from None
 
     def _var(self, name: str) -> Any:
         key = f"vars.{name}"
@@ -221,7 +218,3 @@ class Builder:
                 raise self._config.error(key, f"{name} has no `{part}`{did_you_mean(part, known)}")
             name += f".{part}"
         return found
-
-
-def _keywords(spec: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in spec.items() if name not in fields.SPECIAL_KEYS}

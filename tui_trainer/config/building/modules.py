@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
-from tui_trainer.config.paths import OWN_PACKAGE
+from tui_trainer.config.reading.paths import OWN_PACKAGE
 
 __path__: list[str] = []  # makes this a package, so that aliases can be its submodules
 ALIAS_PREFIX = f"{__name__}._"

@@ -8,10 +8,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tui_trainer.config import modules, sources
-from tui_trainer.config.copies import SourceNames
+from tui_trainer.config.building import modules
+from tui_trainer.config.building.user_files import reachable
 from tui_trainer.config.errors import did_you_mean
-from tui_trainer.config.paths import FILE_TARGET, FOLDER_TARGET, absolute, file_name, module_file
+from tui_trainer.config.reading.paths import FILE_TARGET, FOLDER_TARGET, absolute, file_name, module_file
+from tui_trainer.config.source_names import SourceNames
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
 
@@ -45,11 +46,11 @@ class Targets:
             before = set(sys.modules)
             module, self._found[target] = self._import(target)
             new = [sys.modules[name] for name in set(sys.modules) - before]
-            self._user_modules |= sources.reachable([module, *new])
+            self._user_modules |= reachable([module, *new])
         return self._found[target]
 
     def user_files(self) -> list[Path]:
-        self._user_modules |= sources.reachable(self._user_modules.values())  # some import only when called
+        self._user_modules |= reachable(self._user_modules.values())  # some import only when called
         return sorted(self._user_modules)
 
     def _short_name(self, name: str) -> Any:
