@@ -88,7 +88,7 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
             failures.append(failure)
             return Dismissal(FAILED, failure.result)
 
-    with isolation.keeping_generators():
+    with isolation.restoring_generators():
         dismissal = take_part(place, request, lead, restore_signals=True)
     if dismissal.exit_code in (Refusal.exit_code, LiveElsewhere.exit_code):
         raise Refusal("the run was refused, and rank 0 tells why")
@@ -104,7 +104,7 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
 
 
 def _fit(request: Request, headless: bool) -> FitResult:
-    with isolation.alone(), isolation.keeping_generators(), Signals() as signals:
+    with isolation.one_at_a_time(), isolation.restoring_generators(), Signals() as signals:
         release_own_threads()
         chosen = choose(request)
         launch = None if isinstance(chosen, Settled) else _train(chosen, signals, headless)
@@ -129,7 +129,7 @@ def _train(claim: Claim, signals: Signals, headless: bool) -> Launch | None:
         return run_headless(claim, signals)
     from tui_trainer.cli.interactive import run_dashboard  # Textual takes a while to load
 
-    with isolation.lending_terminal():
+    with isolation.restoring_terminal():
         return run_dashboard(claim, signals, None)
 
 

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterator
 
 from tui_trainer.cli.output import complain
+from tui_trainer.cli.training import on_terminal
 from tui_trainer.errors import Refusal
 
 _training = threading.Lock()
@@ -22,7 +23,7 @@ _TERMINAL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
+def one_at_a_time() -> Iterator[None]:
     if not _training.acquire(blocking=False):
         raise Refusal(
             "another fit() is under way in this process, and the two would share its random generators; "
@@ -66,20 +67,18 @@ def _clear_frames(error: BaseException | None, seen: set[BaseException | None]) 
 
 
 @contextlib.contextmanager
-def keeping_generators() -> Iterator[None]:
+def restoring_generators() -> Iterator[None]:
     """Training seeds them. A search that draws its next trial after each `fit` would repeat itself."""
     import numpy as np
     import torch
 
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    python, numpy = random.getstate(), np.random.get_state()
     try:
-        yield
+        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(host)
-        torch.cuda.set_rng_state_all(gpus)
 
 
 def prints_to_descriptors() -> bool:
@@ -92,12 +91,11 @@ def can_take_terminal() -> bool:
     with contextlib.suppress(RuntimeError):
         asyncio.get_running_loop()
         return False
-    on_terminal = os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
-    return on_terminal and threading.current_thread() is threading.main_thread()
+    return on_terminal() and threading.current_thread() is threading.main_thread()
 
 
 @contextlib.contextmanager
-def lending_terminal() -> Iterator[None]:
+def restoring_terminal() -> Iterator[None]:
     """The dashboard takes standard input and these signals for good, as suits a command."""
     keyboard, handlers = os.dup(0), {number: signal.getsignal(number) for number in _TERMINAL_SIGNALS}
     try:

@@ -187,7 +187,7 @@ def schema() -> int:
 @app.command
 def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Parameter(help="Your shell.")], /) -> int:
     """Print a script that gives your shell completion."""
-    from tui_trainer.cli.completion import completion_command
+    from tui_trainer.cli.starting import completion_command
 
     return completion_command(app, shell)
 

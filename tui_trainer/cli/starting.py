@@ -1,9 +1,12 @@
-"""`init` and `schema`: what sets up a project and its editor."""
+"""`init`, `schema` and `completion`: what sets up a project, an editor and a shell."""
 
 import json
 import re
 import sys
 from pathlib import Path
+from typing import Literal
+
+from cyclopts import App
 
 from tui_trainer import builtin
 from tui_trainer.cli.output import show
@@ -12,6 +15,17 @@ from tui_trainer.errors import Refusal
 _TEMPLATES = Path(builtin.__file__).with_name("starter")
 _TEMPLATE_NAME = re.compile(r"starter(?=\.(py|yaml)\b)")
 _IMPORTED_BY_TEMPLATE = ("torch", "numpy", "tui_trainer")
+# Configs share their place with overrides, so cyclopts offers no files there. Fish does so anyway.
+_OR_ELSE_FILES = {
+    "bash": "compopt -o default tui-trainer",
+    "zsh": """_tui-trainer() {
+  _cyclopts_tui-trainer "$@"
+  (( compstate[nmatches] )) || _files
+}
+compdef _tui-trainer tui-trainer""",
+    "fish": "",
+}
+_ZSH_HINT = re.compile(r"'\*:Config files[^']*'")  # where zsh shows a hint, it inserts no file
 
 
 def init_command(name: str) -> int:
@@ -43,4 +57,11 @@ def schema_command() -> int:
     from tui_trainer.config import json_schema
 
     show(json.dumps(json_schema(), indent=2))
+    return 0
+
+
+def completion_command(app: App, shell: Literal["bash", "zsh", "fish"]) -> int:
+    script = app.generate_completion(shell=shell).rstrip()
+    script = _ZSH_HINT.sub("'*:config:_files'", script)
+    show(f"{script}\n\n{_OR_ELSE_FILES[shell]}")
     return 0

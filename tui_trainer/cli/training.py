@@ -44,12 +44,16 @@ def replay_command(run: Path, run_dir: Path) -> int:
     return _headless(choose_run)
 
 
+def on_terminal() -> bool:
+    return os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+
+
 def _train(request: Request, flags: TrainFlags) -> int:
     if (place := launcher_placement()) is not None:
         if flags.detach:
             raise Refusal("--detach does not work under torchrun or srun, which wait for their ranks")
         return _as_rank(place, request, lambda: choose(request))
-    has_screen = not flags.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    has_screen = not flags.headless and on_terminal()
     if flags.detach:
         return _detached(request, has_screen=has_screen, ascii_only=flags.ascii)
     if not has_screen:
