@@ -44,7 +44,8 @@ def find_departure(store: Store, folder: RunFolder, origin: Origin) -> Departure
     for event in JournalReader(folder.journal, [Launched, Steered]):
         if isinstance(event, Launched):
             launch_config = event.config
-        elif isinstance(event, Steered):
+        # A journal that was cut short knows less than the checkpoint, and a replay makes each change anew.
+        elif isinstance(event, Steered) and event.seq > checkpoint["info"]["seq"] and origin.script is None:
             steered, config_then = event, launch_config
     newest = folder.checkpoint(max(folder.checkpoint_steps(), default=0))
     is_other = origin.checkpoint is not None and not (newest.exists() and newest.samefile(path))

@@ -10,6 +10,7 @@ from tui_trainer.launch.resolve import folders, matching
 from tui_trainer.launch.resolve.request import Claim, Note, Request, Settled
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import STOPPED_BY
+from tui_trainer.run.read.gaps import gap_warnings
 from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import Status, read_snapshot
 
@@ -130,9 +131,8 @@ def continue_run(
     if has_saved:
         _applicable(changes, config, origin)
     if not goes_back and not _has_more_to_do(status, changes, by_resume):
-        return Settled(
-            folder, status, [("warning", f"not applied: {_words_of(change)}") for change in changes]
-        )
+        warnings = [*gap_warnings(folder), *(f"not applied: {_words_of(change)}" for change in changes)]
+        return Settled(folder, status, [("warning", words) for words in warnings])
 
     with folders.writing_to(folder.path):
         lock = folders.lock_run(folder, _ENDING_SECONDS)
