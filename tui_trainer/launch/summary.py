@@ -9,7 +9,7 @@ from tui_trainer.launch.groups import fold_report
 from tui_trainer.launch.resolve.request import Settled
 from tui_trainer.run import text
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.outcome import DIVERGED, STOPPED_BY
+from tui_trainer.run.outcome import DIVERGED
 from tui_trainer.run.status import Status
 
 
@@ -44,7 +44,7 @@ def _advice(folder: RunFolder, status: Status, in_python: bool) -> Iterator[str]
     elif status.state == "diverged":
         command = resume_command(folder, f"nan.rollbacks={status.rollbacks + 3}", in_python=in_python)
         yield f"Go back to its last healthy checkpoint with: {command}"
-    elif status.state != "finished" or status.reason.startswith(STOPPED_BY):
+    elif status.state != "finished" or status.ended_by == "stop":
         if status.state == "failed":
             yield "Mend the cause first. If that takes a setting, add it below as an override, KEY=VALUE."
         yield f"Continue with: {resume_command(folder, in_python=in_python)}"

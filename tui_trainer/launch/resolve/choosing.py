@@ -9,7 +9,6 @@ from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve import folders, matching
 from tui_trainer.launch.resolve.request import Claim, Note, Request, Settled
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.outcome import STOPPED_BY
 from tui_trainer.run.read.gaps import gap_warnings
 from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import Status, read_snapshot
@@ -157,16 +156,12 @@ def _has_more_to_do(status: Status, changes: list[Change], by_resume: bool) -> b
             for change in changes
         )
     if status.state == "finished":
-        was_stopped = by_resume and status.reason.startswith(STOPPED_BY)
+        was_stopped = by_resume and status.ended_by == "stop"
         # A new monitor takes back an early stop. At the run's limit it would only lose the best weights.
-        keys = (*_REOPENING_KEYS, "monitor") if status.folds or _ended_early(status) else _REOPENING_KEYS
+        may_be_early = status.folds or status.ended_by in ("patience", "target")
+        keys = (*_REOPENING_KEYS, "monitor") if may_be_early else _REOPENING_KEYS
         return was_stopped or any(change.key.startswith(keys) for change in changes)
     return True
-
-
-def _ended_early(status: Status) -> bool:
-    limits = ((status.step, status.total_steps), (status.epoch, status.total_epochs))
-    return all(limit is None or done < limit for done, limit in limits)
 
 
 def _applicable(changes: list[Change], config: Config, origin: Origin) -> list[Change]:
