@@ -9,6 +9,7 @@ import zlib
 from contextlib import asynccontextmanager
 
 from textual._context import visible_screen_stack
+from textual.events import Paste
 
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.dashboard.chart import plot
@@ -233,14 +234,14 @@ def _model_events():
 class FakeHost:
     def __init__(self, next_run=None, *, refusal=None, no_detach=None):
         self.launched, self.fresh = [], []
-        self._next_run, self._refusal, self._no_detach = next_run, refusal, no_detach
+        self.next_run, self._refusal, self._no_detach = next_run, refusal, no_detach
 
     def launch(self, target, *, fresh=False):
         self.launched.append(target)
         self.fresh.append(fresh)
         if self._refusal:
             raise Refusal(self._refusal)
-        return self._next_run
+        return self.next_run
 
     def detach_refusal(self):
         return self._no_detach
@@ -263,6 +264,17 @@ class User:
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
+        await self.until_heard()
+
+    async def paste(self, text):
+        self.app.post_message(Paste(text))
+        await self.until_heard()
+
+    async def until_heard(self):
+        def heard():
+            return self.app.is_idle and not self.app.message_queue_size
+
+        await self.until(lambda: heard() or self.app.return_code is not None, "the keys to be taken")
 
     def burst(self, *keys):
         for key in keys:
@@ -272,8 +284,8 @@ class User:
         deadline, pause = time.monotonic() + 60, 0.008
         while not condition():
             assert time.monotonic() < deadline, f"waited in vain for {what}:\n{self.text}"
-            if self.app.is_running and hasattr(screen := self.app.screen_stack[-1], "action_answer_key"):
-                screen.call_later(screen.action_answer_key)  # in place of waiting for the clock
+            if self.app.is_running and hasattr(screen := self.app.screen_stack[-1], "redraw"):
+                screen.call_later(screen.redraw)  # in place of waiting for the clock
             await asyncio.sleep(min(pause := pause * 1.3, 0.2))
 
     async def sees(self, text):
@@ -301,14 +313,16 @@ class User:
         await self.sees(text)
         row, line = next((row, line) for row, line in enumerate(self.text.split("\n")) if text in line)
         await self.pilot.click(offset=(line.index(text), row))
+        await self.until_heard()
 
 
 @asynccontextmanager
-async def dashboard(link, others=(), *, host=None, size=(80, 24), **options):
+async def dashboard(link, others=(), *, host=None, size=(80, 24), typed_ahead=(), **options):
     plot.load()
     async with Dashboard(host or FakeHost(), link, others, **options).run_test(size=size) as pilot:
         user = User(pilot)
-        await user.until(lambda: getattr(user.app.screen, "view", True), "the first view")
+        user.burst(*typed_ahead)
+        await user.until_heard()
         yield user
 
 

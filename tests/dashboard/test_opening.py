@@ -29,7 +29,7 @@ def host(tmp_path):
 async def open_(user, text, *keys):
     await user.press("o")
     await user.sees("Open a config")
-    user.app.screen.query_one("Input").value = text
+    await user.paste(text)
     await user.press("enter", *keys)
 
 
@@ -107,6 +107,28 @@ async def test_an_ended_run_continues_from_a_checkpoint(run, host):
         await user.sees("continue from it")
         await user.press("down", "enter", "y")
         await user.until(lambda: host.launched == [run.folder.checkpoint(200)])
+
+
+@pytest.mark.parametrize("shown", ["that run", "another, live run", "the start screen"])
+@piloted
+async def test_an_older_checkpoint_is_gone_back_to_only_after_a_yes(run, job, host, shown):
+    job.turn("interrupted").folder.last.symlink_to(job.folder.checkpoint(200).name)
+    link = {"that run": job, "another, live run": run, "the start screen": None}[shown]
+    async with dashboard(link, host=host) as user:
+        await open_(user, "job/001 0100")
+        await user.sees("Continue from step 100?")
+        await user.press("escape")
+        assert (run.asked, host.launched) == ([], [])
+        await open_(user, "job/001 0100", "y")
+        run.turn("interrupted")
+        await user.until(lambda: host.launched == [job.folder.checkpoint(100)])
+
+
+@piloted
+async def test_keys_typed_ahead_of_a_launch_reach_the_new_run(job, host):
+    launched = host.next_run.start()
+    async with dashboard(None, host=host, typed_ahead=["down", "enter", "s", "ctrl+c"]):
+        assert launched.asked == ["save", "quit"]
 
 
 @pytest.mark.parametrize(

@@ -81,8 +81,6 @@ class LocalHost:
 
 
 class _WatchedDashboard(Dashboard):
-    CSS_PATH = str(Path(sys.modules[Dashboard.__module__].__file__ or "").with_name("dashboard.tcss"))
-
     def __init__(self, host: LocalHost, terminal: Terminal, *arguments: Any, **options: Any) -> None:
         super().__init__(host, *arguments, driver_class=terminal.driver_class(), **options)
         self._local, self._terminal = host, terminal
@@ -100,7 +98,7 @@ class _WatchedDashboard(Dashboard):
         if self._terminal.gone or signals.leave is not None:
             self.exit()
         elif self._terminal.needs_repaint():
-            self.screen.refresh()
+            self.action_repaint()
 
 
 def train_with_dashboard(request: Request | None, *, ascii_only: bool) -> int:
@@ -168,7 +166,7 @@ def run_dashboard(
 def _show(app: Dashboard) -> tuple[str | None, str | None]:
     """How the user left it, and its traceback if it raised."""
     try:
-        choice, error = app.run(), app._exception
+        choice, error = app.run(), app.crash
     except Exception as raised:
         choice, error = None, raised
     return choice, None if error is None else "".join(traceback.format_exception(error)).rstrip()

@@ -1,8 +1,7 @@
-"""The one table of actions. Key bindings, the footer, help and the command palette are all made from it."""
+"""The one table of actions. The keys, the footer, help and the command palette are all made from it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
-
-from textual.binding import Binding, BindingType
 
 VIEWS = ("overview", "charts", "compare", "model", "system", "checkpoints", "config", "log")
 
@@ -30,10 +29,10 @@ def key_name(key: str) -> str:
 class Action(NamedTuple):
     scope: str  # where it works: the app, a screen, a view, or a part that views share
     keys: str  # as Textual spells them; the first is the one shown
-    call: str
+    call: str  # `pause` is the method `action_pause` of whatever the page names for the scope
     label: str  # in the footer, unless empty
     help: str
-    steers: bool = False  # needs a live run that we may write to
+    command: str = ""  # that the run must take, for the key to be offered
 
     @property
     def key(self) -> str:
@@ -45,15 +44,15 @@ class Action(NamedTuple):
 
 
 ACTIONS = (
-    Action("run", "s", "send('save')", "save", "Save a checkpoint", steers=True),
-    Action("run", "p", "pause", "pause", "Pause or continue", steers=True),
-    Action("run", "l", "send('lr 0.5x')", "halve lr", "Halve the learning rate", steers=True),
-    Action("run", "x", "stop", "stop", "Stop early: evaluate, and write the final weights", steers=True),
-    Action("run", "o", "open", "open", "Open a config or a checkpoint"),
-    Action("run", "d", "detach", "detach", "Detach: give the shell back and leave it training"),
-    Action("run", "L", "set_rate", "set lr", "Set the learning rate, or undo the last change", steers=True),
-    Action("run", "e", "send('eval')", "eval", "Evaluate now", steers=True),
-    Action("run", "r", "rewind", "rewind", "Rewind to a checkpoint", steers=True),
+    Action("run", "s", "send('save')", "save", "Save a checkpoint", "save"),
+    Action("run", "p", "pause", "pause", "Pause or continue", "pause"),
+    Action("run", "l", "send('lr 0.5x')", "halve lr", "Halve the learning rate", "lr"),
+    Action("run", "x", "stop", "stop", "Stop early: evaluate, and write the final weights", "stop"),
+    Action("run", "o", "app.open", "open", "Open a config or a checkpoint"),
+    Action("run", "d", "app.detach", "detach", "Detach: give the shell back and leave it training"),
+    Action("run", "L", "set_rate", "set lr", "Set the learning rate, or undo the last change", "lr"),
+    Action("run", "e", "send('eval')", "eval", "Evaluate now", "eval"),
+    Action("run", "r", "rewind", "rewind", "Rewind to a checkpoint", "rewind"),
     Action("run", "c", "compare", "compare", "Overlay another run, or take one away"),
     Action("run", "q", "quit", "quit", "Save and quit; an attached dashboard just closes"),
     Action("run", "escape", "back", "", "Go back"),
@@ -89,15 +88,15 @@ ACTIONS = (
     Action("compare", "left", "metric(-1)", "metric", "Compare by the previous metric"),
     Action("compare", "right", "metric(1)", "metric", "Compare by the next metric"),
     Action("model", "v", "next_picture", "pictures", "Next confusion matrix or image, then the layers"),
-    Action("checkpoints", "space", "pin", "pin", "Pin against rotation, or unpin", steers=True),
+    Action("checkpoints", "space", "pin", "pin", "Pin against rotation, or unpin", "pin"),
     Action("checkpoints", "enter", "restore", "go back to it", "Rewind to it, or continue from it"),
-    Action("config", "enter", "edit", "change", "Change this setting in the live run", steers=True),
+    Action("config", "enter", "edit", "change", "Change this setting in the live run", "set"),
     Action("config", "slash", "screen.filter", "filter", "Filter the settings"),
     Action("log", "slash", "screen.filter", "search", "Search the whole log"),
     Action("start", "enter", "choose", "open", "Train the config, or look at the run"),
     Action("start", "c", "continue", "continue", "Continue training the run"),
     Action("start", "space", "mark", "compare", "Mark the run; enter then overlays the marked ones"),
-    Action("start", "o", "open", "other file", "Open a config or a checkpoint by its path"),
+    Action("start", "o", "app.open", "other file", "Open a config or a checkpoint by its path"),
     Action("start", "q", "app.leave", "quit", "Quit"),
 )
 
@@ -106,6 +105,6 @@ def actions_in(*scopes: str) -> list[Action]:
     return [action for scope in scopes for action in ACTIONS if action.scope == scope]
 
 
-def bindings(*scopes: str) -> list[BindingType]:
-    """With priority, a key's action ends before the next key is read: a slow link delivers them in bursts."""
-    return [Binding(action.keys, action.call, show=False, priority=True) for action in actions_in(*scopes)]
+def relabelled(actions: Iterable[Action], labels: dict[str, str]) -> list[Action]:
+    """With other labels for some keys. An empty one takes the key out of the footer."""
+    return [action._replace(label=labels.get(action.key, action.label)) for action in actions]

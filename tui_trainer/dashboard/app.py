@@ -1,39 +1,51 @@
-"""The Textual app: which screen is up, and how it ends."""
+"""The app: which run is on show, how another is launched, and how it all ends."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Protocol
 
-from textual._compositor import ChopsUpdate, LayoutUpdate
-from textual.app import App
-from textual.binding import BindingType
 from textual.filter import LineFilter, NoColor
-from textual.screen import Screen
 
-from tui_trainer.dashboard import theme
-from tui_trainer.dashboard.actions import bindings
+from tui_trainer.dashboard import catalog, theme
 from tui_trainer.dashboard.ascii_filter import AsciiFilter
-from tui_trainer.dashboard.host import Host
-from tui_trainer.dashboard.opening import Opener
-from tui_trainer.dashboard.screens.help import Help, palette, sections_of
+from tui_trainer.dashboard.dialogs.base import Question
+from tui_trainer.dashboard.dialogs.help import show_help, show_palette
+from tui_trainer.dashboard.dialogs.opening import pick_path, should_launch
+from tui_trainer.dashboard.keyboard import KeyboardApp
 from tui_trainer.dashboard.screens.run import RunScreen
 from tui_trainer.dashboard.screens.start import StartScreen
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.terminal.wire import Encoded, Wire
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.link import FolderLink, Link
 
 PATIENCE_SECONDS = 5.0  # after which a further Ctrl+C leaves without waiting for the save
+_POLL_SECONDS = 0.05  # between looks at a run that is saving before it leaves
 
 
-class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
+class Host(Protocol):
+    """The program around the dashboard, which alone may load torch."""
+
+    def launch(self, target: Path | None, *, fresh: bool = False) -> Link:
+        """Train a config file, continue a run folder or a checkpoint file, or for None start the demo.
+
+        May block for seconds, so call it from a worker thread, and only when no run is live in this
+        process. A run that has ended for good, or is live elsewhere, comes back as an attached link.
+        Raises `Refusal`. A refusal that needs torch comes later, as the state `failed` with exit code 2.
+        """
+
+    def detach_refusal(self) -> str | None:
+        """Why the run in this process cannot go on once the shell is given back, if it cannot."""
+
+
+class Dashboard(KeyboardApp):
+    """Returns `quit` or `detach`."""
+
     TITLE = "tui-trainer"
-    CSS_PATH = "dashboard.tcss"
-    BINDINGS: ClassVar[list[BindingType]] = bindings("app")
-    ENABLE_COMMAND_PALETTE = False  # ours is a picker like the others
+    CSS_PATH = Path(__file__).with_name("dashboard.tcss")
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (76, "-medium"), (110, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-low"), (22, "-regular"), (32, "-tall")]  # noqa: RUF012
 
@@ -44,18 +56,16 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
         others: Sequence[RunFolder] = (),
         *,
         ascii_only: bool = False,
-        **app_kwargs: Any,
+        **options: Any,
     ) -> None:
         self._extra_filters: list[LineFilter] = [AsciiFilter()] if ascii_only else []
-        self._wire = Wire()
-        super().__init__(**app_kwargs)
+        super().__init__(**options)
         self.host = host
         self.session = None if link is None else Session(link, others)
-        self.opener = Opener(self)
         self.animation_level = "none"
         self._came_from_start = link is None
+        self._is_opening = False
         self._leaving_since: float | None = None
-        self._quit_sent_to: Session | None = None
         self.set_class(ascii_only, "-ascii", update=False)
         for own in theme.themes():
             self.register_theme(own)
@@ -71,107 +81,118 @@ class Dashboard(App[Literal["quit", "detach"]], inherit_bindings=False):
     def get_line_filters(self) -> Sequence[LineFilter]:
         return self._extra_filters if self.no_color else [*super().get_line_filters(), *self._extra_filters]
 
-    def _display(self, screen: Screen[Any], renderable: Any) -> None:
-        if isinstance(renderable, ChopsUpdate | LayoutUpdate):
-            renderable = Encoded(self._wire, renderable)
-        super()._display(screen, renderable)
-
     def on_mount(self) -> None:
-        self.push_screen(self._base_screen())
+        self.push_screen(self._new_home())
+        self.run_worker(self._take_keys())
 
-    def on_resize(self) -> None:
-        """Also to the size that we had: the terminal may have been another size in between."""
-        self.action_repaint()
+    async def _take_keys(self) -> None:
+        await self._home.start()
+        while True:
+            await self.take_key()
 
-    def action_repaint(self) -> None:
-        if self.screen_stack:
-            self.screen.refresh()
-
-    def _base_screen(self) -> Screen[None]:
-        return RunScreen(self.session) if self.session else StartScreen(self.opener)
+    def _new_home(self) -> RunScreen | StartScreen:
+        """The screen under all dialogs."""
+        self._home = RunScreen(self.session) if self.session else StartScreen(self.open, self._look_at)
+        return self._home
 
     async def show(self, link: Link | None, others: Sequence[RunFolder] = ()) -> None:
         """Turn to another run, or for None to the start screen."""
         self.session = None if link is None else Session(link, others)
-        while len(self.screen_stack) > 2:
-            await self.pop_screen()
-        await self.switch_screen(self._base_screen())
+        await self.switch_screen(self._new_home())
+        await self._home.start()
 
-    def on_start_screen_attach(self, message: StartScreen.Attach) -> None:
-        first, *others = message.folders
+    async def _look_at(self, first: RunFolder, *others: RunFolder) -> None:
         try:
-            self.call_later(self.show, FolderLink(first), others)
+            await self.show(FolderLink(first), others)
         except Refusal as error:
-            self.say(str(error), refusal=True)
+            self._home.notices.refuse(str(error))
 
-    def say(self, text: str, *, refusal: bool = False) -> None:
-        screen = self.screen_stack[1]
-        if isinstance(screen, RunScreen | StartScreen):
-            (screen.notices.refuse if refusal else screen.notices.tell)(text)
-            screen.action_answer_key()
+    async def open(self, path: Path | None) -> None:
+        """A config, a run or a checkpoint, or for None the demo."""
+        if self._is_opening:
+            self._home.notices.refuse("still opening the last one")
+            return
+        self._is_opening = True
+        try:
+            if path is None or await should_launch(path, self.session):
+                await self._launch(path)
+        except (Refusal, OSError) as error:
+            self._home.notices.refuse("nothing was opened")
+            await Question("That cannot be opened", str(error), {}).ask()
+        finally:
+            self._is_opening = False
 
-    def action_back_to_start(self) -> None:
-        if self._came_from_start:
-            self.call_later(self.show, None)
+    async def _launch(self, path: Path | None, *, fresh: bool = False) -> None:
+        if self.session is not None and self.session.trains_here:
+            if not self.session.send("quit"):
+                return
+            self._home.notices.tell("saving this run first …")
+            while self.session.trains_here:  # it may be stuck in a step, so the keys must work meanwhile
+                await self.take_key(_POLL_SECONDS)
+        if self._leaving_since is not None:
+            return
+        self._home.notices.tell(f"starting {catalog.shown(path) if path else 'the demo'} …")
+        self._home.redraw()
+        link = await asyncio.to_thread(self.host.launch, path, fresh=fresh)
+        await self.show(link)
+        if not link.attached or path is None:
+            return
+        if (status := link.status()).live:
+            self._home.notices.tell(f"attached: {link.folder} is already training")
+        elif path.suffix not in catalog.CONFIG_ENDINGS:
+            self._home.notices.tell(f"nothing to continue: {link.folder} has {status.state}")
+        else:
+            title = f"{path.name} has been trained already"
+            text = f"Its run {link.folder} has {status.state}, and is shown here."
+            if await Question(title, text, {"y": "train it again, in a new run"}).ask():
+                await self._launch(path, fresh=True)
 
     async def action_open(self, path: str | None = None) -> None:
-        if path is None:
-            await self.opener.pick()
-        else:
-            self.opener.open(Path(path))
+        if chosen := Path(path) if path else await pick_path(self.session):
+            await self.open(chosen)
+
+    async def action_back_to_start(self) -> None:
+        if self._came_from_start:
+            await self.show(None)
 
     async def action_help(self) -> None:
-        await self.push_screen(Help(sections_of(self.screen)))
+        await show_help(self._home)
 
     async def action_palette(self) -> None:
-        if isinstance(self.screen, Help):  # the way by which a mouse reaches every action
-            await self.pop_screen()
-        if sections := sections_of(self.screen):
-            await self.push_screen(
-                palette(sections), lambda action: self.simulate_key(action.key) if action else None
-            )
+        if self.screen is self._home:
+            await show_palette(self._home)
 
     def action_next_theme(self) -> None:
         names = theme.THEME_NAMES
         if not self.no_color:
             self.theme = names[(names.index(self.theme) + 1) % len(names)]
-            for panel in self.screen.query(Panel):
-                panel.refresh()
-        self.say("NO_COLOR is set" if self.no_color else f"theme: {self.theme}")
+            self.screen.query(Panel).refresh()
+        self._home.notices.tell("NO_COLOR is set" if self.no_color else f"theme: {self.theme}")
 
     def action_detach(self) -> None:
         if self.session is None or not self.session.trains_here:
             self.exit("quit")
         elif refusal := self.host.detach_refusal():
-            self.say(refusal, refusal=True)
+            self._home.notices.refuse(refusal)
         else:
             self.exit("detach")
 
     def action_leave(self) -> None:
         """Quit without asking. A run that trains here is saved first."""
-        if self._leaving_since is not None:
-            if time.monotonic() - self._leaving_since >= PATIENCE_SECONDS:
-                self.exit("quit")
-            return
-        self._leaving_since = time.monotonic()
-        if self.opener.launching:
-            self.say("quitting as soon as the run has started")
-        self.set_interval(0.05, self._leave_when_saved)
-        self._leave_when_saved()
+        if self._leaving_since is None:
+            self._leaving_since = time.monotonic()
+            if self.session is not None and self.session.trains_here:
+                self.session.send("quit")
+                self._home.notices.tell(
+                    "saving, then quitting; Ctrl+C again after 5 s leaves without waiting"
+                )
+            self.set_interval(_POLL_SECONDS, self._leave_if_saved)
+            self._leave_if_saved()
+        elif time.monotonic() - self._leaving_since >= PATIENCE_SECONDS:
+            self.exit("quit")
 
-    @property
-    def leaving(self) -> bool:
-        return self._leaving_since is not None
-
-    def _leave_when_saved(self) -> None:
-        session = self.session
-        if self.opener.launching:
-            return
-        if session is not None:
-            session.poll()
-        if session is not None and session.trains_here and session is not self._quit_sent_to:
-            self._quit_sent_to = session
-            session.send("quit")
-            self.say("saving, then quitting; Ctrl+C again after 5 s leaves without waiting")
-        if session is None or not session.trains_here or session.status.state == "starting":
+    def _leave_if_saved(self) -> None:
+        if self.session is not None:
+            self.session.poll()
+        if self.session is None or not self.session.has_work_to_save:
             self.exit("quit")

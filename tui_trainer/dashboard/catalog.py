@@ -94,6 +94,14 @@ def run_cells(run: Run) -> list[Line]:
     ]
 
 
+def checkpoint_columns(status: Status) -> list[Column]:
+    return [Column("step", True), Column("epoch", True), Column(tail(status.monitor or "", 20), True, 1)]
+
+
+def checkpoint_cells(info: CheckpointInfo) -> list[Line]:
+    return [[Span(f"{info.step:,}", "bold")], [Span(f"{info.epoch:,}")], [Span(number(info.value))]]
+
+
 def checkpoint_tags(info: CheckpointInfo, status: Status) -> Line:
     tags = (
         (info.step == status.checkpoint_step, "last", "accent"),

@@ -1,8 +1,10 @@
 """Text as the dashboard handles it: lines of spans. No markup is ever parsed, so users' text stays text."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from typing import Any
 
 from msgspec import Struct
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -10,6 +12,7 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 from tui_trainer.run.text import printable
 
 _NARROW = re.compile("[ -~\u2500-\u25fc\u2800-\u28ff]*")
+_PLAIN = re.compile(r"(?!(null|true|false)$)[A-Za-z_/][\w./:@+-]*(?<!:)", re.IGNORECASE)
 
 
 def _cells_in(text: str) -> int:
@@ -66,6 +69,14 @@ def tail(text: str, width: int) -> str:
     """Shorten a path or a dotted name from the left, since its end says the most."""
     text = Span(text).text
     return text if cell_len(text) <= width else "…" + set_cell_size(text[::-1], max(width - 1, 0))[::-1]
+
+
+def as_yaml(value: Any) -> str:
+    """A config value, spelled as one would type it."""
+    if isinstance(value, str) and _PLAIN.fullmatch(value):
+        return value
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return {"Infinity": ".inf", "-Infinity": "-.inf", "NaN": ".nan"}.get(text, text)
 
 
 def centred(line: Line, width: int) -> Line:

@@ -1,10 +1,11 @@
 """One run as the dashboard holds it: status, history, the runs laid over it, and what we asked of it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from tui_trainer.dashboard.actions import Action
 from tui_trainer.dashboard.notices import Notices
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import parse_command
@@ -71,8 +72,8 @@ class Session:
         return self.status.live and not self.link.attached
 
     @property
-    def steerable(self) -> bool:
-        return self.status.live and not self.link.read_only
+    def has_work_to_save(self) -> bool:
+        return self.trains_here and self.status.state != "starting"
 
     @property
     def config(self) -> dict[str, Any]:
@@ -112,16 +113,26 @@ class Session:
         kept = [overlay for overlay in self.overlays if overlay.folder != folder]
         self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Overlay(folder)]
 
-    def steering_refusal(self) -> str | None:
+    def refusal(self, command: str) -> str | None:
+        """Why the run cannot be asked for this, if it cannot."""
         if self.link.read_only:
             return "this dashboard is read-only"
         return None if self.status.live else f"the run is not training: its state is {self.status.state}"
 
+    def allows(self, command: str) -> bool:
+        """Says why, if it does not."""
+        if refusal := self.refusal(command):
+            self.notices.refuse(refusal)
+        return refusal is None
+
+    def offered(self, actions: Iterable[Action]) -> list[Action]:
+        return [action for action in actions if not (action.command and self.refusal(action.command))]
+
     def send(self, *words: str) -> bool:
         """Ask the run for something, and say so. False if it could not be asked."""
+        if not self.allows(words[0]):
+            return False
         try:
-            if refusal := self.steering_refusal():
-                raise Refusal(refusal)
             command = parse_command(words, "key")
             self.link.send(command)
         except Refusal as error:

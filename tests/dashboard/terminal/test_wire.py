@@ -58,4 +58,6 @@ def test_only_changed_cells_are_sent(text, sent):
 
 def test_a_repaint_sends_everything_again():
     wire, update = Wire(), LayoutUpdate([[Strip([Segment("whole")])]], Region(0, 0, 5, 1))
-    assert {wire.encode(update, ColorSystem.STANDARD) for _ in range(2)} == {"\x1b[1;1Hwhole\x1b[m"}
+    assert [wire.encode(update, ColorSystem.STANDARD) for _ in range(2)] == ["\x1b[1;1Hwhole\x1b[m", ""]
+    wire.forget()
+    assert wire.encode(update, ColorSystem.STANDARD) == "\x1b[1;1Hwhole\x1b[m"

@@ -49,6 +49,10 @@ class Facts:
         event = self._latest.get(kind)
         return event if isinstance(event, kind) else None
 
+    @property
+    def newest_checkpoints(self) -> list[events.CheckpointInfo]:
+        return sorted(self.checkpoints.values(), key=lambda info: -info.step)
+
     def apply(self, event: events.Event) -> None:
         self._latest[type(event)] = event
         match event:

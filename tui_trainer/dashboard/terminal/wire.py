@@ -38,10 +38,11 @@ class Wire:
         self._pen = _Pen()
         self._at: tuple[int, int] | None = None
 
+    def forget(self) -> None:
+        """For when the terminal may show something else."""
+        self._rows.clear()
+
     def encode(self, update: ChopsUpdate | LayoutUpdate, colours: ColorSystem) -> str:
-        """A whole screen is sent in full, as it may be there to repair the terminal."""
-        if isinstance(update, LayoutUpdate):
-            self._rows.clear()
         self._out, self._pen, self._at = [], _Pen(), None
         for x, y, strip in _strips(update):
             row = self._rows.setdefault(y, [])

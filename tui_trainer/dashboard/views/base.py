@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Hashable
-from typing import ClassVar
 
+from textual.dom import DOMNode
+from textual.message import Message
 from textual.widget import Widget
 
 from tui_trainer.dashboard.actions import Action, actions_in
@@ -13,34 +14,46 @@ from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, Look
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.dashboard.widgets.table import Table
 
 _CHART_SECONDS = 1.25  # with a tick each half second, a live chart is redrawn on every third
 _BUDGET_SECONDS = 0.025  # of drawing at a stretch, after which keys and the engine get their turn
 
 
-class View(Widget, can_focus=True, inherit_bindings=False):
-    SCOPES: ClassVar[tuple[str, ...]] = ()
+class View(Widget):
+    """`views/NAME.py` has the class `NameView`. Its `action_` methods are those of the scope NAME."""
 
-    def __init__(self, session: Session, look: Look) -> None:
+    class Changed(Message):
+        pass
+
+    table: Table  # that the keys of the scope `list` move in
+
+    def __init__(self, session: Session, look: Look | None) -> None:
         super().__init__()
-        self.session, self.look = session, look
+        self.session, self.look = session, look or Look()
         self.query_text = ""
         self.drawing = True  # while charts wait for their turn to show a change
         self._edits = 0
 
+    def scopes(self) -> dict[str, DOMNode]:
+        return {type(self).__name__.removesuffix("View").lower(): self, **self._shared_scopes()}
+
+    def _shared_scopes(self) -> dict[str, DOMNode]:
+        return {"list": self.table}
+
     def hints(self) -> list[Action]:
-        return [action for action in actions_in(*self.SCOPES) if self.session.steerable or not action.steers]
+        """For the footer."""
+        return self.session.offered(actions_in(*self.scopes()))
 
     def back(self) -> bool:
         """Undo one level of looking closer. False if there is none."""
-        if not self.query_text:
-            return False
-        self.filter("")
-        return True
+        text, self.query_text = self.query_text, ""
+        return bool(text)
 
     def filter(self, text: str) -> None:
-        self.query_text = text
-        self.changed()
+        if text != self.query_text:
+            self.query_text = text
+            self.changed()
 
     def work(self, deadline: float) -> bool:
         """Read what only this view needs. True if there is more to read."""
@@ -50,7 +63,7 @@ class View(Widget, can_focus=True, inherit_bindings=False):
         """Before drawing: show or hide parts, to suit the size and what the run has."""
 
     def changed(self) -> None:
-        """After a key: everything is out of date, and is redrawn as soon as may be."""
+        """After a key or a click: everything is out of date, and is redrawn as soon as may be."""
         self._edits += 1
         self._draw_soon()
 
@@ -60,8 +73,7 @@ class View(Widget, can_focus=True, inherit_bindings=False):
 
     def _draw_soon(self) -> None:
         self.drawing = True
-        if self.is_attached:
-            self.screen.call_next(self.screen.run_action, "answer_key")
+        self.post_message(self.Changed())
 
     def redraw(self) -> None:
         self.prepare()
@@ -96,6 +108,9 @@ class View(Widget, can_focus=True, inherit_bindings=False):
 class ChartView(View):
     """Has the actions of the scope `chart`."""
 
+    def _shared_scopes(self) -> dict[str, DOMNode]:
+        return {"chart": self, "list": self.table}
+
     def metric(self) -> str:
         """The one that the log scale is switched for."""
         raise NotImplementedError
@@ -116,7 +131,6 @@ class ChartView(View):
 
     def _tell(self, text: str) -> None:
         self.session.notices.tell(text, seconds=2)
-        self.changed()
 
 
 def show(widget: Widget, visible: bool) -> None:

@@ -4,8 +4,9 @@ from functools import partial
 
 from textual.app import ComposeResult
 from textual.containers import Container
+from textual.dom import DOMNode
 
-from tui_trainer.dashboard.actions import Action, bindings
+from tui_trainer.dashboard.actions import Action, relabelled
 from tui_trainer.dashboard.chart.curves import build_chart
 from tui_trainer.dashboard.chart.draw import Chart
 from tui_trainer.dashboard.data.names import in_reading_order, metric_of
@@ -21,9 +22,6 @@ _LEAST_WIDTH, _LEAST_HEIGHT = 38, 9
 
 
 class ChartsView(ChartView):
-    SCOPES = ("charts", "chart", "list")
-    BINDINGS = bindings(*SCOPES)
-
     selected = ""
     enlarged = False
 
@@ -42,17 +40,17 @@ class ChartsView(ChartView):
     def metric(self) -> str:
         return metric_of(self.selected)
 
+    def _shared_scopes(self) -> dict[str, DOMNode]:
+        return {"chart": self, "list": self}
+
     def hints(self) -> list[Action]:
         if self.enlarged:
-            hints = (action for action in super().hints() if action.key != "slash")
-            return [action._replace(label="grid") if action.key == "enter" else action for action in hints]
+            return relabelled(super().hints(), {"slash": "", "enter": "grid"})
         return [a for a in super().hints() if a.key in ("enter", "slash") or a.scope == "chart"]
 
     def back(self) -> bool:
-        if not self.enlarged:
-            return super().back()
-        self.action_enlarge()
-        return True
+        was_enlarged, self.enlarged = self.enlarged, False
+        return was_enlarged or super().back()
 
     def work(self, deadline: float) -> bool:
         return self.enlarged and self.closeup.work(deadline)
@@ -129,7 +127,6 @@ class ChartsView(ChartView):
 
     def action_enlarge(self) -> None:
         self.enlarged = not self.enlarged
-        self.changed()
 
     def action_move(self, rows: int) -> None:
         self._select(rows if self.enlarged else rows * self._across)

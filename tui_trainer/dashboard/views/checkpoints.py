@@ -2,21 +2,18 @@
 
 from textual.app import ComposeResult
 
-from tui_trainer.dashboard.actions import Action, bindings
-from tui_trainer.dashboard.catalog import checkpoint_tags
+from tui_trainer.dashboard.actions import Action, relabelled
+from tui_trainer.dashboard.catalog import checkpoint_cells, checkpoint_columns, checkpoint_tags
+from tui_trainer.dashboard.dialogs.opening import may_go_back, offer_rewind
 from tui_trainer.dashboard.lines import Line, Span, tail
-from tui_trainer.dashboard.screens.dialogs import Question
 from tui_trainer.dashboard.views.base import View
 from tui_trainer.dashboard.views.vitals import age
-from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.run.events import CheckpointInfo
-from tui_trainer.run.text import duration, number, plural, size
+from tui_trainer.run.text import duration, plural, size
 
 
-class CheckpointsView(ListKeys, View):
-    SCOPES = ("checkpoints", "list")
-    BINDINGS = bindings(*SCOPES)
-
+class CheckpointsView(View):
     def compose(self) -> ComposeResult:
         self._listed: list[CheckpointInfo] = []
         self.table = Table(self._rows, selects=True)
@@ -24,9 +21,7 @@ class CheckpointsView(ListKeys, View):
 
     def hints(self) -> list[Action]:
         label = "rewind to it" if self.session.status.live else "continue from it"
-        return [
-            action._replace(label=label) if action.key == "enter" else action for action in super().hints()
-        ]
+        return relabelled(super().hints(), {"enter": label})
 
     @property
     def _selected(self) -> CheckpointInfo | None:
@@ -35,7 +30,7 @@ class CheckpointsView(ListKeys, View):
     def prepare(self) -> None:
         """The cursor stays on its checkpoint while others come and go."""
         selected = self._selected
-        self._listed = sorted(self.session.history.facts.checkpoints.values(), key=lambda info: -info.step)
+        self._listed = self.session.history.facts.newest_checkpoints
         steps = [info.step for info in self._listed]
         if selected and selected.step in steps:
             self.table.cursor = steps.index(selected.step)
@@ -46,9 +41,7 @@ class CheckpointsView(ListKeys, View):
         def row(index: int) -> list[Line]:
             info = listed[index]
             return [
-                [Span(f"{info.step:,}", "bold")],
-                [Span(f"{info.epoch:,}")],
-                [Span(number(info.value))],
+                *checkpoint_cells(info),
                 [Span(age(status.updated - info.time) if status.live else duration(info.seconds), "muted")],
                 [Span(size(info.size), "muted")],
                 [Span(self.session.folder.checkpoint(info.step).name, "muted")],
@@ -56,7 +49,7 @@ class CheckpointsView(ListKeys, View):
             ]
 
         columns = [
-            *(Column("step", True), Column("epoch", True), Column(tail(status.monitor or "", 20), True, 1)),
+            *checkpoint_columns(status),
             *(Column("saved" if status.live else "after", True, 2), Column("size", True, 3)),
             *(Column("file", need=4), Column()),
         ]
@@ -66,22 +59,18 @@ class CheckpointsView(ListKeys, View):
             title if listed else "checkpoints", columns, len(listed), row, "none saved yet", caption, 2
         )
 
-    async def action_pin(self) -> None:
+    def action_pin(self) -> None:
         if info := self._selected:
-            await self.screen.run_action(f"send('{'unpin' if info.pinned else 'pin'} {info.step}')")
+            self.session.send("unpin" if info.pinned else "pin", str(info.step))
 
     async def action_restore(self) -> None:
+        session = self.session
         if (info := self._selected) is None:
             return
-        if self.session.status.live or self.session.link.read_only:
-            await self.screen.run_action(f"rewind_to({info.step})")
+        if session.status.live or session.link.read_only:
+            await offer_rewind(session, info.step)
             return
-
-        async def confirmed(key: str | None) -> None:
-            if key:
-                await self.app.run_action(f"open({str(self.session.folder.checkpoint(info.step))!r})")
-
-        text = "Training starts again from there. Later steps stay visible, dimmed."
-        await self.app.push_screen(
-            Question(f"Continue from step {info.step:,}?", text, {"y": "continue"}), confirmed
-        )
+        path = session.folder.checkpoint(info.step)
+        is_newest = path.resolve() == session.folder.last.resolve()  # for any other, opening asks
+        if not is_newest or await may_go_back(path, session.folder, session.status):
+            await self.app.run_action(f"open({str(path)!r})")

@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 from textual.app import ComposeResult
 
-from tui_trainer.dashboard.actions import Action, actions_in, bindings
+from tui_trainer.dashboard.actions import Action, actions_in, relabelled
 from tui_trainer.dashboard.chart.curves import build_chart, spell
 from tui_trainer.dashboard.chart.draw import Chart
 from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.names import in_reading_order, metric_of
 from tui_trainer.dashboard.data.series import HIGH, LOW
-from tui_trainer.dashboard.lines import Line, Span, tail
+from tui_trainer.dashboard.lines import Line, Span, as_yaml, tail
 from tui_trainer.dashboard.theme import overlay_role
-from tui_trainer.dashboard.values import as_yaml
 from tui_trainer.dashboard.views.base import ChartView, set_height
 from tui_trainer.dashboard.widgets.bars import STATE_ROLES
 from tui_trainer.dashboard.widgets.chart import ChartPanel
-from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Launched, Plan
 from tui_trainer.run.read.listing import differing_keys
@@ -27,10 +26,7 @@ from tui_trainer.run.status import Status
 _MOST_METRICS = 40
 
 
-class CompareView(ListKeys, ChartView):
-    SCOPES = ("compare", "chart", "list")
-    BINDINGS = bindings(*SCOPES)
-
+class CompareView(ChartView):
     _chosen = ""
 
     def compose(self) -> ComposeResult:
@@ -41,10 +37,8 @@ class CompareView(ListKeys, ChartView):
         yield self.table
 
     def hints(self) -> list[Action]:
-        overlay = [
-            action._replace(label="add or remove a run") for action in actions_in("run") if action.key == "c"
-        ]
-        return overlay + super().hints()
+        overlay = [action for action in actions_in("run") if action.call == "compare"]
+        return relabelled(overlay, {"c": "add or remove a run"}) + super().hints()
 
     def metric(self) -> str:
         return metric_of(self._name_shown())
@@ -62,7 +56,6 @@ class CompareView(ListKeys, ChartView):
     def action_metric(self, offset: int) -> None:
         if names := self._names():
             self._chosen = names[(names.index(self._name_shown()) + offset) % len(names)]
-            self.changed()
 
     def _chart(self) -> Chart:
         name = self._name_shown()
@@ -125,9 +118,7 @@ class CompareView(ListKeys, ChartView):
             else [Span("c", "bold accent", "c"), Span(" adds a run", "muted", "c")]
         )
         title = "best values, and settings that differ" if self.session.overlays else "best values"
-        return Rows(
-            title, self._columns, len(self._entries), self._entries.__getitem__, caption=caption, airy=2
-        )
+        return Rows.of(title, self._columns, self._entries, caption=caption, airy=2)
 
 
 def _config(history: History, status: Status) -> dict[str, Any]:

@@ -4,20 +4,15 @@ from typing import Any
 
 from textual.app import ComposeResult
 
-from tui_trainer.dashboard.actions import bindings
-from tui_trainer.dashboard.lines import Line, Span, gap, tail
-from tui_trainer.dashboard.screens.dialogs import Prompt
-from tui_trainer.dashboard.values import as_yaml
+from tui_trainer.dashboard.dialogs.base import Prompt
+from tui_trainer.dashboard.lines import Line, Span, as_yaml, gap, tail
 from tui_trainer.dashboard.views.base import View
-from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Launched
 
 
-class ConfigView(ListKeys, View):
-    SCOPES = ("config", "list")
-    BINDINGS = bindings(*SCOPES)
-
+class ConfigView(View):
     def compose(self) -> ComposeResult:
         self.table = Table(self._rows, selects=True)
         yield self.table
@@ -48,19 +43,11 @@ class ConfigView(ListKeys, View):
         return Rows(title, [Column(), Column(least=8)], len(settings), row, empty, caption)
 
     async def action_edit(self) -> None:
-        if refusal := self.session.steering_refusal():
-            self.session.notices.refuse(refusal)
-            self.changed()
-        elif settings := self._settings():
+        if settings := self._settings():
             key, value = settings[min(self.table.cursor, len(settings) - 1)]
-
-            def typed(text: str | None) -> None:
-                if text:
-                    self.session.send("set", f"{key}={text}")
-                    self.changed()
-
             text = "The run takes it between two steps, or says why it cannot."
-            await self.app.push_screen(Prompt(f"Set {key}", text, _require_text, as_yaml(value)), typed)
+            if typed := await Prompt(f"Set {key}", text, _require_text, as_yaml(value)).ask():
+                self.session.send("set", f"{key}={typed}")
 
 
 def _require_text(text: str) -> None:

@@ -5,11 +5,10 @@ import time
 
 from textual.app import ComposeResult
 
-from tui_trainer.dashboard.actions import bindings
 from tui_trainer.dashboard.data.log_tail import LogTail
 from tui_trainer.dashboard.lines import Line, Span, tail
 from tui_trainer.dashboard.views.base import View
-from tui_trainer.dashboard.widgets.table import ListKeys, Prose, Rows
+from tui_trainer.dashboard.widgets.table import Prose, Rows
 from tui_trainer.run.text import plural
 
 _STAMPED = re.compile(r"(\d{4}-\d\d-\d\d )(\d\d:\d\d:\d\d )(INFO|WARNING|ERROR) (.*)", re.DOTALL)
@@ -19,10 +18,7 @@ _DATED_FROM_WIDTH = 150
 _REST_SECONDS = 1.25  # after new lines: each scroll sends most of the screen again
 
 
-class LogView(ListKeys, View):
-    SCOPES = ("log", "list")
-    BINDINGS = bindings(*SCOPES)
-
+class LogView(View):
     _rests_until = 0.0
 
     def compose(self) -> ComposeResult:

@@ -5,7 +5,7 @@ from functools import partial
 from textual.app import ComposeResult
 from textual.containers import Container
 
-from tui_trainer.dashboard.actions import Action, bindings
+from tui_trainer.dashboard.actions import Action
 from tui_trainer.dashboard.chart.curves import whole_range
 from tui_trainer.dashboard.chart.draw import Chart, Curve
 from tui_trainer.dashboard.data.history import LAYER_TRENDS
@@ -15,7 +15,7 @@ from tui_trainer.dashboard.views.base import View, set_height, show
 from tui_trainer.dashboard.views.pictures import draw_confusion, draw_image
 from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
-from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.run.events import Confusion, Image, LayerReading, LayerStats, ModelSummary, ModuleInfo
 from tui_trainer.run.text import plural
 
@@ -31,10 +31,7 @@ _READINGS = {
 }
 
 
-class ModelView(ListKeys, View):
-    SCOPES = ("model", "list")
-    BINDINGS = bindings(*SCOPES)
-
+class ModelView(View):
     _page = 0  # 0 is the layers, with the first picture beside them if there is room; then each picture
 
     def compose(self) -> ComposeResult:
@@ -52,7 +49,6 @@ class ModelView(ListKeys, View):
 
     def back(self) -> bool:
         page, self._page = self._page, 0
-        self.changed()
         return page > 0
 
     def _pictures(self) -> list[Confusion | Image]:
@@ -62,7 +58,6 @@ class ModelView(ListKeys, View):
 
     def action_next_picture(self) -> None:
         self._page = (self._page + 1) % (len(self._pictures()) + 1)
-        self.changed()
 
     def prepare(self) -> None:
         self._page = min(self._page, len(self._pictures()))

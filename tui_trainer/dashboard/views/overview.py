@@ -3,7 +3,6 @@
 from textual.app import ComposeResult
 from textual.containers import Container
 
-from tui_trainer.dashboard.actions import bindings
 from tui_trainer.dashboard.chart.curves import build_chart, spell
 from tui_trainer.dashboard.chart.draw import Chart
 from tui_trainer.dashboard.data.names import in_reading_order, main_metric, metric_of
@@ -12,16 +11,13 @@ from tui_trainer.dashboard.views.base import ChartView
 from tui_trainer.dashboard.views.vitals import draw_vitals, has_no_rate
 from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
-from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.run.text import duration, number
 
 _MOST_CURVES = 4
 
 
-class OverviewView(ListKeys, ChartView):
-    SCOPES = ("chart", "list")
-    BINDINGS = bindings(*SCOPES)
-
+class OverviewView(ChartView):
     def compose(self) -> ComposeResult:
         self.table = Table(self._epochs, follows=True, id="epochs")
         yield Panel(lambda width, height: draw_vitals(self.session, width, height), id="vitals")

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from textual.app import ComposeResult
 from textual.containers import Container
 
-from tui_trainer.dashboard.actions import bindings
 from tui_trainer.dashboard.lines import Line, Span, box, fit, meter, wrapped
 from tui_trainer.dashboard.views.base import View, set_height
 from tui_trainer.dashboard.views.trends import MISSING, draw_trends, share_of, speeds
 from tui_trainer.dashboard.views.vitals import loader_share
 from tui_trainer.dashboard.widgets.panel import Panel
-from tui_trainer.dashboard.widgets.table import Column, ListKeys, Rows, Table
+from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.run.events import GpuReading, Ranks, System, Timing
 from tui_trainer.run.text import plural, size
 
@@ -19,10 +18,7 @@ _PHASES = {"data": "curve1", "compute": "curve0", "evaluation": "curve2", "savin
 _RECENT_TIMINGS = 10
 
 
-class SystemView(ListKeys, View):
-    SCOPES = ("list",)
-    BINDINGS = bindings(*SCOPES)
-
+class SystemView(View):
     def compose(self) -> ComposeResult:
         self._time = Panel(self._draw_time, id="time")
         self.table = Table(self._host, id="host")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from tui_trainer.dashboard.actions import VIEWS, Action, actions_in
+from tui_trainer.dashboard.actions import VIEWS, Action, actions_in, relabelled
 from tui_trainer.dashboard.lines import (
     Line,
     Span,
@@ -119,12 +119,11 @@ def keys_line(actions: Sequence[Action], width: int, last: Sequence[Action] = ()
 def footer_lines(session: Session, own: Sequence[Action], width: int, height: int) -> list[Line]:
     """The run's keys, under those of the view. The answer to a key takes the upper row for a while."""
     labels = {
-        "pause": "continue" if session.status.state == "paused" else "pause",
-        "detach": "detach" if session.trains_here else "",
-        "quit": "close" if session.link.attached else "quit",
+        "p": "continue" if session.status.state == "paused" else "pause",
+        "d": "detach" if session.trains_here else "",
+        "q": "close" if session.link.attached else "quit",
     }
-    usable = [action for action in actions_in("run") if session.steerable or not action.steers]
-    usable = [action._replace(label=labels.get(action.call, action.label)) for action in usable]
+    usable = relabelled(session.offered(actions_in("run")), labels)
     last = [*(action for action in usable if action.call == "quit"), *actions_in("screen")]
     steering = [action for action in usable if action not in last]
     steering = [action for action in steering if action.key not in {mine.key for mine in own}]

@@ -77,5 +77,15 @@ class Panel(Widget):
                 return
 
 
+class Paragraph(Panel):
+    """As high as its lines."""
+
+    def __init__(self, lines: Callable[[int], list[Line]]) -> None:
+        super().__init__(lambda width, _: lines(width))
+
+    def get_content_height(self, container: object, viewport: object, width: int) -> int:
+        return len(self.draw(width, 0))
+
+
 def _row(lines: Sequence[Line], row: int) -> Line:
     return lines[row] if 0 <= row < len(lines) else []

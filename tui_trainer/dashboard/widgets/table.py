@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from textual import events
 from textual.message import Message
@@ -30,6 +30,11 @@ class Rows:
     empty: str = ""
     caption: Line = field(default_factory=list)
     airy: int = 0
+
+    @classmethod
+    def of(cls, title: str, columns: Sequence[Column], rows: Sequence[Sequence[Line]], **rest: Any) -> "Rows":
+        """For a few rows that are made already."""
+        return cls(title, columns, len(rows), rows.__getitem__, **rest)
 
 
 def tabulate(columns: Sequence[Column], rows: Sequence[Sequence[Line]], width: int, airy: int) -> list[Line]:
@@ -108,7 +113,7 @@ class Table(Panel):
             body[at] = [Span(span.text, f"{span.role} selected") for span in fit(body[at], width)]
         return body
 
-    def move(self, rows: int) -> None:
+    def action_move(self, rows: int) -> None:
         if self._selects:
             self.cursor += rows
         else:
@@ -117,11 +122,11 @@ class Table(Panel):
         self.redraw()
         self.post_message(self.Moved())
 
-    def page(self, pages: int) -> None:
-        self.move(pages * self._page)
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * self._page)
 
-    def jump(self, direction: int) -> None:
-        self.move(direction * self._count)
+    def action_jump(self, direction: int) -> None:
+        self.action_move(direction * self._count)
 
     def _settle(self) -> None:
         self.cursor = max(min(self.cursor, self._count - 1), 0)
@@ -135,13 +140,13 @@ class Table(Panel):
         if self._selects and 0 <= row < min(self._page, self._count - self.top):
             if self.top + row == self.cursor:
                 self.app.simulate_key("enter")
-            self.move(self.top + row - self.cursor)
+            self.action_move(self.top + row - self.cursor)
 
     def on_mouse_scroll_up(self) -> None:
-        self.move(-1 if self._selects else -3)
+        self.action_move(-1 if self._selects else -3)
 
     def on_mouse_scroll_down(self) -> None:
-        self.move(1 if self._selects else 3)
+        self.action_move(1 if self._selects else 3)
 
 
 class Prose(Table):
@@ -172,18 +177,3 @@ class Prose(Table):
         foot = [Span(place, "muted")] if len(blocks) < rows.count else []
         body = body or note(rows.empty, width - 4, room)
         return box(rows.title, body, width, height, caption=rows.caption, foot=foot)
-
-
-class ListKeys:
-    """The actions of the scope `list`, for a view or a screen that has a main table."""
-
-    table: Table
-
-    def action_move(self, rows: int) -> None:
-        self.table.move(rows)
-
-    def action_page(self, pages: int) -> None:
-        self.table.page(pages)
-
-    def action_jump(self, direction: int) -> None:
-        self.table.jump(direction)

@@ -1,0 +1,93 @@
+"""The path of a key: into one queue, to the page on top, and through the table of actions to a method.
+
+Textual would hand each key to the widget that has the focus at that moment. A slow link delivers keys in
+bursts, and those that follow the opening of a view or a dialog would reach it too early, or not at all.
+"""
+
+import asyncio
+import contextlib
+from typing import Any, cast
+
+from textual import events, getters
+from textual.dom import DOMNode
+from textual.screen import Screen
+
+from tui_trainer.dashboard.actions import Action, actions_in
+from tui_trainer.dashboard.terminal.app import TerminalApp
+from tui_trainer.dashboard.widgets.panel import Panel
+
+_LAYOUT_ROUNDS = 4  # drawing at a new size may show or hide parts, which takes another layout
+
+
+class KeyboardApp(TerminalApp[str]):
+    """Keys wait until `take_key` is called, which is once the key before has had all its effect."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._keys: asyncio.Queue[events.Key] = asyncio.Queue()
+        self._listening = False
+
+    @property
+    def page(self) -> "Page":
+        return cast(Page, self.screen)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._listening and self._keys.empty()
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Paste):
+            event = events.Key("paste", "".join(event.text.splitlines()[:1]))
+        if isinstance(event, events.Key):
+            self._keys.put_nowait(event)
+        else:
+            await super().on_event(event)
+
+    async def take_key(self, seconds: float | None = None) -> None:
+        """Show the page as it now is, and give it the next key, if that comes in time."""
+        self.page.redraw()
+        for _ in range(_LAYOUT_ROUNDS):
+            if self.awaits_layout:
+                await self.page.next_frame()
+                self.page.redraw()
+        key, self._listening = None, True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                key = await self._keys.get()
+        self._listening = False
+        if key is not None:
+            await self.page.press(key)
+
+
+class Page(Screen[None], inherit_bindings=False):
+    """A screen or a dialog."""
+
+    app = getters.app(KeyboardApp)
+
+    def scopes(self) -> dict[str, DOMNode]:
+        """The scopes of the actions that work here, each with what has their methods."""
+        return {"app": self.app}
+
+    def sections(self) -> dict[str, list[Action]]:
+        """What help and the palette list, by heading. A dialog has neither."""
+        return {}
+
+    async def press(self, key: events.Key) -> None:
+        if action := self.action_of(key):
+            await self.carry_out(action)
+
+    def action_of(self, key: events.Key) -> Action | None:
+        return next((one for one in actions_in(*self.scopes()) if key.key in one.keys.split(",")), None)
+
+    async def carry_out(self, action: Action) -> None:
+        await self.app.run_action(action.call, self.scopes()[action.scope])
+
+    def redraw(self) -> None:
+        for panel in self.query(Panel):
+            panel.redraw()
+
+    async def next_frame(self) -> None:
+        """Unlike `wait_for_refresh`, it does not raise when the app is closing."""
+        shown = asyncio.Event()
+        self.call_after_refresh(shown.set)
+        await shown.wait()
