@@ -49,6 +49,7 @@ class EpochsCsv(Sink):
             write_whole(
                 self._folder.epochs, lines.getvalue().encode(errors="backslashreplace"), durable=False
             )
+            self._folder.keep(self._folder.epochs)
             self._is_current = True
 
 

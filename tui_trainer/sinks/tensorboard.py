@@ -6,15 +6,16 @@ import textwrap
 import time
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from tui_trainer.run.events import Evaluated, Event, Histograms, Image, Scalars, Segment
-from tui_trainer.run.files import write_whole
+from tui_trainer.run.files import AppendOnlyFile, write_whole
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import AppendOnlyFile, JournalReader, read_events
+from tui_trainer.run.journal import JournalReader, read_events
 from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.text import printable
 from tui_trainer.sinks.about import About
@@ -35,13 +36,19 @@ class TensorBoard(Sink):
 
     def __init__(self, folder: RunFolder, about: About) -> None:
         self._folder, self._about = folder, about
-        self._directory = folder.path / "tensorboard"
-        self._cursor_file = self._directory / "written.json"
         self._file: AppendOnlyFile | None = None
         self._records = bytearray()
         self._cursor = self._saved_cursor = (0, 0)  # segment and seq
         self._step = -1
         self._of_step: dict[str, _Value] = {}
+
+    @property
+    def _directory(self) -> Path:
+        return self._folder.path / "tensorboard"  # the folder may be moved
+
+    @property
+    def _cursor_file(self) -> Path:
+        return self._directory / "written.json"
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Segment):
@@ -77,7 +84,8 @@ class TensorBoard(Sink):
                 self._saved_cursor = self._cursor
         # TensorBoard reads files in the order of their names, which another host's clock must not upset.
         stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
-        self._file = AppendOnlyFile(self._directory / f"events.out.tfevents.{stamp:010d}.tui-trainer")
+        self._folder.keep(*self._directory.glob("events.out.tfevents.*"))
+        self._file = self._folder.appending(self._directory / f"events.out.tfevents.{stamp:010d}.tui-trainer")
         self._write(wall_time=time.time(), file_version="brain.Event:2")
 
     def _catch_up(self, segment: Segment) -> None:

@@ -47,8 +47,8 @@ class History:
         self.line = 0  # rises when steps were undone
         self.seq = -1  # of the last event taken in
         self.caught_up = False
-        self._reader = JournalReader(folder.journal)
-        self._index = JournalIndex(folder.journal)
+        self._reader = JournalReader(folder)
+        self._index = JournalIndex(folder)
         self._lineage = Lineage()
         self._last_numbers = (0, -1)  # segment and seq
         self._unfolded = 0

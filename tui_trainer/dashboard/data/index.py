@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import iadd
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
 from tui_trainer.run.events import Evaluated, Event, Scalars
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader
 
 CHUNK_BYTES = 1 << 17
@@ -29,8 +29,8 @@ class _Chunk:
 
 
 class JournalIndex:
-    def __init__(self, journal: Path) -> None:
-        self._journal = journal
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
         self._chunks: list[_Chunk] = []
 
     def add(self, start: int, end: int, events: Sequence[Event]) -> None:
@@ -48,7 +48,7 @@ class JournalIndex:
         """The events, of every line, that may hold these steps."""
         for chunk in tuple(self._chunks):
             if chunk.last_step >= first and chunk.first_step <= last and chunk.last_seq > after_seq:
-                reader = JournalReader(self._journal, (Scalars, Evaluated), chunk.start)
+                reader = JournalReader(self._folder, (Scalars, Evaluated), chunk.start)
                 for event in reader.read(chunk.end - chunk.start):
                     if isinstance(event, Numbers) and after_seq < event.seq <= chunk.last_seq:
                         yield event
