@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from tui_trainer.cli.background import Tether
 from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.reporting import report_launch, report_settled
 from tui_trainer.cli.terminal import Terminal
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.errors import Refusal
@@ -103,7 +104,6 @@ class _WatchedDashboard(Dashboard):
 
 def train_with_dashboard(request: Request | None, *, ascii_only: bool) -> int:
     """None opens the start screen."""
-    from tui_trainer.cli.training import report_settled
     from tui_trainer.launch.resolve.choosing import choose
 
     tether = Tether()
@@ -200,8 +200,6 @@ def _exit_code(launch: Launch | None, signals: Signals) -> int:
     if launch.ending is not None and launch.ending.state == "interrupted" and not launch.accepted:
         show(launch.ending.reason)
         return launch.ending.exit_code
-    from tui_trainer.cli.training import report_launch
-
     return report_launch(launch, cause_was_shown=False)
 
 
