@@ -12,7 +12,6 @@ from textual._context import visible_screen_stack
 from textual.events import Paste
 
 from tui_trainer.dashboard.app import Dashboard
-from tui_trainer.dashboard.chart import plot
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events
 from tui_trainer.run.folder import Identity, RunFolder
@@ -318,7 +317,6 @@ class User:
 
 @asynccontextmanager
 async def dashboard(link, others=(), *, host=None, size=(80, 24), typed_ahead=(), **options):
-    plot.load()
     async with Dashboard(host or FakeHost(), link, others, **options).run_test(size=size) as pilot:
         user = User(pilot)
         user.burst(*typed_ahead)

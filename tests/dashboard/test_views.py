@@ -296,6 +296,6 @@ async def test_only_the_rows_that_changed_are_rendered(run, monkeypatch):
 
 
 def test_the_first_frame_needs_no_heavy_import():
-    heavy = "{'numpy', 'plotext', 'torch', 'pydantic'} & sys.modules.keys()"
+    heavy = "{'numpy', 'torch', 'pydantic'} & sys.modules.keys()"
     code = f"import sys, tui_trainer.dashboard.app; print({heavy})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -1,15 +1,28 @@
 """The area inside a chart's axes: layers of braille dots and symbols, each in one colour."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tui_trainer.dashboard.chart import plot
-from tui_trainer.dashboard.chart.plot import BLANK, DOTS_ACROSS, DOTS_DOWN, Cells
 from tui_trainer.dashboard.data.series import Floats
 from tui_trainer.dashboard.lines import Line, Span
 
+DOTS_ACROSS, DOTS_DOWN = 2, 4  # in a cell
+
+_BLANK = 0x2800  # the braille cell without dots; each dot is a bit on top of it
 _BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]], np.uint32).reshape(1, DOTS_DOWN, 1, DOTS_ACROSS)
 _SPACE = ord(" ")
 _TURN = 2  # cells
+
+
+def trace(x: Floats, y: Floats, width: int, height: int) -> NDArray[np.bool_]:
+    """The dots of a line through these points, with the top row first. Takes any floats."""
+    dots, finite = np.zeros((height, width), bool), np.isfinite(x) & np.isfinite(y)
+    if dots.size and finite.any():
+        points = np.array([x[finite].clip(0, width - 1), y[finite].clip(0, height - 1)]).round()
+        way = np.append(0, np.abs(np.diff(points)).max(axis=0).cumsum())  # in dots, up to each point
+        across, up = (np.interp(np.arange(way[-1] + 1), way, along).round().astype(int) for along in points)
+        dots[height - 1 - up, across] = True
+    return dots
 
 
 class Canvas:
@@ -24,7 +37,8 @@ class Canvas:
         self._roles: list[str] = []
 
     def line(self, x: Floats, y: Floats, role: str, marker: str = "") -> None:
-        self._paint(plot.trace(x, y, self.width, self.height), role, marker, shares=True)
+        dots = trace(x, y, self.width * DOTS_ACROSS, self.height * DOTS_DOWN)
+        self._paint(self._braille(dots), role, marker, shares=True)
 
     def band(self, x: Floats, low: Floats, high: Floats, role: str, marker: str = "") -> None:
         """Fill between the extremes of each column, joined to its neighbour's so that it has no gaps."""
@@ -42,9 +56,11 @@ class Canvas:
 
     def _fill(self, low: Floats, high: Floats, role: str, marker: str) -> None:
         rows = np.arange(self.top, -1, -1)[:, None]
-        dots = (rows >= low) & (rows <= high)
-        cells = dots.reshape(self.height, DOTS_DOWN, self.width, DOTS_ACROSS) * _BITS
-        self._paint(cells.sum(axis=(1, 3), dtype=np.uint32), role, marker)
+        self._paint(self._braille((rows >= low) & (rows <= high)), role, marker)
+
+    def _braille(self, dots: NDArray[np.bool_]) -> NDArray[np.uint32]:
+        bits = dots.reshape(self.height, DOTS_DOWN, self.width, DOTS_ACROSS) * _BITS
+        return bits.sum(axis=(1, 3), dtype=np.uint32)
 
     def symbols(self, x: Floats, y: Floats | int, symbol: str, role: str) -> None:
         if len(x):
@@ -58,12 +74,12 @@ class Canvas:
         cells[:, column] = self._symbols[:, column] == _SPACE
         self._paint(cells, role, "│")
 
-    def _paint(self, cells: Cells, role: str, marker: str, *, shares: bool = False) -> None:
+    def _paint(self, cells: NDArray[np.uint32], role: str, marker: str, *, shares: bool = False) -> None:
         """A cell has one colour. Lines that share cells keep all their dots, and take turns with it."""
         inked = cells > 0
         shared = inked & self._has_line & (shares and not marker)
         cells = cells | np.where(shared, self._symbols & 0xFF, 0)
-        self._symbols[inked] = ord(marker) if marker else cells[inked] + BLANK
+        self._symbols[inked] = ord(marker) if marker else cells[inked] + _BLANK
         self._has_line[inked] = shares and not marker
         self._colours[inked & ~(shared & (np.arange(self.width) // _TURN % 2 == 1))] = len(self._roles)
         self._roles.append(role)

@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tui_trainer.dashboard.chart.canvas import Canvas
-from tui_trainer.dashboard.chart.plot import DOTS_ACROSS, DOTS_DOWN
+from tui_trainer.dashboard.chart.canvas import DOTS_ACROSS, DOTS_DOWN, Canvas
 from tui_trainer.dashboard.chart.scale import Scale, x_ticks, y_scale
 from tui_trainer.dashboard.data.series import COUNT, FIRST, HIGH, LAST, LOW, NON_FINITE, TOTAL, Floats, merged
 from tui_trainer.dashboard.lines import Line, Span, box, edge, first_fitting, gap, joined, note, tail

@@ -51,16 +51,10 @@ class RunScreen(Page):
 
     async def start(self) -> None:
         await self.next_frame()
-        from tui_trainer.dashboard.chart import plot
-
-        self.run_worker(plot.load, thread=True)
         await self.action_view(self.view_name)
 
     def on_mount(self) -> None:
         self.set_interval(_TICK_SECONDS, self._tick)
-
-    def on_worker_state_changed(self) -> None:
-        self._tick()
 
     # The keys
 

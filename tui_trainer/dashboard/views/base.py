@@ -9,7 +9,6 @@ from textual.message import Message
 from textual.widget import Widget
 
 from tui_trainer.dashboard.actions import Action, actions_in
-from tui_trainer.dashboard.chart import plot
 from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, Look
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.widgets.chart import ChartPanel
@@ -87,7 +86,7 @@ class View(Widget):
         """True if some had to wait for want of time."""
         session, now = self.session, time.monotonic()
         numbers = (session.status.live, *(history.revision for history in session.histories))
-        look = (self._edits, plot.loaded.is_set(), session.folder, *(h.caught_up for h in session.histories))
+        look = (self._edits, session.folder, *(h.caught_up for h in session.histories))
         state: Hashable = (look, numbers)
         urgent = [chart for chart in charts if chart.look != (look, chart.size)]
         due = [

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tui_trainer.dashboard.chart.canvas import Canvas
-from tui_trainer.dashboard.chart.plot import DOTS_ACROSS
+from tui_trainer.dashboard.chart.canvas import DOTS_ACROSS, Canvas
 from tui_trainer.dashboard.chart.scale import round_up
 from tui_trainer.dashboard.data.facts import Facts
 from tui_trainer.dashboard.lines import Line, Span, beside, box, shares

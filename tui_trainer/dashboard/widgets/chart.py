@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from textual import events
 from textual.message import Message
 
-from tui_trainer.dashboard.chart import plot
 from tui_trainer.dashboard.chart.draw import Chart, Drawing, Ink, draw_chart
-from tui_trainer.dashboard.lines import Line, box
+from tui_trainer.dashboard.lines import Line
 from tui_trainer.dashboard.widgets.panel import Panel
 
 
@@ -29,12 +28,8 @@ class ChartPanel(Panel):
         self._source = source
 
     def draw(self, width: int, height: int) -> list[Line]:
-        if (chart := self._source()) is None:
-            self.drawing = Drawing([])
-        elif plot.loaded.is_set():
-            self.drawing = draw_chart(chart, width, height, self._ink())
-        else:
-            self.drawing = Drawing(box(chart.title, [], width, height))
+        chart = self._source()
+        self.drawing = Drawing([]) if chart is None else draw_chart(chart, width, height, self._ink())
         return self.drawing.lines
 
     def on_resize(self, event: events.Resize) -> None:  # type: ignore[override]
