@@ -73,6 +73,20 @@ def test_the_dashboard_twice_and_then_the_script_has_its_keyboard_back(cli):
         terminal.hang_up()
 
 
+def test_a_closed_dashboard_does_not_keep_the_model(cli):
+    lines = "import gc, weakref\ngc.disable()\nconfig = job(2)\nalive = weakref.ref(config['model'])\n"
+    lines += "tui_trainer.fit(config)\ndel config\nprint('the model is', alive())"
+    terminal = Terminal(cli)
+    try:
+        terminal.run(program=script(lines))
+        terminal.wait_for("(?i)finished")
+        terminal.press("q")
+        terminal.wait_for("the model is ")
+        assert terminal.exit_code() == 0 and "the model is None" in terminal.text
+    finally:
+        terminal.hang_up()
+
+
 @pytest.fixture
 def kernel(monkeypatch):
     pytest.importorskip("ipykernel")

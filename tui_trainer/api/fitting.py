@@ -70,9 +70,9 @@ def fit(
     """
     request = Request(_sources(config), _checked(overrides), _path(run_dir), _path(resume), fresh)
     place = launcher_placement()
-    with isolation.freeing_memory():
+    with isolation.freeing_memory() as spent:
         try:
-            return _fit(request, headless) if place is None else _fit_as_rank(place, request)
+            return _fit(request, headless, spent) if place is None else _fit_as_rank(place, request)
         finally:
             del config, request  # an exception holds this frame
 
@@ -83,7 +83,7 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
 
     def lead() -> Dismissal:
         try:
-            return Dismissal(0, _fit(request, headless=True))
+            return Dismissal(0, _fit(request, headless=True, spent=[]))
         except TrainingFailed as failure:
             failures.append(failure)
             return Dismissal(FAILED, failure.result)
@@ -103,11 +103,13 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
     return result
 
 
-def _fit(request: Request, headless: bool) -> FitResult:
+def _fit(request: Request, headless: bool, spent: list[object]) -> FitResult:
     with isolation.one_at_a_time(), isolation.restoring_generators(), Signals() as signals:
         release_own_threads()
         chosen = choose(request)
         launch = None if isinstance(chosen, Settled) else _train(chosen, signals, headless)
+    if launch is not None:
+        spent.append(launch)  # Textual's caches keep a closed dashboard, and with it the launch
     if launch is not None and launch.accepted:
         show(summary(launch.folder, launch.status(), in_python=True))
     if signals.leave is not None:  # the run is saved; now the signal means what it always meant

@@ -44,15 +44,21 @@ def one_at_a_time() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def freeing_memory() -> Iterator[None]:
-    """The caller's next model may need this one's GPU memory, also in the handler of a failure."""
+def freeing_memory() -> Iterator[list[object]]:
+    """The caller's next model may need this one's GPU memory, also in the handler of a failure.
+
+    Objects put into the list are emptied, for those that something else keeps alive.
+    """
     others, handled = set(threading.enumerate()), sys.exception()
+    spent: list[object] = []
     try:
-        yield
+        yield spent
     finally:
-        for thread in set(threading.enumerate()) - others:
-            if thread.name in _HOLDING_THE_JOB:
-                thread.join(_ENDING_SECONDS)
+        threads = [one for one in set(threading.enumerate()) - others if one.name in _HOLDING_THE_JOB]
+        for thread in threads:
+            thread.join(_ENDING_SECONDS)
+        while spent and not any(thread.is_alive() for thread in threads):  # a stuck engine still needs them
+            vars(spent.pop()).clear()
         _clear_frames(sys.exception(), {handled})
         gc.collect()  # a job's parts refer to each other
 

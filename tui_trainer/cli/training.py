@@ -7,8 +7,7 @@ from pathlib import Path
 from tui_trainer.cli import background
 from tui_trainer.cli.arguments import TrainFlags, split_words
 from tui_trainer.cli.output import show
-from tui_trainer.cli.reporting import report_launch as report_launch
-from tui_trainer.cli.reporting import report_settled as report_settled
+from tui_trainer.cli.reporting import report_launch, report_settled
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.distributed.launcher import take_part
 from tui_trainer.launch.distributed.lifeline import Dismissal

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,13 +37,13 @@ class Config:
         resolver = Resolver(root, DEFAULTS)
         self._root = root
         values = resolver.value(root, ())
-        self._variables = resolver.variables
+        self.redact = _redactor(resolver.variables)  # no method, so that a log does not keep a live model
         self._lives = {id(node.value.object) for _, node in root.walk() if isinstance(node.value, Live)}
         try:
             self.settings = validate(values, root)
         except ConfigError as error:
             raise ConfigError(self.redact(str(error))) from None
-        masked = Resolver(root, DEFAULTS, masked=True).value(root, ()) if self._variables else values
+        masked = Resolver(root, DEFAULTS, masked=True).value(root, ()) if resolver.variables else values
         self._flat = flatten(self.settings, values, masked, self._lives, resolver.referenced)
         self.source_names = SourceNames((value, mask) for _, value, mask in masks(values, masked))
 
@@ -75,20 +75,6 @@ class Config:
 
     def error(self, key: str, message: str) -> ConfigError:
         return locate(self._root, key).error(key, self.redact(message))
-
-    def redact(self, text: str) -> str:
-        """The text with each value that came from the environment replaced by its `${env:NAME}`."""
-        markers = {
-            spelling: f"${{env:{name}}}"
-            for name, value in self._variables.items()
-            if len(value) >= (_SHORTEST_SECRET if read_number(value) is None else _SHORTEST_SECRET_NUMBER)
-            for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1])
-        }
-        if not markers:
-            return text
-        markers |= {marker: marker for marker in markers.values()}  # so redacting twice changes nothing
-        pattern = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
-        return re.sub(pattern, lambda found: markers[found[0]], text)
 
     def to_yaml(self) -> str:
         """One file that gives this config from any folder. `${a.b}` and `${env:NAME}` stay as they are."""
@@ -134,6 +120,19 @@ def load_config_text(text: str, path: Path) -> Config:
 
 def is_under(key: str, sections: Iterable[str]) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def _redactor(variables: Mapping[str, str]) -> Callable[[str], str]:
+    """A function that replaces each of these variables' values in a text by its `${env:NAME}`."""
+    markers = {
+        spelling: f"${{env:{name}}}"
+        for name, value in variables.items()
+        if len(value) >= (_SHORTEST_SECRET if read_number(value) is None else _SHORTEST_SECRET_NUMBER)
+        for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1])
+    }
+    markers |= {marker: marker for marker in markers.values()}  # so redacting twice changes nothing
+    pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
+    return lambda text: pattern.sub(lambda found: markers[found[0]], text) if markers else text
 
 
 def _base(first_file: Path | None) -> Node:
