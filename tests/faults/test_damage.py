@@ -1,5 +1,6 @@
 """Run folders with damaged files, and files of a newer format."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -11,6 +12,8 @@ from tests.support.process import wait_for_status
 from tests.support.training import assert_identical, small_job, train, write_config
 from tui_trainer.cli.main import run_command
 from tui_trainer.errors import Refusal
+from tui_trainer.launch.resolve.replaying import claim_replay
+from tui_trainer.run.read.gaps import missing_steps
 
 RUN = "runs/small/001"
 
@@ -143,3 +146,65 @@ def test_a_torn_journal_and_a_lost_status_are_mended(run):
     assert_identical(run, unbroken)
     assert run.folder.epochs.read_text() == unbroken.folder.epochs.read_text()
     assert run.checkpoint()["step"] == 18
+
+
+def cut_after(step):
+    def cut(journal):
+        lines = journal.read_bytes().splitlines(keepends=True)
+        first_lost = next(n for n, line in enumerate(lines) if json.loads(line)["step"] > step)
+        journal.write_bytes(b"".join(lines[:first_lost]) + lines[first_lost][:30])
+
+    return cut
+
+
+@pytest.mark.parametrize(
+    ("damage", "first"), [(cut_after(6), 7), (lambda path: path.write_bytes(b""), 1), (Path.unlink, 1)]
+)
+def test_a_journal_that_was_cut_short_is_reported_for_good(damage, first, capsys):
+    config, steering = write_config(small_job()), {9: "lr 0.5x"}
+    run = train(config, at=steering | {14: "quit"}, code=75)
+    damage(run.folder.journal)
+    words = f"{RUN}/events.jsonl was cut short: its history is missing steps {first} to 14\n"
+
+    def assert_reported():
+        assert (run_command(["status", RUN]), run_command(["export", RUN, "history.csv"])) == (0, 0)
+        assert all(words in stream for stream in capsys.readouterr())
+        run_command(["status", RUN, "--json"])
+        assert json.loads(capsys.readouterr().out)["missing_steps"] == [[first, 14]]
+
+    assert_reported()
+    train(config)
+    assert words in run.log
+    assert_reported()
+    with pytest.raises(Refusal, match="cannot be replayed"):
+        claim_replay(run.folder, Path("again"))
+    unbroken = train(config, fresh=True, at=steering)
+    torch.testing.assert_close(run.weights(), unbroken.weights(), rtol=0, atol=0)
+    assert (run.status.best.step, run.status.best.value) == (
+        unbroken.status.best.step,
+        unbroken.status.best.value,
+    )
+
+
+def test_a_whole_journal_lacks_nothing(tmp_path):
+    run = train(small_job(), at={9: "rewind 6", 14: "quit"}, code=75)
+    fork = train(None, resume=shutil.copy(run.folder.checkpoint(12), tmp_path), run_dir="fork")
+    for whole in (run, fork):
+        assert "cut short" not in whole.log
+        whole.folder.status_file.unlink()
+        assert missing_steps(whole.folder) == []
+
+
+@pytest.mark.slow
+def test_a_journal_that_was_emptied_under_its_run(job, cli):
+    process = job.start()
+    cli.run("ctl", RUN, "pause")
+    job.folder.journal.write_bytes(b"")
+    words = f"is missing steps 1 to {job.status.step}\n"
+    assert words in cli.run("status", RUN).stdout
+    cli.run("ctl", RUN, "continue")
+    job.assert_goes_on()
+    process.terminate()
+    process.wait()
+    assert words in cli.run("export", RUN, "history.csv").stderr
+    assert words in cli.run("--resume", RUN, f"train.steps={job.status.step + 2}").stderr

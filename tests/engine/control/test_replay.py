@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.engine.jobs import fault, replay
+from tests.engine.jobs import fault, replay, weighted
 from tests.support.process import wait_for_status
 from tests.support.training import Trained, assert_identical, small_job, train, write_config
 from tui_trainer.errors import Refusal
@@ -17,6 +17,23 @@ def test_a_replay_takes_no_steering_and_can_itself_be_replayed():
     assert [ok for _, ok, _ in again.answers()][:4] == [False, False, False, True]
     assert_identical(run, again)
     assert_identical(run, replay(again, "third"))
+
+
+@pytest.mark.parametrize("quit_at", [2, 3, 6, 7, 14])
+def test_a_replay_that_is_quit_keeps_its_remaining_changes(quit_at):
+    steering = {3: "lr 0.5x", 6: ["eval", "set loss.weights.fit=3"], 9: "lr 3x", 14: ["eval", "stop"]}
+    run = train(small_job(loss=weighted(margin=0.5)), at=steering)
+    replay(run, at={quit_at: "quit"}, code=75)
+    again = train(None, resume="replayed")
+    assert_identical(run, again)
+    assert again.status.step == 14
+    assert train(None, resume="replayed", at={16: "lr 0.5x"}).status.lr_factor == 0.75  # an ordinary run now
+
+
+def test_a_replay_that_was_killed_goes_on_by_the_same_command():
+    run = train(small_job(), at={8: "lr 0.5x", 14: "lr 3x"})
+    replay(run, at={10: "quit"}, code=75).folder.checkpoint(10).unlink()
+    assert_identical(run, replay(run))
 
 
 @pytest.mark.parametrize(
