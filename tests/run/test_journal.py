@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
-from tui_trainer.run.events import Evaluated, Launched, Message, Scalars, Segment
+from tui_trainer.run.events import CheckpointInfo, Checkpoints, Evaluated, Launched, Message, Scalars, Segment
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, encode_events, last_event, open_journal, read_events
 from tui_trainer.run.read.history import history, write_history
@@ -131,3 +131,11 @@ def test_nothing_can_be_saved_once_the_journal_is_closed(folder):
     recorder.scribe.close()
     with pytest.raises(OSError, match="the launch is over"):
         recorder.sync()
+
+
+def test_pinning_an_older_checkpoint_does_not_make_it_the_newest():
+    status = Status(step=14)
+    for step in (6, 12, 6):
+        info = CheckpointInfo(step, epoch=0, time=0, size=0, healthy=True, pinned=True, best_step=None)
+        status.apply(Checkpoints(step=step, saved=[info], removed=[], best_step=None))
+    assert status.checkpoint_step == 12

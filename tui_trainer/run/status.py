@@ -140,7 +140,7 @@ class Status(Struct, kw_only=True):
                 self.answers = [*self.answers[1 - _ANSWERS_KEPT :], event]
             case events.Checkpoints() if event.saved:
                 newest = max(event.saved, key=lambda info: info.step)
-                if self.checkpoint_step is None or newest.step >= min(self.checkpoint_step, event.step):
+                if self.checkpoint_step is None or newest.step >= min(self.checkpoint_step, self.step):
                     self.checkpoint_step, self.checkpoint_time = newest.step, newest.time
             case events.Alert(text=None):
                 self.alerts.pop(event.key, None)
