@@ -23,6 +23,7 @@ class Origin:
 
     checkpoint: Path | None = None
     fork: bool = False  # the checkpoint is another run's
+    afresh: bool = False  # begin as a new run does: it failed at step 0, so its config may be any other
     healthy: bool = False  # pass over checkpoints from a time of trouble
     tolerated: frozenset[str] = frozenset()  # keys that may differ from the checkpoint's, though fixed
     script: Script | None = None

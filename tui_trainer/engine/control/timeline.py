@@ -31,6 +31,8 @@ class Departure:
 
 
 def find_departure(store: Store, folder: RunFolder, origin: Origin) -> Departure | None:
+    if origin.afresh:
+        return None
     found = store.newest(healthy=origin.healthy) if origin.checkpoint is None else None
     if origin.checkpoint is not None:
         found = read_checkpoint(origin.checkpoint), origin.checkpoint

@@ -8,6 +8,7 @@ from tui_trainer.engine.origin import Origin
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve import folders, matching
 from tui_trainer.launch.resolve.request import Claim, Note, Request, Settled
+from tui_trainer.launch.summary import failed_untrained
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.gaps import gap_warnings
 from tui_trainer.run.read.liveness import read_status
@@ -127,7 +128,8 @@ def continue_run(
         return Settled(folder, status)
     config = _with_seed_of(folder, config)
     changes, has_saved = diff(identity.config, config.flat), bool(folder.checkpoint_steps() or folder.folds())
-    if has_saved:
+    afresh = failed_untrained(folder, status) and origin.checkpoint is None and identity.forked_from is None
+    if has_saved and not afresh:
         _applicable(changes, config, origin)
     if not goes_back and not _has_more_to_do(status, changes, by_resume):
         warnings = [*gap_warnings(folder), *(f"not applied: {_words_of(change)}" for change in changes)]
@@ -145,7 +147,7 @@ def continue_run(
     notes += [_note_of(change, change.key in origin.tolerated) for change in changes]
     if edited := matching.edited_sources(identity, config):
         notes.append(("warning", f"{', '.join(edited)} changed since this run's last launch"))
-    origin = dataclasses.replace(origin, healthy=status.state == "diverged")
+    origin = dataclasses.replace(origin, afresh=afresh, healthy=status.state == "diverged")
     return Claim(folder, lock, config, identity, origin, notes, previous=status)
 
 
