@@ -130,3 +130,14 @@ def test_a_wrong_monitor_is_mended():
     failed = train(config, "monitor=val/emma/loss", run_dir="run", code=2)
     name = re.search(r"did you mean (\S+)\?", failed.ending.reason)[1]
     assert follow(said(failed), f"monitor={name}").status.best.name == "val/ema/loss"
+
+
+@pytest.mark.parametrize("keys", [{}, {"folds": 2}], ids=["alone", "folds"])
+def test_a_run_that_failed_before_its_first_step_starts_again_with_any_config(keys):
+    def job(inputs):
+        model = {"_target_": "Linear", "in_features": inputs, "out_features": 3}
+        return small_job(data={"train": part("points")}, model=model, **keys)
+
+    assert "start it again" in said(train(job(5), run_dir="run", code=1))
+    again, expected = train(job(4), run_dir="run"), train(job(4))
+    assert again.status.metrics == expected.status.metrics
