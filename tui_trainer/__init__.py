@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 __all__ = ["BatchResult", "Callback", "Context", "FitResult", "Refusal", "Run", "TrainingFailed", "fit"]
 
 if TYPE_CHECKING:
-    from tui_trainer.cli.fitting import FitResult, TrainingFailed, fit
+    from tui_trainer.api.fitting import FitResult, TrainingFailed, fit
     from tui_trainer.engine.callbacks.protocol import Callback
     from tui_trainer.engine.callbacks.run import Run
     from tui_trainer.engine.forward import BatchResult, Context
@@ -17,12 +17,12 @@ else:
     _MODULES = {
         "Callback": "engine.callbacks.protocol",
         "Context": "engine.forward",
-        "FitResult": "cli.fitting",
+        "FitResult": "api.fitting",
         "Refusal": "errors",
         "BatchResult": "engine.forward",
         "Run": "engine.callbacks.run",
-        "TrainingFailed": "cli.fitting",
-        "fit": "cli.fitting",
+        "TrainingFailed": "api.fitting",
+        "fit": "api.fitting",
     }
 
     def __getattr__(name: str) -> object:

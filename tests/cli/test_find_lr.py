@@ -38,7 +38,7 @@ def test_the_sweep_equals_a_hand_written_one_whatever_the_schedule():
         train={"warmup_steps": 50},
     )
     with scratch_job(load_config([config])) as job:
-        model, (inputs, labels) = copy.deepcopy(job.model), job.data.whole.tensors
+        model, (inputs, labels) = copy.deepcopy(job.task.model), job.data.whole.tensors
         points = list(sweep(job, 1e-3, 1.0, 10))
     optimizer = torch.optim.SGD([{"params": model[index].parameters()} for index in (0, 4)])
     expected = []

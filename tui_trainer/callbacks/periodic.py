@@ -12,8 +12,8 @@ from tui_trainer.builtin.arguments import whole_number
 from tui_trainer.callbacks.arguments import refusal
 from tui_trainer.engine.callbacks.protocol import Callback
 from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.data.sets import is_stream
-from tui_trainer.engine.evaluation.evaluator import evaluating
 from tui_trainer.engine.forward import BatchResult, Context, one_number
 
 _OF_A_BATCH = ("batch", "output", "target")

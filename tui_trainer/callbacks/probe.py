@@ -14,8 +14,8 @@ from tui_trainer.engine.callbacks.protocol import Callback
 from tui_trainer.engine.callbacks.run import Run
 from tui_trainer.engine.checkpoints.file import write_tensors
 from tui_trainer.engine.checkpoints.snapshot import snapshot
+from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.compute.nested import named_tensors
-from tui_trainer.engine.evaluation.evaluator import evaluating
 from tui_trainer.engine.forward import BatchResult, Context
 from tui_trainer.losses import adapt_loss
 

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
-from tui_trainer.cli.words import split_words
 from tui_trainer.config import Config, diff
+from tui_trainer.engine.build import Job
 from tui_trainer.engine.checkpoints.weights import Weights, find_weights
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import make_feed
-from tui_trainer.engine.evaluation.evaluator import evaluate
-from tui_trainer.engine.job import Job
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve.matching import edited_sources
 from tui_trainer.launch.scratch import Transcript, scratch_job
@@ -55,7 +54,7 @@ def eval_command(
             feeds = _chosen_feeds(job, sets)
             for feed in feeds.values():
                 cleanup.callback(feed.close)
-            values = evaluate(job, feeds)
+            values = job.evaluator(feeds)
         show(_as_json(weights, values) if as_json else _as_table(weights, values))
         return 0
 

@@ -12,9 +12,9 @@ from rich.progress import track
 from rich.segment import Segment, Segments
 from textual.color import Color
 
+from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
-from tui_trainer.cli.words import split_words
 from tui_trainer.config import Config, load_config
 from tui_trainer.dashboard.ascii_filter import AsciiFilter
 from tui_trainer.dashboard.chart.draw import Chart, Curve, Ink, draw_chart

@@ -7,9 +7,9 @@ from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
 from tui_trainer.config import load_config
+from tui_trainer.engine.build import Job
 from tui_trainer.engine.health import saved_batch
 from tui_trainer.engine.health.diagnosis import Examiner
-from tui_trainer.engine.job import Job
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.scratch import Transcript, scratch_job
 from tui_trainer.run.folder import RunFolder
@@ -31,8 +31,11 @@ def rerun_command(file: Path, words: Sequence[str]) -> int:
             config, Transcript(warner(config)), source_copies=None if sources else run.source
         ) as job:
             show(f"{file}: the batch of step {saved['step']}, with {_load_weights(job, saved)}")
-            batch = saved_batch.unpack(job, saved)
-            finding = Examiner(job, saved["index"], saved["rank"]).examine(batch)
+            job.step.environment.seeder.seed = saved["seed"]
+            job.progress.load_state_dict(saved["position"])
+            job.learner.groups.freeze_for(job.progress.epoch + 1)
+            batch = saved_batch.unpack(saved, job.data.train)
+            finding = Examiner(job.task, job.step, saved["index"], saved["rank"]).examine(batch)
         if finding is None:
             show("the loss and all gradients are finite")
             return 0
@@ -46,7 +49,7 @@ def _load_weights(job: Job, saved: saved_batch.SavedBatch) -> str:
     if "model" not in saved:
         return "new weights, as the file has none"
     try:
-        saved_batch.load_weights(job, saved)
+        job.state.load(saved, only=job.task.stateful())
     except Refusal:  # a fix may well add a layer
         return "those of that step's weights that still fit the model"
     return "the weights of that step"

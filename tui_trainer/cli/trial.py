@@ -10,6 +10,7 @@ from typing import NoReturn
 from tui_trainer.cli.output import complain
 from tui_trainer.config import Config
 from tui_trainer.launch.failures import explain
+from tui_trainer.run import signals
 
 _AGAIN_SECONDS = 0.05
 
@@ -20,7 +21,7 @@ class _Terminated(BaseException):
 
 def trial(config: Config, work: Callable[[], int]) -> int:
     """Returns the exit code."""
-    previous = signal.signal(signal.SIGTERM, _terminate)
+    undo = signals.handle([signal.SIGTERM], _terminate)
     hook, sys.unraisablehook = sys.unraisablehook, _signal_again
     try:
         return work()
@@ -33,7 +34,7 @@ def trial(config: Config, work: Callable[[], int]) -> int:
         complain(f"error: {config.redact(ending.reason)}")
         return ending.exit_code
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        undo()
         sys.unraisablehook = hook
 
 

@@ -1,85 +1,72 @@
 """The ways in which a launch ends."""
 
-from tui_trainer.engine.checkpoints import content
-from tui_trainer.engine.checkpoints.checkpointer import Keeper
-from tui_trainer.engine.checkpoints.file import write_model
-from tui_trainer.engine.checkpoints.snapshot import snapshot
-from tui_trainer.engine.epochs import Epochs
+from typing import Any
+
+from torch import Tensor
+
+from tui_trainer.engine.build import Job
+from tui_trainer.engine.checkpoints.checkpointer import Checkpointer, weights_are_finite
+from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
+from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.health.guard import Trouble
-from tui_trainer.engine.job import Job
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command
-from tui_trainer.run.events import EpochEnded, NewBest
-from tui_trainer.run.outcome import FAILED, Ending, left_by
+from tui_trainer.run.outcome import Ending, failed, left_by
 
 
-def leave(job: Job, keeper: Keeper, command: Command) -> Ending:
+def leave(job: Job, checkpointer: Checkpointer, command: Command) -> Ending:
     job.reporter.activity = "saving"
-    return left(command, keeper.save_now())
+    error = checkpointer.save_now()
+    job.learner.eval()  # for a caller of `fit`, who keeps the model
+    return left(command, error)
 
 
 def left(command: Command, save_error: str | None) -> Ending:
     if save_error is not None:
-        return Ending("failed", f"left by {command.source}, but the last save failed: {save_error}", FAILED)
+        return failed(f"left by {command.source}, but the last save failed: {save_error}")
     return left_by(command.source)
 
 
-def finish(job: Job, keeper: Keeper, epochs: Epochs, reason: str) -> Ending:
+def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
     """The run is saved first, so all that follows is left out of the state that a later launch continues."""
-    parameters = {name for name, _ in job.model.named_parameters(remove_duplicate=False)}
-    if not job.ranks.share(lambda: content.weights_are_finite(job.model.state_dict(), parameters)):
+    model, step, best_step = job.task.model, job.progress.step, job.monitor.best_step
+    if not job.ranks.share(lambda: weights_are_finite(model.state_dict(), job.state.parameters)):
         raise Trouble("the last update left weights that are not finite", fatal=True)
     job.reporter.activity = "saving"
-    error = keeper.save_now()
-    best_step = _evaluate_last(job, keeper, epochs)
-    wants_best = job.settings.ends_with_best
-    step = _restore(job, keeper, best_step) if wants_best and best_step is not None else job.progress.step
+    error = checkpointer.save_now()
+    job.learner.eval()
+    if job.epochs.after_training():
+        best_step = step
+        checkpointer.with_store(lambda store: store.announce_all(step) if store.infos else None)
+    if job.settings.ends_with_best and best_step is not None and best_step != step:
+        step = _restore(job, checkpointer, best_step)
     job.hooks.finish()
-    epochs.publish_logged()
-    error = job.ranks.share(lambda: _write_model(job)) or error
+    job.epochs.publish_logged()
+    error = checkpointer.with_store(lambda store: _write_model(store, model.state_dict())) or error
     if error is None:
         job.reporter.say(
             f"model.pt holds the {'best' if step == best_step else 'last'} weights, of step {step}"
         )
-    epochs.evaluate("test", job.data.test)
-    return (
-        Ending("finished", reason, 0)
-        if error is None
-        else Ending("failed", f"{reason}, but the last save failed: {error}", FAILED)
-    )
+    job.epochs.evaluate("test", job.data.test)
+    return done if error is None else failed(f"{done.reason}, but the last save failed: {error}")
 
 
-def _evaluate_last(job: Job, keeper: Keeper, epochs: Epochs) -> int | None:
-    """Returns the best step, this last evaluation included."""
-    progress, monitor = job.progress, job.monitor
-    best_step, row = monitor.best_step, epochs.row()
-    if progress.evaluated_at != progress.step:
-        row |= epochs.evaluate("end", job.data.val)
-        if monitor.is_better(value := job.ranks.share(lambda: row.get(monitor.name, float("nan")))):
-            best_step = progress.step
-            job.reporter.emit(NewBest(epoch=progress.current_epoch, name=monitor.name, value=value))
-            keeper.with_store(lambda store: store.announce_all(progress.step) if store.infos else None)
-    if progress.epoch_steps:
-        job.reporter.emit(
-            EpochEnded(epoch=progress.epoch + 1, values=row, seconds=progress.clock(), complete=False)
-        )
-    return best_step
-
-
-def _restore(job: Job, keeper: Keeper, step: int) -> int:
+def _restore(job: Job, checkpointer: Checkpointer, step: int) -> int:
     """Returns the step whose weights are then in the model."""
-    if step != job.progress.step:
-        try:
-            content.load(job, keeper.read(step), only=("model", "loss", "step", "callbacks"))
-        except Refusal as refusal:
-            job.reporter.say(f"the best weights cannot be restored: {refusal}", "warning")
-            return job.progress.step
+    try:
+        job.state.load(checkpointer.read(step), only=("model", "loss", "step", "callbacks"))
+    except Refusal as refusal:
+        job.reporter.say(f"the best weights cannot be restored: {refusal}", "warning")
+        return job.progress.step
     return step
 
 
-def _write_model(job: Job) -> str | None:
+def _write_model(store: Store, weights: dict[str, Any]) -> str | None:
+    copy = snapshot(weights)
+    # `load_state_dict` wants a tensor of a subclass in one piece.
+    copy.update({name: restored(copy[name]) for name, value in weights.items() if isinstance(value, Tensor)})
     try:
-        write_model(job.folder, snapshot(job.model.state_dict()))
+        store.write_model(copy)
     except OSError as error:
         return error.strerror or str(error)
     return None

@@ -1,170 +1,241 @@
-"""What happens between steps by schedule: evaluations, the monitor, and the end of an epoch."""
+"""What a step calls for: evaluations, the monitor's verdict, and the end of an epoch with its row."""
 
 import difflib
-import time
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from tui_trainer.engine.adapting import reset_plateau
-from tui_trainer.engine.checkpoints.checkpointer import Keeper
+from tui_trainer.config import Config
+from tui_trainer.config.errors import ConfigError
+from tui_trainer.config.schema import Settings
+from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.data.feed import Feed
-from tui_trainer.engine.data.sets import preview
-from tui_trainer.engine.evaluation.evaluator import evaluate
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.data.sets import Data, preview
+from tui_trainer.engine.evaluation.evaluator import Evaluator
+from tui_trainer.engine.evaluation.metrics import Metrics
+from tui_trainer.engine.evaluation.monitor import Monitor
+from tui_trainer.engine.evaluation.totals import Totals
+from tui_trainer.engine.optim.rate import LearningRate
+from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.engine.plan import Planner
+from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.step import Outcome
+from tui_trainer.engine.timing import Timer
+from tui_trainer.errors import Refusal
 from tui_trainer.run.events import EpochEnded, Evaluated, NewBest
+from tui_trainer.run.write.reporter import Reporter
 
 Cause = Literal["schedule", "start", "request", "quick", "end", "test"]
 _ACTIVITIES = {"test": "testing", "quick": ""}
 
 
+@dataclass(eq=False)
 class Epochs:
-    def __init__(self, job: Job, keeper: Keeper) -> None:
-        self._job, self._keeper = job, keeper
-        self._plan = job.plan()
-        self.evaluating_seconds = 0.0
+    data: Data
+    evaluator: Evaluator
+    metrics: Metrics
+    monitor: Monitor
+    rate: LearningRate
+    hooks: Hooks
+    progress: Progress
+    planner: Planner
+    ranks: Ranks
+    reporter: Reporter
+    timer: Timer
 
-    def note_step(self) -> None:
-        """Lists what the step just taken calls for."""
-        job, step = self._job, self._job.progress.step
-        evaluation, owed = job.settings.evaluation, job.progress.owed
-        if _is_due(step, evaluation.quick_every_steps) and job.data.val:
-            owed.append("quick")
-        if _is_due(step, evaluation.every_steps):
-            owed.append("schedule")
-        if _is_due(step, job.settings.checkpoint.every_steps):
-            self._keeper.wanted = True
-        per_epoch = job.settings.train.steps_per_epoch
-        if job.data.train.pass_is_over if per_epoch is None else job.progress.epoch_steps >= per_epoch:
-            self.note_epoch_end()
+    def __post_init__(self) -> None:
+        # What the last step still calls for, in this order. A run can be saved and left in between.
+        self._due: list[str] = []
+        self._totals = Totals()  # of the epoch under way
+        self._row: dict[str, float] = {}  # what else its row of the epoch table will hold
+        self._late_metrics: list[str] = []  # added to the config after it began
+        self._evaluated_at: int | None = None  # the step of the last scheduled evaluation
+        self._steps_per_epoch = self.planner.first_epoch_steps
+        self._evaluations = 0
 
-    def note_epoch_end(self) -> None:
-        job, progress = self._job, self._job.progress
-        job.hooks.epoch_end()
-        progress.row |= self.publish_logged()
-        is_due = _is_due(progress.epoch + 1, job.settings.evaluation.every_epochs)
-        if is_due and "schedule" not in progress.owed and progress.evaluated_at != progress.step:
-            progress.owed.append("schedule")
-        progress.owed.append("epoch")
+    @property
+    def settled(self) -> bool:
+        return not self._due
 
-    def settle(self) -> None:
-        """Does what is owed. Raises `Interrupted`, and then the rest is still owed."""
-        job, progress = self._job, self._job.progress
-        while progress.owed:
-            match progress.owed[0]:
-                case "start":
-                    self._score_start()
-                case "quick":
-                    self.evaluate("quick", {"quick": preview(next(iter(job.data.val.values())))})
-                case "schedule":
-                    progress.row |= self.evaluate("schedule", job.data.val)
-                    self._consult_monitor()
-                case "epoch":
-                    self._close_epoch()
-            del progress.owed[0]
-            self._keeper.unsaved = True
-        job.reporter.next_lr = job.rate.at(progress.step + 1)
+    @property
+    def closing(self) -> bool:
+        """Whether the epoch's steps are done, and its end is still due."""
+        return "epoch" in self._due
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        """Changes with all that a checkpoint should follow."""
+        return self.progress.step, self.progress.epoch, len(self._due), self._evaluations
+
+    def before_training(self, settings: Settings) -> None:
+        self._due = ["start"] if settings.evaluation.at_start else []
+
+    def after_step(self, outcome: Outcome, settings: Settings) -> None:
+        """Logs the step, and lists what it calls for."""
+        progress, metrics, evaluation = self.progress, self.metrics.training, settings.evaluation
+        if outcome.skipped != "loss":
+            self._totals.add(outcome.totals, metrics)
+        values = outcome.totals.values("train", metrics)
+        if outcome.rate is not None:
+            values["lr"] = self._row["lr"] = outcome.rate
+        values["grad_norm"] = outcome.grad_norm
+        if logged := self.hooks.take_logged():
+            self._row |= logged
+            values |= logged
+        self.reporter.log_step(
+            progress.step, progress.epoch + 1, outcome.totals.samples, progress.clock(), values
+        )
+        self.rate.after_step(progress.step)
+        if is_due(progress.step, evaluation.quick_every_steps) and self.data.val:
+            self._due.append("quick")
+        if is_due(progress.step, evaluation.every_steps):
+            self._due.append("schedule")
+        per_epoch = settings.train.steps_per_epoch
+        if self.data.train.pass_is_over if per_epoch is None else progress.epoch_steps >= per_epoch:
+            self.after_last_step(settings)
+
+    def after_last_step(self, settings: Settings) -> None:
+        progress = self.progress
+        if not progress.epoch_steps:
+            raise Refusal(f"data.train gives no batch in epoch {progress.epoch + 1}")
+        self.hooks.epoch_end()
+        self._row |= self.publish_logged()
+        is_scored = "schedule" in self._due or self._evaluated_at == progress.step
+        if is_due(progress.epoch + 1, settings.evaluation.every_epochs) and not is_scored:
+            self._due.append("schedule")
+        self._due.append("epoch")
+
+    def settle(self, config: Config) -> None:
+        """Does the first thing that is due. If that raises, as `Interrupted` for a `quit`, it stays due."""
+        match self._due[0]:
+            case "start":  # training may never beat the weights that it starts from
+                values = self.evaluate("start", self.data.val)
+                value = self.ranks.share(lambda: values.get(self.monitor.name))
+                if value is not None and self.monitor.compete(value, self.progress.step):
+                    self._announce_best(value)
+            case "quick":
+                self.evaluate("quick", {"quick": preview(next(iter(self.data.val.values())))})
+            case "schedule":
+                self._row |= self.evaluate("schedule", self.data.val)
+                self._consult_monitor(config)
+            case "epoch":
+                self._close_epoch(config.settings)
+        del self._due[0]
+
+    @property
+    def can_fail_whole(self) -> bool:
+        """Whether a fault in what is due next would leave a state that is fit to save."""
+        return self._due[:1] != ["epoch"]
 
     def evaluate(self, cause: Cause, feeds: Mapping[str, Feed]) -> dict[str, float]:
-        job, began = self._job, time.perf_counter()
-        job.reporter.activity = _ACTIVITIES.get(cause, "evaluating")
+        self.reporter.activity = _ACTIVITIES.get(cause, "evaluating")
         try:
-            values = evaluate(job, feeds) | job.take_logged() if feeds else {}
+            with self.timer.timing("evaluation"):
+                values = self.evaluator(feeds) | self.hooks.take_logged() if feeds else {}
         finally:
-            job.reporter.activity = ""
-            self.evaluating_seconds += time.perf_counter() - began
-        if values:
-            epoch, seconds = job.progress.current_epoch, job.progress.clock()
-            job.reporter.emit(Evaluated(epoch=epoch, seconds=seconds, cause=cause, values=values))
-        return values
+            self.reporter.activity = ""
+        self._evaluations += 1
+        return self._publish(cause, values)
 
     def publish_logged(self) -> dict[str, float]:
         """What callbacks logged outside a step."""
-        job, progress = self._job, self._job.progress
-        if values := job.take_logged():
-            job.reporter.emit(
-                Evaluated(
-                    epoch=progress.current_epoch, seconds=progress.clock(), cause="callback", values=values
-                )
-            )
+        return self._publish("callback", self.hooks.take_logged())
+
+    def _publish(self, cause: Cause | Literal["callback"], values: dict[str, float]) -> dict[str, float]:
+        if values:
+            epoch, seconds = self.progress.current_epoch, self.progress.clock()
+            self.reporter.emit(Evaluated(epoch=epoch, seconds=seconds, cause=cause, values=values))
         return values
 
-    def row(self) -> dict[str, float]:
-        """The epoch under way, as the epoch table shows it."""
-        progress = self._job.progress
-        metrics = [
-            metric for metric in self._job.metrics.training if metric.name not in progress.late_metrics
-        ]
-        means = progress.totals.values("train", metrics)
-        return {name: value for name, value in progress.row.items() if name == "lr"} | means | progress.row
-
-    def _score_start(self) -> None:
-        """Training may never beat the weights that it starts from, so they compete for `best.pt`."""
-        job = self._job
-        values = self.evaluate("start", job.data.val)
-        value = job.ranks.share(lambda: values.get(job.monitor.name))
-        if value is not None and job.monitor.compete(value, job.progress.step):
-            self._announce_best(value)
-
-    def _consult_monitor(self) -> None:
-        job, progress, monitor = self._job, self._job.progress, self._job.monitor
-        awaited = job.settings.stop.wait_for
-        row, target_counts = job.ranks.share(  # what a callback logs may differ by rank
-            lambda: (self.row(), awaited is None or bool(job.hooks.callbacks[awaited].done))
-        )
-        if (value := self._monitored(row)) is not None:
-            if monitor.replaced is not None:
-                reset_plateau(job.schedule.scheduler)
-            if monitor.record(value, progress.step, target_counts=target_counts):
+    def after_training(self) -> bool:
+        """Scores the last step, unless that is done, and gives a begun epoch its row. True for a new best."""
+        progress, row, is_best = self.progress, self._whole_row(), False
+        if self._evaluated_at != progress.step:
+            row |= self.evaluate("end", self.data.val)
+            value = self.ranks.share(lambda: row.get(self.monitor.name, float("nan")))
+            if is_best := self.monitor.is_better(value):
                 self._announce_best(value)
-            job.schedule.report(value)
-        progress.evaluated_at = progress.step
+        if progress.epoch_steps:
+            self.reporter.emit(
+                EpochEnded(epoch=progress.epoch + 1, values=row, seconds=progress.clock(), complete=False)
+            )
+        return is_best
 
-    def _monitored(self, row: Mapping[str, float]) -> float | None:
-        """None for a training metric that has missed a part of this epoch."""
-        job, name = self._job, self._job.monitor.name
-        if name in row:
-            return row[name]
-        if name.startswith("train/") and name.split("/")[1] in job.progress.late_metrics:
-            return None
-        if name.startswith("train/") and not job.progress.totals.count:
-            return float("nan")  # every step was skipped
-        self._keeper.save_now()  # all ranks get here together, and the run goes on once the name is mended
-        raise missing_monitor(job, row)
+    def _whole_row(self) -> dict[str, float]:
+        """The epoch under way, as the epoch table shows it."""
+        metrics = [metric for metric in self.metrics.training if metric.name not in self._late_metrics]
+        first = {name: value for name, value in self._row.items() if name == "lr"}
+        return first | self._totals.values("train", metrics) | self._row
+
+    def _consult_monitor(self, config: Config) -> None:
+        monitor, awaited = self.monitor, config.settings.stop.wait_for
+        row, target_counts = self.ranks.share(  # what a callback logs may differ by rank
+            lambda: (self._whole_row(), awaited is None or bool(self.hooks.callbacks[awaited].done))
+        )
+        split, _, figure = monitor.name.partition("/")
+        is_late = split == "train" and figure.partition("/")[0] in self._late_metrics
+        if monitor.name in row or not is_late:
+            if monitor.name not in row and (split != "train" or self._totals.count):
+                raise missing_monitor(config, monitor.name, row)
+            value = row.get(monitor.name, float("nan"))  # every step was skipped
+            self.rate.after_evaluation(value, afresh=monitor.replaced is not None)
+            if monitor.record(value, self.progress.step, target_counts=target_counts):
+                self._announce_best(value)
+        self._evaluated_at = self.progress.step
 
     def _announce_best(self, value: float) -> None:
-        job = self._job
-        job.reporter.emit(NewBest(epoch=job.progress.current_epoch, name=job.monitor.name, value=value))
-        self._keeper.wanted = True
+        self.reporter.emit(NewBest(epoch=self.progress.current_epoch, name=self.monitor.name, value=value))
 
-    def _close_epoch(self) -> None:
-        job, progress, settings = self._job, self._job.progress, self._job.settings
-        job.reporter.emit(EpochEnded(epoch=progress.epoch + 1, values=self.row(), seconds=progress.clock()))
-        progress.close_epoch()
-        if job.schedule.interval == "epoch":
-            job.schedule.tick()
-        job.refresh_data()
+    def _close_epoch(self, settings: Settings) -> None:
+        progress = self.progress
+        self.reporter.emit(
+            EpochEnded(epoch=progress.epoch + 1, values=self._whole_row(), seconds=progress.clock())
+        )
+        progress.end_epoch()
+        self._totals, self._row, self._late_metrics = Totals(), {}, []
+        self.rate.after_epoch()
+        self.data.refresh()
         if settings.train.steps_per_epoch is None:
-            job.data.train.next_pass()
-        if (plan := job.plan()).steps_per_epoch != self._plan.steps_per_epoch:
-            self._plan = plan
-            job.reporter.emit(plan)
-        checkpoint = settings.checkpoint
-        if any(
-            _is_due(progress.epoch, every)
-            for every in (checkpoint.every_epochs, checkpoint.keep_every_epochs)
-        ):
-            self._keeper.wanted = True
+            self.data.train.next_pass()
+        if (plan := self.planner.plan(settings)).steps_per_epoch != self._steps_per_epoch:
+            self._steps_per_epoch = plan.steps_per_epoch
+            self.reporter.emit(plan)
+
+    def add_metrics(self, names: set[str]) -> None:
+        """A metric that has missed a part of the epoch gives no figure for the whole of it."""
+        if self.progress.epoch_steps:
+            self._late_metrics = sorted({*self._late_metrics, *names})
+            for name in names:
+                self._totals.tallies.pop(name, None)
+
+    def forget_score(self) -> None:
+        """A new monitor has not seen the last step."""
+        self._evaluated_at = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.progress.state_dict() | {
+            "owed": self._due,
+            "totals": self._totals.state_dict(),
+            "row": self._row,
+            "late_metrics": self._late_metrics,
+            "evaluated_at": self._evaluated_at,
+            "surplus_steps": self.planner.surplus_steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress.load_state_dict(state)
+        self._due, self._row, self._evaluated_at = state["owed"], state["row"], state["evaluated_at"]
+        self._late_metrics = state.get("late_metrics", [])
+        self.planner.surplus_steps = state.get("surplus_steps", 0)
+        self._totals = Totals()
+        self._totals.load_state_dict(state["totals"])
 
 
-def missing_monitor(job: Job, logged: Mapping[str, float]) -> Exception:
-    name = job.monitor.name
-    nearest = "".join(
-        f"; did you mean {match}?" for match in difflib.get_close_matches(name, list(logged), 1)
-    )
-    return job.config.error(
-        "monitor", f"nothing logs {name}. There is {', '.join(logged) or 'nothing'}{nearest}"
-    )
+def missing_monitor(config: Config, name: str, logged: Iterable[str]) -> ConfigError:
+    names = list(logged)
+    nearest = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, names, 1))
+    return config.error("monitor", f"nothing logs {name}. There is {', '.join(names) or 'nothing'}{nearest}")
 
 
-def _is_due(count: int, every: int | None) -> bool:
+def is_due(count: int, every: int | None) -> bool:
     return every is not None and count % every == 0

@@ -2,23 +2,23 @@
 
 import contextlib
 
-from tui_trainer.engine.control.inbox import Interrupted
+from tui_trainer.engine.build import Job
 from tui_trainer.engine.data.sets import preview
 from tui_trainer.engine.epochs import missing_monitor
-from tui_trainer.engine.evaluation.evaluator import evaluate
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.losses import is_torch_loss
 
 
 def check_job(job: Job) -> None:
-    config, settings = job.config, job.settings
+    config, settings, loss = job.overrides.config, job.settings, job.task.loss
+    job.hooks.check_states()
     awaited = settings.stop.wait_for
     if awaited is not None and not hasattr(job.hooks.callbacks.get(awaited), "done"):
         raise config.error("stop.wait_for", f"there is no callback {awaited} with a `done` attribute")
     if settings.evaluation.quick_every_steps is not None and not job.data.val:
         raise config.error("evaluation.quick_every_steps", "needs a data.val to take its batch from")
     if clash := set(job.metrics.names) & set(
-        getattr(job.loss, "terms", ()) if hasattr(job.loss, "set_weight") else ()
+        getattr(loss, "terms", ()) if hasattr(loss, "set_weight") else ()
     ):
         raise config.error("metrics", f"a metric and a term of the loss are both called {min(clash)}")
     _check_monitor(job)
@@ -26,18 +26,18 @@ def check_job(job: Job) -> None:
 
 def _check_monitor(job: Job) -> None:
     """A name that only the user's training code could log is checked at the first evaluation."""
-    name, metrics = job.monitor.name, job.metrics
+    name, metrics, task, config = job.monitor.name, job.metrics, job.task, job.overrides.config
     known = [f"train/{metric}" for metric in ("loss", *(metric.name for metric in metrics.training))]
     known += [f"{split}/{metric}" for split in job.data.val for metric in ("loss", *metrics.names)]
     if name in known or job.hooks.may_log:
         return
     if name.startswith("val/") and not job.data.val:
-        raise job.config.error("monitor", f"nothing logs {name}, as there is no data.val")
+        raise config.error("monitor", f"nothing logs {name}, as there is no data.val")
     if name.startswith("train/"):
-        may_add_names = job.step_function is not None or job.loss is None or not is_torch_loss(job.loss)
+        may_add_names = task.step_function is not None or task.loss is None or not is_torch_loss(task.loss)
         if may_add_names or any(name.startswith(f"{prefix}/") for prefix in known):
             return
     with contextlib.suppress(Interrupted):
-        logged = evaluate(job, {split: preview(feed) for split, feed in job.data.val.items()})
+        logged = job.evaluator({split: preview(feed) for split, feed in job.data.val.items()})
         if name not in logged:
-            raise missing_monitor(job, dict.fromkeys(known, 0.0) | logged)
+            raise missing_monitor(config, name, dict.fromkeys(known, 0.0) | logged)

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from tui_trainer.engine.evaluation.totals import Totals
+_SAVED = ("step", "epoch", "epoch_steps", "epoch_batches", "seconds")
 
 
 class Progress:
@@ -12,20 +12,34 @@ class Progress:
         self.epoch = 0
         self.epoch_steps = 0  # of the epoch under way
         self.epoch_batches = 0
-        self.totals = Totals()  # of the epoch under way
-        self.row: dict[str, float] = {}  # what else its row of the epoch table will hold
-        self.late_metrics: list[str] = []  # added to the config after the epoch under way began
-        self.surplus_steps = 0  # what the epochs before a change of `drop_last` took beyond their length now
-        self.evaluated_at: int | None = None  # the step of the last scheduled evaluation
-        # What the last step still calls for, in this order. A run can be saved and left in between.
-        self.owed: list[str] = []
         self.seconds = 0.0
+        self._in_step = False
         self._clocked = time.perf_counter()
 
     @property
+    def current_step(self) -> int:
+        """The step under way, or else the last one."""
+        return self.step + self._in_step
+
+    @property
     def current_epoch(self) -> int:
-        """The epoch that the last step belongs to."""
-        return self.epoch + (self.epoch_steps > 0)
+        """The epoch that `current_step` belongs to."""
+        return self.epoch + (self._in_step or self.epoch_steps > 0)
+
+    def begin_step(self) -> None:
+        self._in_step = True
+
+    def end_step(self, batches: int) -> None:
+        """Without batches there was no step: a stream had run out."""
+        self._in_step = False
+        if batches:
+            self.step += 1
+            self.epoch_steps += 1
+            self.epoch_batches += batches
+
+    def end_epoch(self) -> None:
+        self.epoch += 1
+        self.epoch_steps = self.epoch_batches = 0
 
     def clock(self) -> float:
         now = time.perf_counter()
@@ -37,16 +51,9 @@ class Progress:
         """The time since the last reading was no training."""
         self._clocked = time.perf_counter()
 
-    def close_epoch(self) -> None:
-        self.epoch += 1
-        self.epoch_steps = self.epoch_batches = 0
-        self.totals, self.row, self.late_metrics = Totals(), {}, []
-
     def state_dict(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return own | {"totals": self.totals.state_dict()}
+        return {name: getattr(self, name) for name in _SAVED}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Progress()) | state, totals=Totals())  # older checkpoints lack some
-        self.totals.load_state_dict(state["totals"])
+        vars(self).update({name: state[name] for name in _SAVED if name in state})
         self.restart_clock()

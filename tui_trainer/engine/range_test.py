@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tui_trainer.engine.build import Job
 from tui_trainer.engine.data.window import Window
-from tui_trainer.engine.job import Job
-from tui_trainer.engine.step import Stepper
+from tui_trainer.engine.optim.rate import NO_RATE
+from tui_trainer.errors import Refusal
 
 _FIRST_STEPS = 5  # their mean is the loss before any learning
 _BLOWN_UP = 3.0  # times that loss
@@ -30,30 +31,18 @@ class Suggestion(NamedTuple):
 
 def sweep(job: Job, low: float, high: float, steps: int) -> Iterator[Point]:
     """The rate is the first group's. Schedule and warm-up are left out, and so are skipped steps."""
-    job.optimization.freeze_for(1)
-    stepper, progress = Stepper(job), job.progress
-    groups = job.optimization.optimizer.param_groups
-    job.rate.apply(job.settings.train.warmup_steps)
-    shares = [group["lr"] / groups[0]["lr"] if groups[0]["lr"] else 1.0 for group in groups]
+    if not job.learner.rate.exists:
+        raise Refusal(f"{NO_RATE} to find")
+    settings = job.settings
     losses: list[float] = []
     skipped = 0
     for rate in np.geomspace(low, high, steps).tolist():
-        job.stepping = True
-        if not progress.step:
-            job.hooks.epoch_start()
-        job.refresh_data()
-        window = Window(job.data.train, job.settings.train.accumulate, cycle=True)
-        for group, share in zip(groups, shares, strict=True):
-            group["lr"] = rate * share
-        outcome = stepper.step(window)
-        job.hooks.step_end(outcome.applied)
-        job.stepping = False
-        progress.step += 1
-        progress.epoch_steps += 1
-        progress.epoch_batches += len(window.draws)
+        job.learner.rate.fixed = rate
+        outcome = job.step(lambda: Window(job.data.train, settings.train.accumulate, cycle=True))
+        assert outcome is not None  # a window that cycles is never empty
         if not outcome.applied:
             skipped += outcome.skipped not in (None, "overflow")
-            if skipped >= job.settings.nan.max_in_a_row:
+            if skipped >= settings.nan.max_in_a_row:
                 return
             continue
         skipped = 0

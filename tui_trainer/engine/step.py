@@ -1,146 +1,192 @@
 """One training step: forward, backward, one look at the numbers, and the update."""
 
+import contextlib
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tui_trainer.config.schema import Settings
+from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.compute.buffers import BufferBackup
+from tui_trainer.engine.data.feed import Draw
+from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.data.window import Window
+from tui_trainer.engine.environment import Environment
+from tui_trainer.engine.evaluation.metrics import Metrics
 from tui_trainer.engine.evaluation.totals import Totals, Unread, combined
-from tui_trainer.engine.forward import detached
-from tui_trainer.engine.job import Job
-from tui_trainer.engine.optim.fused_adam import step_directly
-from tui_trainer.engine.optim.gradients import clip, gradients_of, total_norm
+from tui_trainer.engine.forward import BatchResult, Context, detached
+from tui_trainer.engine.inbox import Inbox
+from tui_trainer.engine.optim.gradients import LossScale, total_norm
+from tui_trainer.engine.optim.learner import Learner
+from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.task import Task
 from tui_trainer.run.events import SkipCause
 
 
 class Outcome(NamedTuple):
+    window: Window
     totals: Totals  # over all ranks
     loss: float
     grad_norm: float  # before clipping
+    rate: float | None  # of the first group
     skipped: SkipCause | None
     applied: bool  # False also for a step that had nothing to count
 
 
-class Stepper:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self.buffers = BufferBackup(job.forward)
-        self._accumulate = job.settings.train.accumulate
-        self._alone = job.ranks.size == 1
-        self._weighs = self._accumulate > 1 or not self._alone
-        self.rewrap()
+@dataclass(eq=False)
+class Step:
+    """Training, `find-lr` and `check` call it, and the diagnosis of a NaN calls its `forward`."""
 
-    def rewrap(self) -> None:
-        """After parameters were frozen or released."""
-        self._call = self._job.ranks.wrap(self._job.forward)
-        self._synchronised = self._job.ranks.synchronised(self._call)
+    task: Task
+    learners: list[Learner]  # each takes its turn on the step's batches; usually there is one
+    data: Data
+    metrics: Metrics
+    hooks: Hooks
+    progress: Progress
+    inbox: Inbox
+    environment: Environment
+    settings: Settings  # for what stays the same throughout a launch
+    on_freezing: Callable[[], None]  # called before the first step, and when other parameters train
 
-    def step(self, window: Window) -> Outcome:
-        job = self._job
-        self.buffers.take()
-        unread = Unread(job.metrics.training)
-        with job.hooks.around_step():
-            nominal = self._forward_and_backward(window, unread)
-        gradients = gradients_of(job.optimization.parameters)
-        norm = total_norm(gradients, job.hardware.device)
+    def __post_init__(self) -> None:
+        self._hardware, self._ranks, self._seeder = self.environment
+        self._accumulate = self.settings.train.accumulate
+        self._weighs = self._accumulate > 1 or self._ranks.size > 1
+        self._buffers = BufferBackup(self.task.forward)
+        self._parameters = list(self.task.forward.parameters())
+        self._trainable: list[bool] | None = None
+        self.wrapper = self._ranks.wrap(self.task.forward)
 
-        totals = Totals()
+    def __call__(
+        self,
+        draw: Callable[[], Window],
+        watching: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
+        on_skip: Callable[[Outcome], None] = lambda _: None,
+    ) -> Outcome | None:
+        """None if a stream has run out. `watching` and `on_skip` see the model before callbacks change it."""
+        self.progress.begin_step()
+        if not self.progress.epoch_steps:
+            for learner in self.learners:
+                learner.groups.freeze_for(self.progress.current_epoch)
+            self.hooks.epoch_start()
+        self._follow_freezing()
+        self.data.refresh()
+        window, outcome = draw(), None
+        if window.draws:
+            with watching():
+                for learner in self.learners:
+                    if (outcome := self._train(learner, window)).skipped:
+                        break
+            assert outcome is not None
+            if outcome.skipped:
+                on_skip(outcome)
+            self.hooks.step_end(outcome.applied)
+        self.progress.end_step(len(window.draws))
+        return outcome
+
+    def _train(self, learner: Learner, window: Window) -> Outcome:
+        learner.begin_step(self.progress.current_step)
+        self._buffers.take()
+        unread = Unread(self.metrics.training)
+        with self.hooks.around_step():
+            nominal = self._forward_and_backward(learner, window, unread)
+
+        gradients = learner.gradients()
+        norm: Any = total_norm(gradients, self._hardware.device)
+        totals, grad_norm, correction = self._read(unread, norm, nominal, learner.scale)
+        loss = totals.means["loss"][0]
+        skipped = learner.judge(loss, grad_norm) if totals.count else None
+        if skipped or not totals.count:
+            self._buffers.restore()
+            return Outcome(window, totals, loss, grad_norm, learner.rate.in_use, skipped, False)
+
+        if correction != 1 and gradients:
+            torch._foreach_mul_(gradients, correction)
+            norm = norm * correction
+        if self.hooks.before_update:
+            self.hooks.before_update()
+            gradients, norm = learner.gradients(), None
+        rate = learner.rate.in_use
+        learner.update(gradients, norm, loss, lambda: self._repeat(learner, window, nominal, correction))
+        return Outcome(window, totals, loss, grad_norm, rate, None, True)
+
+    def _forward_and_backward(
+        self, learner: Learner, window: Window, unread: Unread, nominal: Any = None, *, quiet: bool = False
+    ) -> Any:
+        """Each batch's gradient weighs count / nominal, as the true total is known only after the last."""
+        learner.zero_grad()
+        for index, draw, is_last in window:
+            with self.wrapper.accumulating(is_last):
+                batch, context, result = self.forward(draw, index, self._ranks.rank, self.wrapper)
+                loss, scale = result.loss, learner.scale
+                if self._weighs:
+                    nominal = self._nominal_count(result.count, scale) if nominal is None else nominal
+                    loss = loss * (0.0 if draw.padding else _share(result.count, nominal, loss))
+                (loss if scale.value == 1 else loss.float() * scale.value).backward()
+            result = detached(result)
+            if not draw.padding:
+                if not quiet:
+                    self.hooks.after_batch(batch, result, context)
+                unread.add(result)
+        return nominal
+
+    def forward(
+        self, draw: Draw, index: int, rank: int, model: Callable[[Any, Context], dict[str, Any]]
+    ) -> tuple[Any, Context, BatchResult]:
+        """The step's batch number `index`, with the random draws that it has on that rank."""
+        batch = self._hardware.place_batch(draw.batch)
+        context = self.task.context("train", self.progress.epoch_batches + index)
+        self._seeder.reseed("forward", context.step, index, rank)
+        return batch, context, self.task.forward.read(model(batch, context), draw, context)
+
+    def _read(self, unread: Unread, norm: Any, nominal: Any, scale: LossScale) -> tuple[Totals, float, float]:
+        """The step's one read from the device, and its one collective besides the gradients'.
+
+        Returns the totals, the true gradient norm, and the factor that makes the gradients true.
+        """
+        totals, ranks = Totals(), self._ranks
         if isinstance(nominal, Tensor):
             grad_norm, nominal = unread.read_into(totals, norm, nominal)
         else:
             (grad_norm,) = unread.read_into(totals, norm)
-        if not self._alone:
-            totals, grad_norm = self._agree(totals, grad_norm)
-        loss = totals.means["loss"][0]
+        if ranks.size > 1:
+            ranks.samples += totals.samples
+            parts, norms = zip(*self.inbox.exchange((totals, grad_norm)), strict=True)
+            totals = combined(parts, self.metrics.training)
+            grad_norm = norms[0] if math.isfinite(sum(norms)) else sum(norms)  # unlike GPUs round differently
+            scale.note_count(totals.count / ranks.size)
         if not totals.count:
-            self.buffers.restore()
-            return Outcome(totals, loss, 0.0, None, False)
+            return totals, 0.0, 1.0
+        correction = (nominal * ranks.size / totals.count if self._weighs else 1.0) / scale.value
+        return totals, grad_norm * correction, correction
 
-        correction = (nominal * job.ranks.size / totals.count if self._weighs else 1.0) / job.scale.value
-        grad_norm *= correction
-        if (skipped := self._judge(loss, grad_norm)) is not None:
-            self.buffers.restore()
-            return Outcome(totals, loss, grad_norm, skipped, False)
-        if correction != 1 and gradients:
-            torch._foreach_mul_(gradients, correction)
-            norm = norm * correction
-        self._update(window, gradients, norm, loss, correction)
-        return Outcome(totals, loss, grad_norm, None, True)
+    def _nominal_count(self, first: Any, scale: LossScale) -> Any:
+        """A guess at the step's count on this rank, from its first batch's."""
+        if self._ranks.size == 1:
+            return (first + (first == 0)) * self._accumulate
+        # All ranks must guess alike, and agreeing costs a collective. Only fp16 minds a poor guess.
+        if scale.enabled and not scale.largest_count:
+            scale.note_count(max(self._ranks.gather(float(first))) * self._accumulate)
+        return max((self.settings.data.batch_size or 1) * self._accumulate, scale.largest_count)
 
-    def _agree(self, totals: Totals, grad_norm: float) -> tuple[Totals, float]:
-        """The step's one collective besides the gradients'. Unlike GPUs may round the norm differently."""
-        job = self._job
-        job.ranks.samples += totals.samples
-        parts, norms = zip(*job.inbox.exchange((totals, grad_norm)), strict=True)
-        return combined(parts, job.metrics.training), norms[0] if math.isfinite(sum(norms)) else sum(norms)
+    def _repeat(self, learner: Learner, window: Window, nominal: Any, correction: float) -> float:
+        """For an optimizer that runs the step's batches again, as LBFGS does."""
+        totals, unread = Totals(), Unread(())
+        self._forward_and_backward(learner, window, unread, nominal, quiet=True)
+        torch._foreach_mul_(learner.gradients(), correction)
+        unread.read_into(totals)
+        return combined(self._ranks.gather(totals), ()).means["loss"][0]
 
-    def _forward_and_backward(self, window: Window, unread: Unread, *, again: bool = False) -> Any:
-        """Each batch's gradient weighs count / nominal. The true total is known only after the last."""
-        job = self._job
-        for parameter in job.optimization.parameters:
-            parameter.grad = None
-        # All ranks must divide by the same number, and agreeing on one would cost a collective.
-        nominal: Any = None if self._alone else (job.settings.data.batch_size or 1) * self._accumulate
-        for index, draw, is_last in window:
-            batch = job.hardware.place_batch(draw.batch)
-            context = job.context("train", job.progress.epoch_batches + index)
-            job.seeder.reseed("forward", context.step, index, job.ranks.rank)
-            with self._synchronised if is_last else job.ranks.unsynchronised(self._call):
-                result = job.forward.read(self._call(batch, context), draw, context)
-                loss = result.loss
-                if self._weighs:
-                    if nominal is None:
-                        nominal = (result.count + (result.count == 0)) * self._accumulate
-                    loss = loss * (0.0 if draw.padding else _share(result.count, nominal, loss))
-                (loss if job.scale.value == 1 else loss.float() * job.scale.value).backward()
-            result = detached(result)
-            if not draw.padding:
-                if not again:
-                    job.hooks.after_batch(batch, result, context)
-                unread.add(result)
-        return nominal
-
-    def _judge(self, loss: float, grad_norm: float) -> SkipCause | None:
-        job = self._job
-        if not math.isfinite(loss):
-            return "loss"
-        if not math.isfinite(grad_norm):
-            return "overflow" if job.scale.back_off() else "gradient"
-        job.scale.held()
-        limit = job.settings.nan.max_grad_norm
-        return "norm" if limit is not None and grad_norm > limit else None
-
-    def _update(
-        self, window: Window, gradients: list[Tensor], norm: Tensor, loss: float, correction: float
-    ) -> None:
-        job, train = self._job, self._job.settings.train
-        if job.hooks.before_update:
-            job.hooks.before_update()
-            gradients = gradients_of(job.optimization.parameters)
-            norm = norm if train.clip_norm is None else total_norm(gradients, job.hardware.device)
-        clip(gradients, norm, train.clip_norm, train.clip_value)
-        if job.optimization.needs_closure:
-            job.optimization.optimizer.step(self._closure(window, loss, correction))
-        elif not step_directly(job.optimization.optimizer):
-            job.optimization.optimizer.step()
-
-    def _closure(self, window: Window, loss: float, correction: float) -> Any:
-        """For LBFGS, which runs the step's batches again and again. Its first call is already done."""
-        job, known = self._job, [loss]
-
-        def closure() -> float:
-            if known:
-                return known.pop()
-            totals, unread = Totals(), Unread(())
-            self._forward_and_backward(window, unread, again=True)
-            torch._foreach_mul_(gradients_of(job.optimization.parameters), correction)
-            unread.read_into(totals)
-            return combined(job.ranks.gather(totals), ()).means["loss"][0]
-
-        return closure
+    def _follow_freezing(self) -> None:
+        if (trainable := [parameter.requires_grad for parameter in self._parameters]) != self._trainable:
+            self._trainable = trainable
+            self.wrapper.reset()
+            self.on_freezing()
 
 
 def _share(count: Any, nominal: Any, loss: Tensor) -> Any:

@@ -6,52 +6,96 @@ from collections.abc import Callable
 import torch
 
 from tui_trainer.config import Reach, diff, reach
-from tui_trainer.engine.build import Site, built_job
+from tui_trainer.engine.build import Job, Site, built_job, default_monitor
+from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
+from tui_trainer.engine.checkpoints.file import Storage
 from tui_trainer.engine.checkpoints.store import Store
-from tui_trainer.engine.control.timeline import find_departure
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.control.reconfiguring import Reconfiguration
+from tui_trainer.engine.control.replay import REPLAY_ACTIONS, Replay, refuse_steering
+from tui_trainer.engine.control.serving import Control
+from tui_trainer.engine.control.timeline import Timeline, find_departure
 from tui_trainer.engine.loop import Loop
-from tui_trainer.engine.origin import Origin
+from tui_trainer.engine.origin import Origin, Script
 from tui_trainer.engine.preflight import check_job
 from tui_trainer.run import garbage
 from tui_trainer.run.events import StateChanged
-from tui_trainer.run.outcome import FAILED, Ending
+from tui_trainer.run.outcome import Ending, failed
 
 
 def train(site: Site, origin: Origin, accept: Callable[[], None]) -> Ending:
     """`accept` is called once nothing more can refuse the launch. Until then the folder is only read."""
     reporter, ranks = site.reporter, site.ranks
-    store = Store(site.folder, reporter) if ranks.leads else None
+    store = open_store(site)
     reporter.activity = "reading the checkpoint"
-    departure = ranks.share(lambda: None if store is None else find_departure(store, site.folder, origin))
+    departure = ranks.share(lambda: None if store is None else find_departure(store, origin))
     if departure is not None:
         _refuse_another_run(site, departure.checkpoint["flat_config"], origin)
-    with built_job(site, fresh=departure is None) as job, contextlib.ExitStack() as cleanup:
+    with built_job(site, fresh=departure is None) as job:
         check_job(job)
-        loop = Loop(job, store, origin.script)
-        cleanup.callback(loop.keeper.close)
-        if departure is None:
-            accept()
-            loop.timeline.begin()
-        else:
-            loop.timeline.load(departure)
-            accept()
-            loop.timeline.enter(departure.checkpoint, departure.path, departure.cause)
-            reporter.say(f"continuing from step {job.progress.step} ({departure.path.name})")
-            del departure
-        reporter.activity = ""
-        reporter.emit(StateChanged(state="running"))
-        ending = Ending("failed", "the run failed", FAILED)
-        try:
-            job.inbox.exchange(None)
-            with (
-                torch.autograd.set_detect_anomaly(job.settings.nan.detect_anomaly),
-                garbage.ignoring_what_exists(),
-            ):
-                ending = loop.run()
-        finally:
-            _answer_the_rest(job, loop, ending)
-        return ending
+        loop = make_loop(job, store, origin.script)
+        with contextlib.closing(loop.checkpointer):
+            if departure is None:
+                accept()
+                loop.timeline.begin()
+            else:
+                loop.timeline.load(departure)
+                accept()
+                loop.timeline.enter(departure.checkpoint, departure.path, departure.cause)
+                reporter.say(f"continuing from step {job.progress.step} ({departure.path.name})")
+                del departure
+            return _run(job, loop)
+
+
+def open_store(site: Site) -> Store | None:
+    return Store(site.folder, site.reporter, Storage()) if site.ranks.leads else None
+
+
+def make_loop(job: Job, store: Store | None, script: Script | None = None) -> Loop:
+    """Adds to a job what a run has besides: checkpoints, a history to move along, and commands."""
+    overrides, epochs, progress, reporter = job.overrides, job.epochs, job.progress, job.reporter
+    checkpointer = Checkpointer(
+        store, job.state, lambda: overrides.settings.checkpoint, job.ranks, reporter, job.timer
+    )
+    reconfiguration = Reconfiguration(
+        overrides.launch_config.flat, default_monitor(job.data), job.metrics, job.monitor, epochs, job.planner
+    )
+    timeline = Timeline(
+        job.state, reconfiguration, overrides, checkpointer, epochs, job.hooks, progress, reporter
+    )
+    control = Control(
+        job.inbox,
+        overrides,
+        job.learner.rate,
+        epochs,
+        job.data.val,
+        progress,
+        checkpointer,
+        timeline,
+        reporter,
+    )
+    if script is None:
+        return Loop(job, checkpointer, timeline, control, None)
+    control.vet, job.planner.actions = refuse_steering, REPLAY_ACTIONS
+    replay = Replay(
+        script, overrides, control, job.learner.optimizer, progress, epochs, checkpointer, reporter
+    )
+    return Loop(job, checkpointer, timeline, control, replay)
+
+
+def _run(job: Job, loop: Loop) -> Ending:
+    job.reporter.activity = ""
+    job.reporter.emit(StateChanged(state="running"))
+    ending = failed("the run failed")
+    try:
+        job.inbox.exchange(None)
+        with (
+            torch.autograd.set_detect_anomaly(job.settings.nan.detect_anomaly),
+            garbage.ignoring_what_exists(),
+        ):
+            ending = loop.run()
+    finally:
+        loop.control.answer_the_rest(ending)
+    return ending
 
 
 def _refuse_another_run(site: Site, config_then: dict[str, object], origin: Origin) -> None:
@@ -60,15 +104,3 @@ def _refuse_another_run(site: Site, config_then: dict[str, object], origin: Orig
             raise site.config.error(
                 change.key, f"was {change.old} in the checkpoint, and cannot change within a run"
             )
-
-
-def _answer_the_rest(job: Job, loop: Loop, ending: Ending) -> None:
-    asked = [command for command in (loop.control.stop, loop.control.quit) if command is not None]
-    for command in [*asked, *job.inbox.leftovers()]:
-        if command.action == "quit" and ending.state != "failed":
-            saved = "saved and left" if ending.state == "interrupted" else f"the run had {ending.state}"
-            job.reporter.answer(command, f"{saved} at step {job.progress.step}")
-        elif command.action == "stop" and ending.state == "finished":
-            job.reporter.answer(command, f"finished at step {job.progress.step}")
-        else:
-            job.reporter.answer(command, f"not carried out: {ending.reason}", ok=False)

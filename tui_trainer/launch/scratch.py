@@ -7,10 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from tui_trainer.config import Config
-from tui_trainer.engine.build import Site, built_job
-from tui_trainer.engine.checkpoints import content
+from tui_trainer.engine.build import Job, Site, built_job
 from tui_trainer.engine.checkpoints.file import Checkpoint
-from tui_trainer.engine.job import Job
 from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.run.events import Event
@@ -66,14 +64,14 @@ def scratch_job(
 ) -> Iterator[Job]:
     """Ready for its next step or an evaluation: at the start, or with the checkpoint's state.
 
-    `only` names the parts to load, as `content.load` takes them.
+    `only` names the parts to load, as `JobState.load` takes them.
     """
     with (
         scratch_site(config, reporter, source_copies) as site,
         built_job(site, fresh=checkpoint is None) as job,
     ):
         if checkpoint is not None:
-            content.load(job, checkpoint, only)
-            job.configure(config)
+            job.state.load(checkpoint, only)
+            job.overrides.reapply()
         job.hooks.start()
         yield job

@@ -7,7 +7,8 @@ import torch
 
 from tests.support.process import wait_for
 from tests.support.training import assert_identical, small_job, train
-from tui_trainer.engine.checkpoints import checkpointer, store
+from tui_trainer.engine.checkpoints.file import Storage, write_tensors
+from tui_trainer.engine.state import JobState
 from tui_trainer.run import events
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.history import history
@@ -30,7 +31,7 @@ def test_rotation_keeps_the_newest_the_best_and_those_saved_by_hand():
 
 
 def test_training_goes_on_while_a_consistent_snapshot_is_written(monkeypatch):
-    write, folder = store.write_tensors, RunFolder(Path("slow disk").absolute())
+    write, folder = write_tensors, RunFolder(Path("slow disk").absolute())
 
     def write_late(path, checkpoint):
         if checkpoint["step"] == 6:
@@ -38,7 +39,7 @@ def test_training_goes_on_while_a_consistent_snapshot_is_written(monkeypatch):
         write(path, checkpoint)
 
     reference = train(small_job(), *EVERY_STEP)
-    monkeypatch.setattr(store, "write_tensors", write_late)
+    monkeypatch.setattr(Storage, "write", staticmethod(write_late))
     run = train(small_job(), "checkpoint.keep=null", run_dir=folder.path)
     late, prompt = run.checkpoint(6), reference.checkpoint(6)
     torch.testing.assert_close(late["model"], prompt["model"], rtol=0, atol=0)
@@ -53,7 +54,7 @@ class Wide(torch.nn.Sequential):
 
 
 def test_a_best_checkpoint_that_found_no_room_is_written_later_as_it_was(monkeypatch):
-    write, weights, refusals = store.write_tensors, {}, [OSError(errno.ENOSPC, "no space")] * 3
+    write, weights, refusals = write_tensors, {}, [OSError(errno.ENOSPC, "no space")] * 3
 
     def write_unless_full(path, checkpoint):
         weights.setdefault(checkpoint["step"], checkpoint["model"]["0.weight"])
@@ -62,18 +63,18 @@ def test_a_best_checkpoint_that_found_no_room_is_written_later_as_it_was(monkeyp
         write(path, checkpoint)
 
     job = small_job(model={"_target_": f"{__file__}:Wide"}, train={"steps": 10})
-    monkeypatch.setattr(store, "write_tensors", write_unless_full)
+    monkeypatch.setattr(Storage, "write", staticmethod(write_unless_full))
     run = train(job, *EVERY_STEP)
     assert run.folder.checkpoint_steps() == [0, 1, 2, 3, 4, 5, 6, 9, 10]
     assert len({weights[step].data_ptr() for step in range(2, 7)}) <= 3  # its own, and its two moments'
-    monkeypatch.setattr(store, "write_tensors", write)
+    monkeypatch.setattr(Storage, "write", staticmethod(write))
     for step in (4, 6, 9):
         alone = train(job, f"train.steps={step}", fresh=True)
         torch.testing.assert_close(run.checkpoint(step)["model"], alone.weights(), rtol=0, atol=0)
 
 
 def test_one_save_is_in_flight_and_the_journal_is_ahead_of_it(monkeypatch):
-    capture, write, log = checkpointer.capture, store.write_tensors, []
+    capture, write, log = JobState.capture, write_tensors, []
 
     def note_snapshot(*arguments, **options):
         log.append("snapshot")
@@ -86,8 +87,8 @@ def test_one_save_is_in_flight_and_the_journal_is_ahead_of_it(monkeypatch):
         write(path, checkpoint)
         log.append("written")
 
-    monkeypatch.setattr(checkpointer, "capture", note_snapshot)
-    monkeypatch.setattr(store, "write_tensors", note_write)
+    monkeypatch.setattr(JobState, "capture", note_snapshot)
+    monkeypatch.setattr(Storage, "write", staticmethod(note_write))
     train(small_job(), *EVERY_STEP)
     assert log == ["snapshot", "written"] * 19
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.check import describing, speed
 from tui_trainer.cli.check.rehearsal import Rehearsal
 from tui_trainer.cli.check.samples import write_samples
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
-from tui_trainer.cli.words import split_words
 from tui_trainer.config import Config, load_config
 from tui_trainer.engine.build import built_job
 from tui_trainer.engine.data.sets import first_batch

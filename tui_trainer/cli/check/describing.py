@@ -14,11 +14,10 @@ from tui_trainer.config import Config, without_digests
 from tui_trainer.config.flat import leaves
 from tui_trainer.config.keys import DEFAULTS, SETTINGS_BY_KEY
 from tui_trainer.config.schema import GroupSettings
+from tui_trainer.engine.build import Job
 from tui_trainer.engine.compute.nested import named_tensors
 from tui_trainer.engine.data.feed import Feed
-from tui_trainer.engine.evaluation.evaluator import evaluating
 from tui_trainer.engine.health.layers import summarise
-from tui_trainer.engine.job import Job
 from tui_trainer.run import text
 
 _MOST_MODULES = 40
@@ -101,7 +100,7 @@ def _range(tensor: Tensor) -> str:
 
 def model_lines(job: Job, batch: Any) -> list[str]:
     """As many levels of modules as fit."""
-    whole, *modules = summarise(job.model).modules
+    whole, *modules = summarise(job.task.model).modules
     depth = 1
     while depth < len(modules) and sum(info.name.count(".") <= depth for info in modules) <= _MOST_MODULES:
         depth += 1
@@ -111,12 +110,12 @@ def model_lines(job: Job, batch: Any) -> list[str]:
         (info.name or "(model)", info.kind, shapes.get(info.name, ""), f"{info.trainable + info.frozen:,}")
         for info in (whole, *shown)
     ]
-    weights = sum(parameter.numel() * parameter.element_size() for parameter in job.model.parameters())
+    weights = sum(parameter.numel() * parameter.element_size() for parameter in job.task.model.parameters())
     return [
         *table([("module", "type", "output", "parameters"), *rows], right=3),
         *[f"and {text.plural(len(modules) - len(shown), 'further module')}"] * (len(shown) < len(modules)),
         f"{whole.trainable:,} trainable and {whole.frozen:,} frozen parameters, {text.size(weights)}, "
-        f"on {job.hardware.device} in {job.settings.precision}",
+        f"on {job.task.hardware.device} in {job.settings.precision}",
     ]
 
 
@@ -129,11 +128,10 @@ def _output_shapes(job: Job, batch: Any, names: list[str]) -> dict[str, str]:
 
     with contextlib.ExitStack() as stack:
         for name in names:
-            if not isinstance(module := job.model.get_submodule(name), torch.jit.ScriptModule):
+            if not isinstance(module := job.task.model.get_submodule(name), torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(functools.partial(note, name)))
-        stack.enter_context(evaluating(job.forward))
         with contextlib.suppress(Exception):  # the steps that follow meet the fault as training would
-            job.forward.forward(job.hardware.place_batch(batch), job.context("val", 0), job.model)
+            job.task.evaluate(job.task.hardware.place_batch(batch))
     return shapes
 
 

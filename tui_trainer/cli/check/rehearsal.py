@@ -1,5 +1,6 @@
 """A few steps of the real loop with a save half-way, and the second half again from that checkpoint."""
 
+import contextlib
 import dataclasses
 import gc
 import itertools
@@ -10,15 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from tui_trainer.engine.build import Site
+from tui_trainer.engine.build import Job, Site
 from tui_trainer.engine.checkpoints.file import read_checkpoint
-from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.data.digest import digest
-from tui_trainer.engine.job import Job
-from tui_trainer.engine.loop import Loop
 from tui_trainer.engine.origin import Origin
-from tui_trainer.engine.parallel.ranks import Ranks
-from tui_trainer.engine.training import train
+from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
+from tui_trainer.engine.training import make_loop, open_store, train
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.scratch import Transcript
 from tui_trainer.run import text
@@ -39,13 +37,16 @@ class _Witness(Ranks):
         self.batches: dict[int, list[str]] = defaultdict(list)  # digests, by step
         self.after_step: float = float("inf")  # the earlier steps are left alone, to be timed
 
-    def wrap(self, module: nn.Module) -> Callable[..., Any]:
-        def call(batch: Any, context: Any) -> Any:
-            if context.step > self.after_step:
-                self.batches[context.step].append(digest(batch))
-            return module.forward(batch, context)
+    def wrap(self, module: nn.Module) -> Wrapper:
+        witness = self
 
-        return call
+        class Witnessed(Wrapper):
+            def __call__(self, batch: Any, context: Any) -> Any:
+                if context.step > witness.after_step:
+                    witness.batches[context.step].append(digest(batch))
+                return super().__call__(batch, context)
+
+        return Witnessed(module)
 
 
 class _Prompter(Transcript):
@@ -80,14 +81,12 @@ class Rehearsal:
 
     def train(self, job: Job) -> Ending:
         """`job` is built on `site`."""
-        self._last_step = min(self._last_step, job.plan().total_steps or self._last_step)
-        self._on_gpu = job.hardware.device.type != "cpu"
-        loop = Loop(job, Store(job.folder, job.reporter))
-        try:
+        self._last_step = min(self._last_step, job.planner.plan(job.settings).total_steps or self._last_step)
+        self._on_gpu = job.task.hardware.device.type != "cpu"
+        loop = make_loop(job, open_store(self.site))
+        with contextlib.closing(loop.checkpointer):
             loop.timeline.begin()
             ending = loop.run()
-        finally:
-            loop.keeper.close()
         self._last_step = job.progress.step
         job.inbox.pending.clear()
         return ending

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch.utils.data import DataLoader
 
 from tui_trainer.cli.check.describing import table
+from tui_trainer.engine.build import Job
 from tui_trainer.engine.data.sets import make_feed, preview
 from tui_trainer.engine.data.window import Window
-from tui_trainer.engine.evaluation.evaluator import evaluate
-from tui_trainer.engine.job import Job
-from tui_trainer.engine.step import Stepper
 from tui_trainer.run import text
 
 EVALUATED_BATCHES = 10
@@ -38,10 +37,10 @@ def evaluate_briefly(job: Job) -> Scored:
         loading = dataclasses.replace(feed.loading, max_batches=taken)
         with contextlib.closing(make_feed(feed.dataset, loading, lambda _: None)) as shortened:
             began = time.perf_counter()
-            values |= evaluate(job, {name: shortened})
+            values |= job.evaluator({name: shortened})
             seconds = time.perf_counter() - began
         whole = None if whole is None or batches is None else whole + seconds * batches / taken
-    evaluate(job, {name: preview(feed) for name, feed in job.data.test.items()})
+    job.evaluator({name: preview(feed) for name, feed in job.data.test.items()})
     return Scored(values, whole)
 
 
@@ -59,7 +58,10 @@ def speed_lines(job: Job, in_loop: float | None, evaluating: float | None) -> li
     if job.data.val and evaluating is not None:
         rows.append(("evaluation", f"{_brief(evaluating)} each time"))
     rows.append(("whole run", _estimate(job, together, evaluating)))
-    advice = ["The loader takes longer than the step: try more data.workers."] * (loading > stepping)
+    setting = (
+        "num_workers in your DataLoader" if isinstance(job.data.train.dataset, DataLoader) else "data.workers"
+    )
+    advice = [f"The loader takes longer than the step: try more {setting}."] if loading > stepping else []
     return table(rows) + advice
 
 
@@ -81,14 +83,12 @@ def _time_step(job: Job) -> float:
     for _ in window:  # it keeps the batches that it has drawn
         pass
     job.data.train.close()  # workers would compete for the cores
-    stepper, device = Stepper(job), job.hardware.device
 
     def step() -> None:
-        stepper.step(window)
-        if device.type != "cpu":
+        job.step(lambda: window)
+        if job.task.hardware.device.type != "cpu":
             torch.accelerator.synchronize()
 
-    job.stepping = True
     return statistics.median(_timings(step))
 
 
@@ -102,7 +102,7 @@ def _timings(work: Callable[[], object]) -> list[float]:
 
 
 def _estimate(job: Job, stepping: float, evaluating: float | None) -> str:
-    plan, settings = job.plan(), job.settings
+    plan, settings = job.planner.plan(job.settings), job.settings
     if plan.total_steps is None:
         return "not known, as data.train has no length; train.steps would give it one"
     schedule = settings.evaluation

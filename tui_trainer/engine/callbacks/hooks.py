@@ -1,21 +1,23 @@
 """Calls the callbacks. A method that none of them defines costs nothing."""
 
 import contextlib
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from tui_trainer.config import Config
 from tui_trainer.engine.callbacks.protocol import Callback
+from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.checkpoints.snapshot import snapshot
+from tui_trainer.engine.compute.modes import Modes
 from tui_trainer.engine.compute.seeding import Seeder
+from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.forward import BatchResult, Context, one_number
-
-if TYPE_CHECKING:
-    from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.task import Task
+from tui_trainer.errors import Refusal
 
 _METHODS = [name for name in vars(Callback) if not name.startswith("_")]
 _NO_CONTEXT = contextlib.nullcontext()
@@ -24,7 +26,7 @@ _NO_CONTEXT = contextlib.nullcontext()
 class Hook:
     """One method of the protocol, on all callbacks that define it."""
 
-    def __init__(self, name: str, callbacks: Sequence[tuple[Any, "Run"]], seeder: Seeder) -> None:
+    def __init__(self, name: str, callbacks: Sequence[tuple[Any, Run]], seeder: Seeder) -> None:
         self._name, self._seeder = name, seeder
         self._methods: list[tuple[Callable[..., Any], Run]] = [
             (getattr(callback, name), run) for callback, run in callbacks if _defines(callback, name)
@@ -46,25 +48,80 @@ class Hook:
 
 
 class Hooks:
-    def __init__(self, config: Config, callbacks: dict[str, Any], run: "Run", seeder: Seeder) -> None:
+    def __init__(
+        self, config: Config, callbacks: dict[str, Any], run: Run, task: Task, data: Data, seeder: Seeder
+    ) -> None:
         for name, callback in callbacks.items():
             if (fault := _fault_of(callback)) is not None:
                 raise config.error(f"callbacks.{name}", fault)
-        self._config, self.callbacks = config, callbacks
-        handled = [(callback, _handle_for(name, run)) for name, callback in callbacks.items()]
-        self.setup, self.start, self.epoch_start, self.before_update = (
-            Hook(name, handled, seeder) for name in ("setup", "start", "epoch_start", "before_update")
-        )
-        self.step_end, self.epoch_end, self.finish = (
-            Hook(name, handled, seeder) for name in ("step_end", "epoch_end", "finish")
-        )
-        self._around_step = Hook("around_step", handled, seeder)
-        self._after_batch = Hook("after_batch", handled, seeder)
+        self._config, self.callbacks, self._run, self._task = config, callbacks, run, task
+        self._data, self._has_warned = data, False
+        named = [(callback, run._for(name)) for name, callback in callbacks.items()]
+
+        def hook(name: str) -> Hook:
+            return Hook(name, named, seeder)
+
+        self._setup, self._start, self._epoch_start = hook("setup"), hook("start"), hook("epoch_start")
+        self._around_step, self._after_batch = hook("around_step"), hook("after_batch")
+        self.before_update, self._step_end = hook("before_update"), hook("step_end")
+        self._epoch_end, self.finish = hook("epoch_end"), hook("finish")
+
+    def setup(self) -> None:
+        self._setup()
+        self._task.modes = Modes(self._task.forward)
+
+    def check_states(self) -> None:
+        """A state that is no data is refused now, and not at the first save."""
+        for name, callback in self.callbacks.items():
+            if hasattr(callback, "state_dict") and not _defines(callback, "models"):
+                try:
+                    snapshot(callback.state_dict())
+                except Refusal as refusal:
+                    raise self._config.error(
+                        f"callbacks.{name}", str(refusal).removeprefix("state.")
+                    ) from None
+
+    def start(self) -> None:
+        self.take_logged()
+        self._start()
+
+    def step_end(self, applied: bool) -> None:
+        if self._step_end:
+            self._keeping_training_mode(self._step_end, applied)
+
+    def epoch_start(self) -> None:
+        if self._epoch_start:
+            self._data.renew_workers()
+            self._epoch_start()
+
+    def epoch_end(self) -> None:
+        if self._epoch_end:
+            self._data.renew_workers()
+            self._keeping_training_mode(self._epoch_end)
+
+    def _keeping_training_mode(self, hook: Hook, *arguments: Any) -> None:
+        """Code that samples from the model often leaves it to the loop to call `train` again."""
+        was_training = self._task.model.training
+        hook(*arguments)
+        if was_training and not self._task.model.training:
+            self._task.modes.train_as_at_setup()
+            if not self._has_warned:
+                self._has_warned = True
+                self._run.warn(
+                    "a callback left the model in eval mode, and it was put back into training mode. "
+                    "To train in eval mode, switch it in `epoch_start`"
+                )
+
+    def take_logged(self) -> dict[str, float]:
+        """What callbacks have logged since the last call."""
+        logged = dict(self._run._logged)
+        self._run._logged.clear()
+        return logged
 
     @property
     def may_log(self) -> bool:
         """Whether a callback could log a name that no evaluation shows."""
-        return any((self.epoch_start, self.step_end, self.epoch_end, self._after_batch))
+        return any((self._epoch_start, self._step_end, self._epoch_end, self._after_batch))
 
     def around_step(self) -> AbstractContextManager[Any]:
         return self._entered() if self._around_step else _NO_CONTEXT
@@ -113,9 +170,3 @@ def _defines(callback: Any, method: str) -> bool:
     """A callback may well keep data under a name such as `start`."""
     is_inherited = getattr(type(callback), method, None) is getattr(Callback, method)
     return callable(getattr(callback, method, None)) and not is_inherited
-
-
-def _handle_for(name: str, run: "Run") -> "Run":
-    own = copy.copy(run)
-    own.callback_name = name
-    return own

@@ -1,74 +1,113 @@
 """Decides when to save, and saves in the background, one checkpoint at a time."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
-from tui_trainer.engine.checkpoints.content import capture, largest_forms, weights_are_finite
-from tui_trainer.engine.checkpoints.file import Checkpoint, read_checkpoint
+import torch
+from torch import Tensor
+
+from tui_trainer.config.errors import ConfigError
+from tui_trainer.config.schema import CheckpointSettings
+from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.checkpoints.retention import steps_to_keep
-from tui_trainer.engine.checkpoints.spares import Spares
+from tui_trainer.engine.checkpoints.spares import Spares, form_of
 from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.compute.openmp import release_own_threads
-from tui_trainer.engine.control.steering import Steering
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.engine.timing import Timer
+from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command
+from tui_trainer.run.write.reporter import Reporter
 
 T = TypeVar("T")
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 60.0
 
 
-class Keeper:
-    """On ranks other than the leader it has no store, and does nothing."""
+class Saveable(Protocol):
+    """`JobState` is the one that training has."""
 
-    def __init__(self, job: Job, store: Store | None, steering: Steering) -> None:
-        self._job, self._store, self._steering = job, store, steering
-        self._parameters = {name for name, _ in job.model.named_parameters(remove_duplicate=False)}
+    parameters: set[str]  # the names of the model's
+
+    @property
+    def position(self) -> object: ...
+    @property
+    def is_milestone(self) -> bool: ...
+    def capture(self, spares: Spares) -> Checkpoint: ...
+    def bulk(self) -> Iterable[Tensor]: ...
+
+
+@dataclass(eq=False)
+class Checkpointer:
+    store: Store | None  # ranks other than the leader have none, and save nothing
+    state: Saveable
+    settings: Callable[[], CheckpointSettings]  # as they are now
+    ranks: Ranks
+    reporter: Reporter
+    timer: Timer
+
+    def __post_init__(self) -> None:
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._in_flight: Future[None] | None = None
         self._spares = Spares()
         self._reserving: Future[None] | None = None
         self._unsaved_best: Checkpoint | None = None
+        self._saved_position: object = None
         self._last_try = time.monotonic()
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.error: str | None = None  # of the last save
-        self.unsaved = False  # the job has moved on since the last snapshot
-        self.wanted = False
-        self.paused_seconds = 0.0  # how long saving has held up training
 
     def save_if_due(self) -> None:
-        minutes, waited = self._job.settings.checkpoint.every_minutes, time.monotonic() - self._last_try
-        overdue = minutes is not None and self.unsaved and waited >= 60 * minutes
-        if self.wanted or overdue or (self.error is not None and waited >= self._retry_seconds):
+        if self.store is None:
+            return
+        minutes, waited = self.settings().every_minutes, time.monotonic() - self._last_try
+        is_due = self.state.is_milestone or (minutes is not None and waited >= 60 * minutes)
+        if (is_due and self._has_moved_on()) or (self.error is not None and waited >= self._retry_seconds):
             self.save()
-        elif self._reserving is None and self.unsaved and self._store is not None:
+        elif self._reserving is None and self._has_moved_on():
             # The optimizer has its state only now, after the first step.
-            self._reserving = self._writer.submit(self._spares.reserve, largest_forms(self._job))
+            self._reserving = self._writer.submit(
+                self._spares.reserve, list(filter(None, map(form_of, self.state.bulk())))
+            )
             self._writer.submit(release_own_threads)
+
+    def _has_moved_on(self) -> bool:
+        return self.state.position != self._saved_position
 
     def save(self, asked_by: Command | None = None) -> None:
         """A save that someone asked for is pinned, and answered once it is on the disk."""
-        self.wanted = self.unsaved = False
-        if (store := self._store) is None:
+        if (store := self.store) is None:
             return
-        began = time.perf_counter()
-        self.wait()
-        earlier = store.infos.get(self._job.progress.step)
-        pinned = asked_by is not None or (earlier is not None and earlier.pinned)
-        checkpoint = capture(self._job, self._steering.snapshot(), self._spares, pinned=pinned)
-        self._last_try = time.monotonic()
-        self._in_flight = self._writer.submit(self._write, store, checkpoint, asked_by)
-        self.paused_seconds += time.perf_counter() - began
+        with self.timer.timing("saving"):
+            self.wait()
+            self._saved_position = self.state.position
+            checkpoint = self.state.capture(self._spares)
+            earlier = store.infos.get(checkpoint["step"])
+            checkpoint["info"]["pinned"] = asked_by is not None or (earlier is not None and earlier.pinned)
+            self._last_try = time.monotonic()
+            self._in_flight = self._writer.submit(self._write, store, checkpoint, asked_by)
 
     def save_now(self) -> str | None:
-        """Returns once the present state is on the disk, or with the reason why it is not."""
+        """Returns once the present state is on the disk, or with the reason why it is not. For all ranks."""
+        self._save_and_wait()
+        return self.ranks.share(lambda: self.error)
+
+    def save_before_failing(self, error: Exception) -> None:
+        """The step before an evaluation is whole, so a fault in the evaluation need not cost an epoch."""
+        if isinstance(error, ConfigError):  # all ranks meet it together
+            self.save_now()
+        elif self.ranks.size == 1 or isinstance(error, Refusal):  # any other may mean that a rank has gone
+            self._save_and_wait()
+
+    def _save_and_wait(self) -> None:
         self.wait()
-        if self.unsaved or self.wanted or self.error is not None:
+        if self._has_moved_on() or self.error is not None:
             self.save()
             self.wait()
-        return self._job.ranks.share(lambda: self.error)
 
     def wait(self) -> None:
         if self._reserving is not None:
@@ -80,59 +119,72 @@ class Keeper:
     def with_store(self, use: Callable[[Store], T]) -> T:
         """The leader's result, on all ranks, with no save in flight."""
         self.wait()
-        return self._job.ranks.share(lambda: use(self._store))  # type: ignore[arg-type]
+        return self.ranks.share(lambda: use(self.store))  # type: ignore[arg-type]
 
     def read(self, step: int) -> Checkpoint:
-        def newest_copy(_: Store) -> Checkpoint:
+        def newest_copy(store: Store) -> Checkpoint:
             held = self._unsaved_best
-            return (
-                held if held and held["step"] == step else read_checkpoint(self._job.folder.checkpoint(step))
-            )
+            return held if held and held["step"] == step else store.read(step)
 
         return self.with_store(newest_copy)
 
     def went_back(self) -> None:
         """The job now equals a checkpoint on the disk."""
         self._unsaved_best, self._last_try = None, time.monotonic()
-        self.wanted = self.unsaved = False
+        self._saved_position = self.state.position
 
     def close(self) -> None:
         self._writer.shutdown()
 
     def _write(self, store: Store, checkpoint: Checkpoint, asked_by: Command | None) -> None:
-        job, info, step = self._job, checkpoint["info"], checkpoint["step"]
-        info["healthy"] = info["healthy"] and weights_are_finite(checkpoint["model"], self._parameters)
+        reporter, info, step = self.reporter, checkpoint["info"], checkpoint["step"]
+        info["healthy"] = info["healthy"] and weights_are_finite(checkpoint["model"], self.state.parameters)
         release_own_threads()
         if info["best_step"] == step:
             self._unsaved_best = checkpoint
         try:
-            job.reporter.sync()
+            reporter.sync()
             if self._unsaved_best is not None and self._unsaved_best is not checkpoint:
                 store.write(self._unsaved_best)
                 self._unsaved_best = None
             store.write(checkpoint)
             self._unsaved_best = None
             store.keep_only(
-                steps_to_keep(store.infos.values(), job.settings.checkpoint, self._steering.rolled_back_to)
+                steps_to_keep(store.infos.values(), self.settings(), checkpoint["steered"]["rolled_back_to"])
             )
         except OSError as error:
             self._retry_seconds = (
                 min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS) if self.error else _FIRST_RETRY_SECONDS
             )
             self.error = error.strerror or str(error)
-            job.reporter.alert(
+            reporter.alert(
                 "save", f"checkpoints cannot be saved ({self.error}); training goes on and keeps trying"
             )
         else:
             if self.error is not None:
-                job.reporter.say(f"saving works again: step {step} is on the disk")
+                reporter.say(f"saving works again: step {step} is on the disk")
             self.error = None
-            job.reporter.alert("save", None)
+            reporter.alert("save", None)
         (self._spares.give_away if self._unsaved_best is checkpoint else self._spares.take_back)()
         if asked_by is not None:
             words = (
-                f"saved {job.folder.checkpoint(step).name}"
+                f"saved {store.folder.checkpoint(step).name}"
                 if self.error is None
                 else f"not saved: {self.error}"
             )
-            job.reporter.answer(asked_by, words, ok=self.error is None, step=step)
+            reporter.answer(asked_by, words, ok=self.error is None, step=step)
+
+
+def weights_are_finite(weights: Mapping[str, Any], parameters: Collection[str]) -> bool:
+    """A buffer may be infinite by design, as a mask is."""
+    for name, tensor in weights.items():
+        if (
+            isinstance(tensor, Tensor)
+            and tensor.is_floating_point()
+            and tensor.numel()
+            and not tensor.is_sparse
+        ):
+            ends = [float(end) for end in torch.aminmax(tensor.detach())]
+            if any(map(math.isnan, ends)) or (name in parameters and any(map(math.isinf, ends))):
+                return False
+    return True

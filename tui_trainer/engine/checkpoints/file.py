@@ -12,8 +12,8 @@ import torch
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
-from tui_trainer.run.files import again_if_deleted, replacing
-from tui_trainer.run.folder import RunFolder, require_known_format
+from tui_trainer.run.files import copy_whole, replacing
+from tui_trainer.run.folder import require_known_format
 
 Checkpoint = dict[str, Any]
 
@@ -69,10 +69,24 @@ def write_tensors(path: Path, content: object) -> None:
             raise recording.error or OSError(errno.EIO, str(error)) from None
 
 
-def write_model(folder: RunFolder, weights: object) -> None:
-    """Raises OSError."""
-    again_if_deleted(lambda: write_tensors(folder.model, weights))
-    folder.keep(folder.model)
+class Storage:
+    """How a checkpoint lies on the disk: here, as one file. The store reaches it through these alone."""
+
+    def write(self, path: Path, checkpoint: Checkpoint) -> None:
+        """Whole or not at all. Raises OSError."""
+        write_tensors(path, checkpoint)
+
+    def read(self, path: Path) -> Checkpoint:
+        return read_checkpoint(path)
+
+    def copy(self, path: Path, target: Path) -> None:
+        copy_whole(path, target)
+
+    def move(self, path: Path, target: Path) -> None:
+        path.rename(target)
+
+    def remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
 
 
 class _Recording(io.RawIOBase):

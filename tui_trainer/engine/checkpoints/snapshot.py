@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tui_trainer.engine.checkpoints.spares import Spares
 from tui_trainer.errors import Refusal
 
 _TAG = "__tui_trainer__"
 _PLAIN = (type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device, torch.Size)
+_PLAIN_TENSORS = (Tensor, nn.Parameter)  # a subclass may have no address, and keep its data in attributes
 
 
 class _Tensors:
@@ -23,7 +24,7 @@ class _Tensors:
 
     def copy(self, tensor: Tensor) -> Tensor:
         key: object = id(tensor)
-        if tensor.layout is torch.strided and not tensor.is_quantized:
+        if type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided and not tensor.is_quantized:
             key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if key not in self._seen:
             # Holding the original keeps its address from being reused by another tensor.
@@ -40,7 +41,8 @@ def _copy(value: Any, path: str, tensors: _Tensors) -> Any:
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor):
-        return tensors.copy(value)
+        copy = value if value.is_cpu and type(value) is not Tensor else tensors.copy(value)
+        return copy if type(copy) is Tensor else _copy_subclass(copy, path, tensors)
     if isinstance(value, Mapping):
         items = {
             _copy(key, path, tensors): _copy(item, f"{path}.{key}", tensors) for key, item in value.items()
@@ -54,6 +56,40 @@ def _copy(value: Any, path: str, tensors: _Tensors) -> Any:
         copied = [_copy(item, f"{path}[{index}]", tensors) for index, item in enumerate(value)]
         return copied if isinstance(value, list) else tuple(copied)
     return _copy_other(value, path, tensors)
+
+
+def _copy_subclass(value: Tensor, path: str, tensors: _Tensors) -> Any:
+    """Taken apart as pickle would, since a safe file holds no classes."""
+    if isinstance(value, nn.Parameter) and type(value.detach()) is Tensor:
+        return tensors.copy(value)
+    with torch._C.DisableTorchFunctionSubclass():
+        is_wrapper = value.data_ptr() == 0 and value.numel() > 0
+        return {
+            _TAG: "tensor",
+            "class": (type(value).__module__, type(value).__qualname__),
+            "value": None if is_wrapper else tensors.copy(value.as_subclass(Tensor)),
+            "form": (value.shape, value.stride(), value.dtype),
+            "attributes": _copy(vars(value), path, tensors),
+        }
+
+
+def _restored_subclass(saved: dict[str, Any]) -> Tensor:
+    """Of a class that the job has loaded anyway. None of its code runs."""
+    module, name = saved["class"]
+    kinds: list[type[Tensor]] = [Tensor]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    named = [kind for kind in kinds if kind.__qualname__ == name]
+    if not named:
+        raise Refusal(f"the checkpoint holds a {name} of {module}, which this job has not imported")
+    kind = ([kind for kind in named if kind.__module__ == module] or named)[-1]
+    shape, strides, dtype = saved["form"]
+    if saved["value"] is None:
+        tensor = Tensor._make_wrapper_subclass(kind, shape, strides=strides, dtype=dtype)
+    else:
+        tensor = saved["value"].as_subclass(kind)
+    vars(tensor).update(restored(saved["attributes"]))
+    return tensor
 
 
 def _copy_other(value: Any, path: str, tensors: _Tensors) -> Any:
@@ -86,6 +122,8 @@ def restored(value: Any) -> Any:
     match value.get(_TAG):
         case "array":
             return value["value"].numpy().view(value["dtype"]).reshape(value["shape"])
+        case "tensor":
+            return _restored_subclass(value)
         case "path":
             return Path(value["value"])
         case "set":

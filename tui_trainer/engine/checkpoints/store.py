@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from tui_trainer.engine.checkpoints.file import Checkpoint, Damaged, info_of, read_checkpoint, write_tensors
+from tui_trainer.engine.checkpoints.file import Checkpoint, Damaged, Storage, info_of, write_tensors
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo, Checkpoints, Segment
-from tui_trainer.run.files import again_if_deleted, copy_whole, link_whole, remove_unfinished
+from tui_trainer.run.files import again_if_deleted, link_whole, remove_unfinished
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
 from tui_trainer.run.read.lineage import Lineage
@@ -20,10 +20,10 @@ from tui_trainer.run.write.reporter import Reporter
 class Store:
     """For the leading rank alone, and for one thread at a time."""
 
-    def __init__(self, folder: RunFolder, reporter: Reporter) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, reporter: Reporter, storage: Storage) -> None:
+        self.storage = storage
+        self.folder = folder
         self._reporter = reporter
-        self._announced: set[int] = set()
         status = read_snapshot(folder)
         self.ever_saved = status is not None and status.checkpoint_step is not None
         known: dict[int, CheckpointInfo] = {}
@@ -36,11 +36,11 @@ class Store:
 
     def newest(self, *, healthy: bool = False) -> tuple[Checkpoint, Path] | None:
         """The newest that loads. None only for a run that has never saved."""
-        steps = self._folder.checkpoint_steps()
+        steps = self.folder.checkpoint_steps()
         for step in reversed(steps):
-            path = self._folder.checkpoint(step)
+            path = self.folder.checkpoint(step)
             try:
-                checkpoint = read_checkpoint(path)
+                checkpoint = self.storage.read(path)
             except Damaged as damage:
                 self._reporter.say(f"{damage}; trying the one before", "warning")
                 continue
@@ -48,13 +48,13 @@ class Store:
                 return checkpoint, path
         if steps or self.ever_saved:
             raise Refusal(
-                f"{self._folder} has no usable checkpoint to continue from; start a new run in another folder"
+                f"{self.folder} has no usable checkpoint to continue from; start a new run, in another folder"
             )
         return None
 
     def go_to(self, checkpoint: Checkpoint, path: Path) -> None:
         """Make this the newest checkpoint. A crash at any point leaves one line of whole checkpoints."""
-        folder, info = self._folder, info_of(checkpoint, path)
+        folder, info = self.folder, info_of(checkpoint, path)
         folder.checkpoints.mkdir(exist_ok=True)
         for directory in (folder.path, folder.checkpoints):
             remove_unfinished(directory)
@@ -69,17 +69,17 @@ class Store:
         self.infos = {step: self.infos[step] for step in folder.checkpoint_steps() if step in self.infos}
         if not at_home:
             self._bring_best(info, path, line)
-            copy_whole(path, home)
+            self.storage.copy(path, home)
         pinned = info.pinned if info.step not in self.infos else self.infos[info.step].pinned
         self.infos[info.step] = msgspec.structs.replace(info, pinned=pinned)
 
     def write(self, checkpoint: Checkpoint) -> None:
         """Raises OSError, and then nothing has changed."""
-        folder, step = self._folder, checkpoint["step"]
+        folder, step = self.folder, checkpoint["step"]
 
         def write() -> None:
             folder.checkpoints.mkdir(exist_ok=True)
-            write_tensors(folder.checkpoint(step), checkpoint)
+            self.storage.write(folder.checkpoint(step), checkpoint)
 
         again_if_deleted(write)
         self.infos[step] = info_of(checkpoint, folder.checkpoint(step))
@@ -87,10 +87,28 @@ class Store:
         self.infos = {there: self.infos[there] for there in folder.checkpoint_steps() if there in self.infos}
         self._announce([self.infos[step]])
 
+    def write_model(self, weights: object) -> None:
+        """Raises OSError."""
+        again_if_deleted(lambda: write_tensors(self.folder.model, weights))
+        self.folder.keep(self.folder.model)
+
+    def read(self, step: int) -> Checkpoint:
+        return self.storage.read(self.folder.checkpoint(step))
+
+    def forget_scores(self, best_step: int | None) -> int | None:
+        """Under a new monitor. Returns the old best step, if that is here, which is then kept for good."""
+        old_best = self.infos[newest := max(self.infos)].best_step
+        self.infos = {
+            step: msgspec.structs.replace(info, value=None, pinned=info.pinned or step == old_best)
+            for step, info in self.infos.items()
+        }
+        self.infos[newest] = msgspec.structs.replace(self.infos[newest], best_step=best_step)
+        return old_best if old_best in self.infos else None
+
     def keep_only(self, steps: set[int]) -> None:
         if unwanted := self.infos.keys() - steps:
             for step in unwanted:
-                self._folder.checkpoint(step).unlink(missing_ok=True)
+                self.storage.remove(self.folder.checkpoint(step))
                 del self.infos[step]
             self._announce([])
 
@@ -102,7 +120,7 @@ class Store:
         self._announce(list(self.infos.values()), best_step)
 
     def _announce(self, saved: list[CheckpointInfo], best_step: int | None = None) -> None:
-        folder, last_step = self._folder, max(self.infos)
+        folder, last_step = self.folder, max(self.infos)
         best_step = self.infos[last_step].best_step if best_step is None else best_step
         best_step = best_step if best_step in self.infos else None
         with contextlib.suppress(OSError):  # they are derived, and the next save or launch repairs them
@@ -119,31 +137,31 @@ class Store:
     def _info(self, step: int) -> CheckpointInfo | None:
         """A crash may have come between a file's appearing and the journal's telling of it."""
         if step not in self.infos:
-            path = self._folder.checkpoint(step)
+            path = self.folder.checkpoint(step)
             with contextlib.suppress(Refusal):
-                self.infos[step] = info_of(read_checkpoint(path), path)
+                self.infos[step] = info_of(self.storage.read(path), path)
         return self.infos.get(step)
 
     def _move_aside(self, step: int) -> None:
-        path, info = self._folder.checkpoint(step), self.infos.pop(step, None)
-        aside = self._folder.checkpoints / "abandoned" / f"segment-{info.segment if info else 0:03d}"
+        path, info = self.folder.checkpoint(step), self.infos.pop(step, None)
+        aside = self.folder.checkpoints / "abandoned" / f"segment-{info.segment if info else 0:03d}"
         stem = path.stem
         try:
             aside.mkdir(parents=True, exist_ok=True)
         except OSError:  # a full disk has no room for a folder, but lets a file take another name
             aside, stem = path.parent, f"abandoned-{aside.name}-{stem}"
         names = (f"{stem}-{copy}.pt" if copy else f"{stem}.pt" for copy in range(1 << 30))
-        path.rename(next(aside / name for name in names if not (aside / name).exists()))
+        self.storage.move(path, next(aside / name for name in names if not (aside / name).exists()))
 
     def _bring_best(self, info: CheckpointInfo, path: Path, line: Lineage) -> None:
         step = info.best_step
         if step is None or step == info.step or step in self.infos:
             return
-        for candidate in _files_of_step(path, self._folder.checkpoint(step).name):
+        for candidate in _files_of_step(path, self.folder.checkpoint(step).name):
             with contextlib.suppress(Refusal):
-                best = info_of(read_checkpoint(candidate), candidate)
+                best = info_of(self.storage.read(candidate), candidate)
                 if best.best_step == step and line.survives(best.segment, best.seq):
-                    copy_whole(candidate, self._folder.checkpoint(step))
+                    self.storage.copy(candidate, self.folder.checkpoint(step))
                     self.infos[step] = best
                     return
         self._reporter.say(

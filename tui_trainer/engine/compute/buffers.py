@@ -1,9 +1,12 @@
-"""A copy of the buffers from before a step: one NaN batch would ruin BatchNorm's statistics for good."""
+"""Undoes what a pass did to the buffers: one NaN batch would ruin BatchNorm's statistics for good."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 
 class BufferBackup:
@@ -40,5 +43,25 @@ class BufferBackup:
         self._entries = [(table, name, buffer) for table in self._tables for name, buffer in table.items()]
         buffers = (buffer for _, _, buffer in self._entries if buffer is not None)
         # The buffers themselves: an alias would miss `buffer.data = ...`.
-        self._live = [buffer for buffer in buffers if buffer.layout is torch.strided]
+        self._live = [buffer for buffer in buffers if buffer.layout is torch.strided and not is_lazy(buffer)]
         self._copies = [buffer.detach().clone() for buffer in self._live]
+
+
+@contextlib.contextmanager
+def keeping_buffers(module: nn.Module) -> Iterator[None]:
+    """A layer whose buffers changed also gets its plain attributes back, such as the length of a cache."""
+    backup = BufferBackup(module)
+    layers = [(layer, _versions(layer), dict(vars(layer))) for layer in module.modules() if layer._buffers]
+    try:
+        yield
+    finally:
+        for layer, versions, attributes in layers:
+            if versions is not None and _versions(layer) != versions:
+                vars(layer).update(attributes)
+        backup.restore()
+
+
+def _versions(layer: nn.Module) -> list[tuple[int, int]] | None:
+    """Tells of a change without reading from the device. None for a lazy layer, which is meant to change."""
+    buffers = list(layer.buffers(recurse=False))
+    return None if any(map(is_lazy, buffers)) else [(id(buffer), buffer._version) for buffer in buffers]

@@ -3,67 +3,82 @@
 import contextlib
 import inspect
 from collections import deque
+from dataclasses import dataclass
 
 import msgspec
+from torch.optim import Optimizer
 
+from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.control.serving import Control
-from tui_trainer.engine.control.steering import Steering
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.epochs import Epochs
+from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.engine.origin import Script
+from tui_trainer.engine.overrides import Overrides
+from tui_trainer.engine.progress import Progress
 from tui_trainer.errors import Refusal
-from tui_trainer.run.commands import Command
+from tui_trainer.run.commands import Action, Command
 from tui_trainer.run.events import Evaluated, Steered
+from tui_trainer.run.outcome import THE_REPLAY
 from tui_trainer.run.read.lineage import surviving_events
+from tui_trainer.run.write.reporter import Reporter
+
+REPLAY_ACTIONS: tuple[Action, ...] = ("save", "pause", "continue", "quit", "pin", "unpin")
 
 
+@dataclass(eq=False)
 class Replay:
-    def __init__(self, script: Script, job: Job, steering: Steering, control: Control) -> None:
-        self._script, self._job, self._steering, self._control = script, job, steering, control
+    script: Script
+    overrides: Overrides
+    control: Control
+    optimizer: Optimizer
+    progress: Progress
+    epochs: Epochs
+    checkpointer: Checkpointer
+    reporter: Reporter
+
+    def __post_init__(self) -> None:
         self._cues: deque[Steered | Evaluated] | None = None
         self._ended = False
-        control.vet = _refuse_steering
 
     def play(self) -> None:
         """Called before and after each step's evaluation."""
-        progress, script = self._job.progress, self._script
+        progress, script = self.progress, self.script
         if self._cues is None:
             self._cues = self._cues_to_come()
         while self._cues and self._is_due(cue := self._cues[0]):
             if isinstance(cue, Steered):
-                self._steering.take_over(self._with_defaults(cue))
-                self._steering.publish()
+                self.overrides.take_over(self._with_defaults(cue))
+                self.overrides.publish()
             elif cue.step == progress.step:
                 try:
-                    self._control.evaluate_now()
-                except Refusal:
-                    if any(command.action == "quit" for command in self._job.inbox.pending):
-                        return  # it gave way, and the next launch does it again
-                    raise
+                    self.control.evaluate_now()
+                except Interrupted:
+                    return  # the next launch does it again
             self._cues.popleft()
         at_end = (progress.step, progress.epoch) >= (script.last_step, script.last_epoch)
-        if at_end and not progress.owed and not self._ended:
+        if at_end and self.epochs.settled and not self._ended:
             self._ended = True
-            setattr(self._control, script.last_action, Command(script.last_action, source="the replay"))
+            self.control.request_end(Command(script.last_action, source=THE_REPLAY))
 
     def _cues_to_come(self) -> deque[Steered | Evaluated]:
         """Of those of the step that a resume begins at, a change may be repeated, but no evaluation."""
-        job, step = self._job, self._job.progress.step
+        step = self.progress.step
         with contextlib.suppress(OSError):
-            job.reporter.sync()  # so that the journal has the line that this launch is on
-        done = job.ranks.share(
-            lambda: sum(
+            self.reporter.sync()  # so that the journal has the line that this launch is on
+        done = self.checkpointer.with_store(
+            lambda store: sum(
                 isinstance(event, Evaluated) and (event.cause, event.step) == ("request", step)
-                for event in surviving_events(job.folder.journal, [Evaluated])
+                for event in surviving_events(store.folder.journal, [Evaluated])
             )
         )
-        cues = deque(cue for cue in self._script.cues if cue.step >= step)
+        cues = deque(cue for cue in self.script.cues if cue.step >= step)
         while done and cues:
             done -= isinstance(cues.popleft(), Evaluated)
         return cues
 
     def _with_defaults(self, cue: Steered) -> Steered:
         """For arguments that a later launch left out: our optimizer was built with the first launch's."""
-        arguments = inspect.signature(type(self._job.optimization.optimizer)).parameters
+        arguments = inspect.signature(type(self.optimizer)).parameters
         defaults = {
             key: argument.default
             for name, argument in arguments.items()
@@ -73,16 +88,16 @@ class Replay:
         return msgspec.structs.replace(cue, settings=cue.settings | defaults)
 
     def _is_due(self, cue: Steered | Evaluated) -> bool:
-        progress = self._job.progress
+        progress = self.progress
         if isinstance(cue, Evaluated):
-            return (cue.step, True) <= (progress.step, not progress.owed)
-        return (cue.step, cue.epoch, cue.settled) <= (progress.step, progress.epoch, not progress.owed)
+            return (cue.step, True) <= (progress.step, self.epochs.settled)
+        return (cue.step, cue.epoch, cue.settled) <= (progress.step, progress.epoch, self.epochs.settled)
 
 
-def _refuse_steering(command: Command) -> None:
+def refuse_steering(command: Command) -> None:
     if command.action in ("save", "pin", "unpin"):
         return
     if command.source == "callback":
         raise Refusal("a replay follows the journal, which has what came of this")
-    if command.action not in ("quit", "pause", "continue"):
+    if command.action not in REPLAY_ACTIONS:
         raise Refusal("a replay takes no steering")

@@ -5,20 +5,22 @@ from pathlib import Path
 
 import msgspec
 
-from tui_trainer.engine.adapting import adapt, adapt_checkpoints
-from tui_trainer.engine.checkpoints import content
-from tui_trainer.engine.checkpoints.checkpointer import Keeper
-from tui_trainer.engine.checkpoints.file import Checkpoint, read_checkpoint
+from tui_trainer.engine.callbacks.hooks import Hooks
+from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
+from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.checkpoints.store import Store
-from tui_trainer.engine.control.steering import Steering
+from tui_trainer.engine.control.reconfiguring import Reconfiguration
+from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.health.guard import Trouble
-from tui_trainer.engine.job import Job
 from tui_trainer.engine.origin import Origin
+from tui_trainer.engine.overrides import Overrides
+from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.state import JobState
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.events import Launched, Segment, SegmentCause, Steered
-from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader
+from tui_trainer.run.write.reporter import Reporter
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class Departure:
     config_then: dict[str, object]  # what `steered` lies on top of
 
 
-def find_departure(store: Store, folder: RunFolder, origin: Origin) -> Departure | None:
+def find_departure(store: Store, origin: Origin) -> Departure | None:
+    """None for a run that starts at step 0."""
+    folder, named = store.folder, origin.checkpoint
     if origin.afresh:
         return None
-    found = store.newest(healthy=origin.healthy) if origin.checkpoint is None else None
-    if origin.checkpoint is not None:
-        found = read_checkpoint(origin.checkpoint), origin.checkpoint
+    found = store.newest(healthy=origin.healthy) if named is None else (store.storage.read(named), named)
     if found is None:
         return None
     checkpoint, path = found
@@ -50,76 +52,86 @@ def find_departure(store: Store, folder: RunFolder, origin: Origin) -> Departure
         elif isinstance(event, Steered) and event.seq > checkpoint["info"]["seq"] and origin.script is None:
             steered, config_then = event, launch_config
     newest = folder.checkpoint(max(folder.checkpoint_steps(), default=0))
-    is_other = origin.checkpoint is not None and not (newest.exists() and newest.samefile(path))
+    is_other = named is not None and not (newest.exists() and newest.samefile(path))
     return Departure(checkpoint, path, "rewind" if is_other else "resume", steered, config_then)
 
 
+@dataclass(eq=False)
 class Timeline:
-    def __init__(self, job: Job, keeper: Keeper, steering: Steering) -> None:
-        self._job, self._keeper, self._steering = job, keeper, steering
+    state: JobState
+    reconfiguration: Reconfiguration
+    overrides: Overrides
+    checkpointer: Checkpointer
+    epochs: Epochs
+    hooks: Hooks
+    progress: Progress
+    reporter: Reporter
 
     def begin(self) -> None:
-        self._job.reporter.open_segment(Segment(cause="start", parent=None, inherited=0, epoch=0))
-        self._job.progress.owed = ["start"] if self._job.settings.evaluation.at_start else []
-        self._keeper.wanted = True
+        self.reporter.open_segment(Segment(cause="start", parent=None, inherited=0, epoch=0))
+        self.epochs.before_training(self.overrides.settings)
         self._go_on()
 
     def load(self, departure: Departure) -> None:
         """Changes nothing in the folder, so a refusal here leaves the run as it was."""
-        job = self._job
-        content.check_fits(job, departure.checkpoint)
-        steered = departure.steered
+        checkpoint, steered = departure.checkpoint, departure.steered
+        self.state.check_batch_size(checkpoint)
         if steered.configured_lr is None:  # older runs did not note it
-            at_start = departure.checkpoint["state"]["rate"]["configured_at_start"]
+            at_start = checkpoint["state"]["rate"]["configured_at_start"]
             steered = msgspec.structs.replace(steered, configured_lr=at_start * steered.in_scheduler)
-        self._steering.take_over(steered, departure.config_then)
-        self._load(departure.checkpoint)
-        then, now = (
-            feed.get("samples")
-            for feed in (departure.checkpoint["state"]["feed"], job.data.train.state_dict())
-        )
-        if then != now:
-            job.reporter.say(
-                f"data.train had {then} samples and now has {now}: this resume is not exact", "warning"
-            )
+        self.overrides.take_over(steered, departure.config_then)
+        self._load(checkpoint)
+        self.state.check_samples(checkpoint)
 
-    def enter(self, checkpoint: Checkpoint, path: Path, cause: SegmentCause) -> None:
-        """Make the loaded checkpoint the tip of the surviving line."""
-        info = checkpoint["info"]
-        self._keeper.with_store(lambda store: store.go_to(checkpoint, path))
-        segment = Segment(
-            cause=cause, parent=info["segment"], inherited=info["seq"], step=info["step"], epoch=info["epoch"]
+    def enter(self, checkpoint: Checkpoint, path: Path | None, cause: SegmentCause) -> None:
+        """Makes the loaded checkpoint the tip of the surviving line. Without a path it is the run's own."""
+        info, with_store = checkpoint["info"], self.checkpointer.with_store
+        with_store(lambda store: store.go_to(checkpoint, path or store.folder.checkpoint(info["step"])))
+        self.reporter.open_segment(
+            Segment(
+                cause=cause,
+                parent=info["segment"],
+                inherited=info["seq"],
+                step=info["step"],
+                epoch=info["epoch"],
+            )
         )
-        self._job.reporter.open_segment(segment)
-        self._keeper.with_store(lambda store: adapt_checkpoints(self._job, store, checkpoint["flat_config"]))
-        self._keeper.with_store(Store.announce_all)
-        self._keeper.went_back()
+        if not self.reconfiguration.has_same_monitor(checkpoint["flat_config"]):
+            self._announce_monitor()
+        with_store(Store.announce_all)
+        self.checkpointer.went_back()
         self._go_on()
+
+    def _announce_monitor(self) -> None:
+        monitor = self.reconfiguration.monitor
+        old_best = self.checkpointer.with_store(lambda store: store.forget_scores(monitor.best_step))
+        outcome = (
+            "starts afresh" if monitor.best_step is None else f"is that of step {monitor.best_step} again"
+        )
+        pinned = "" if old_best is None else f"; step {old_best}, the best until now, is pinned"
+        self.reporter.say(f"the monitor has changed, so the best {monitor.name} {outcome}{pinned}")
 
     def rewind(self, step: int) -> None:
         """Raises `Refusal` if the checkpoint cannot be read, and then nothing has changed."""
-        checkpoint = self._keeper.read(step)
+        checkpoint = self.checkpointer.read(step)
         self._load(checkpoint)
-        self.enter(checkpoint, self._job.folder.checkpoint(step), "rewind")
+        self.enter(checkpoint, None, "rewind")
 
     def roll_back(self, trouble: Trouble) -> bool:
         """False if there are no rollbacks left, or nowhere to go."""
-        job, steering, settings = self._job, self._steering, self._job.settings.nan
-        failed_at = job.progress.step
-        for step in self._resorts() if steering.rollbacks < settings.rollbacks else ():
+        overrides, allowed = self.overrides, self.overrides.settings.nan.rollbacks
+        for step in self._resorts() if overrides.rollbacks < allowed else ():
             try:
-                checkpoint = self._keeper.read(step)
+                checkpoint = self.checkpointer.read(step)
             except Refusal as refusal:  # damaged, or deleted by hand
-                job.reporter.say(str(refusal), "warning")
+                self.reporter.say(str(refusal), "warning")
                 continue
-            steering.rollbacks += 1
-            steering.rolled_back_to, steering.rolled_back_from = step, failed_at
-            steering.scale_rate(settings.rollback_lr_factor)
+            overrides.note_rollback(step)
             self._load(checkpoint)
-            self.enter(checkpoint, job.folder.checkpoint(step), "rollback")
-            job.reporter.say(
-                f"rollback {steering.rollbacks} of {settings.rollbacks}, from step {failed_at} "
-                f"to step {step} and a rate of {text.rate(job.reporter.next_lr)}: {trouble}",
+            self.enter(checkpoint, None, "rollback")
+            self.reporter.say(
+                f"rollback {overrides.rollbacks} of {allowed}, from step {overrides.rolled_back_from} "
+                f"to step {step} and a rate of {text.rate(self.reporter.next_lr)}: {trouble}",
                 "warning",
             )
             return True
@@ -127,23 +139,21 @@ class Timeline:
 
     def _resorts(self) -> list[int]:
         """Healthy steps, in the order to try. A run failed again if it saved none past its last failure."""
-        steering = self._steering
-        steps = self._keeper.with_store(
+        overrides = self.overrides
+        steps = self.checkpointer.with_store(
             lambda store: [step for step, info in store.infos.items() if info.healthy]
         )
         steps.sort(reverse=True)
-        if not steps or steering.rolled_back_to is None or steps[0] > (steering.rolled_back_from or 0):
+        if not steps or overrides.rolled_back_to is None or steps[0] > (overrides.rolled_back_from or 0):
             return steps
-        return [step for step in steps if step < steering.rolled_back_to] or steps[-1:]
+        return [step for step in steps if step < overrides.rolled_back_to] or steps[-1:]
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        content.load(self._job, checkpoint)
-        adapt(self._job, checkpoint["flat_config"])
-        self._job.configure(self._job.config)  # live settings hold over the loaded ones
+        self.state.load(checkpoint)
+        self.reconfiguration.adapt(checkpoint["flat_config"])
+        self.overrides.reapply()
 
     def _go_on(self) -> None:
-        job = self._job
-        job.logged.clear()
-        self._steering.publish()
-        job.hooks.start()
-        job.progress.restart_clock()
+        self.overrides.publish()
+        self.hooks.start()
+        self.progress.restart_clock()

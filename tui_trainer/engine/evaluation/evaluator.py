@@ -1,106 +1,113 @@
 """Scores models on evaluation sets. It changes nothing that training depends on."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import nn
 
 from tui_trainer.engine.checkpoints.file import write_tensors
 from tui_trainer.engine.checkpoints.snapshot import snapshot
+from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.data.feed import Feed
+from tui_trainer.engine.data.sets import Data
+from tui_trainer.engine.environment import Environment
+from tui_trainer.engine.evaluation.metrics import Metrics
 from tui_trainer.engine.evaluation.stateful_tally import StatefulTally
 from tui_trainer.engine.evaluation.totals import Totals, Unread, combined
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.forward import BatchResult, Context, detached
+from tui_trainer.engine.inbox import Inbox
+from tui_trainer.engine.optim.learner import Learner, at_eval_point
+from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Confusion
+from tui_trainer.run.write.reporter import Reporter
 
 _BATCHES_PER_READ = 32
 _MOST_CLASSES_DRAWN = 200
 
 
-@contextlib.contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is in the mode that it was in: a frozen BatchNorm stays frozen."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        module.train(modes[0][1])  # some layers do more in `train` than set the flag
-        for part, training in modes:
-            part.training = training
+@dataclass(eq=False)
+class Evaluator:
+    task: Task
+    learners: list[Learner]
+    data: Data
+    metrics: Metrics
+    inbox: Inbox
+    environment: Environment
+    further_models: Callable[[], Mapping[str, nn.Module]]  # the callbacks'
+    after_batch: Callable[[Any, BatchResult, Context], None]
+    reporter: Reporter
 
+    def __call__(self, feeds: Mapping[str, Feed]) -> dict[str, float]:
+        """The live model and the further ones, on each set. Raises `Interrupted` for a `quit`."""
+        values: dict[str, float] = {}
+        self.data.refresh()
+        self.environment.ranks.copy_buffers(self.task.forward)
+        with at_eval_point(self.learners):
+            for split, feed in feeds.items():
+                with evaluating(self.task.forward):
+                    values |= self._score(feed, split, split, None)
+                for name, model in self.further_models().items():
+                    self.environment.ranks.copy_buffers(model)
+                    with evaluating(self.task.forward), evaluating(model):
+                        values |= self._score(feed, split, f"{split}/{name}", model)
+        return values
 
-def evaluate(job: Job, feeds: Mapping[str, Feed]) -> dict[str, float]:
-    """The live model and the callbacks' models, on each set. Raises `Interrupted` for a `quit`."""
-    values: dict[str, float] = {}
-    job.refresh_data()
-    job.ranks.copy_buffers(job.forward)
-    with evaluating(job.forward):
-        for split, feed in feeds.items():
-            values |= _score(job, feed, split, split, None)
-            for name, model in job.hooks.models().items():
-                job.ranks.copy_buffers(model)
-                with evaluating(model):
-                    values |= _score(job, feed, split, f"{split}/{name}", model)
-    return values
+    def _score(self, feed: Feed, split: str, prefix: str, model: nn.Module | None) -> dict[str, float]:
+        metrics, (hardware, ranks, _) = self.metrics, self.environment
+        tally = StatefulTally(metrics.stateful, ranks, hardware)
+        try:
+            totals = self._run_batches(feed, split, model, tally)
+        finally:
+            feed.next_pass()
+        totals = combined(ranks.gather(totals), metrics.evaluation)
+        if not totals.samples:
+            raise Refusal(f"{feed.loading.key}: the data set is empty")
+        values = totals.values(prefix, metrics.evaluation)
+        values |= {f"{prefix}/{name}": value for name, value in tally.values().items()}
+        if not feed.loading.is_preview:
+            for name, curve in tally.curves.items():
+                self._save_curve(f"{prefix}/{name}", curve)
+        for metric in metrics.evaluation:
+            if hasattr(metric, "matrix") and model is None and split != "quick":
+                counts = metric.matrix(totals.tallies[metric.name])
+                if len(counts) <= _MOST_CLASSES_DRAWN:
+                    self.reporter.emit(Confusion(name=f"{prefix}/{metric.name}", counts=counts))
+        return values
 
+    def _save_curve(self, name: str, curve: object) -> None:
+        """The newest alone, as a curve may have a point for each sample."""
+        if not self.environment.ranks.leads:
+            return
+        file = self.task.folder.path / "curves" / (re.sub(r"[^\w.-]+", "-", name) + ".pt")
+        if not file.exists():
+            self.reporter.say(
+                f"{name} is not made of single numbers, so its newest value is in curves/{file.name}"
+            )
+        try:
+            file.parent.mkdir(exist_ok=True)
+            write_tensors(file, snapshot({"step": self.task.progress.step, "value": curve}))
+        except (OSError, Refusal) as error:
+            self.reporter.say(f"{name} was not saved: {error}", "warning")
 
-def _score(job: Job, feed: Feed, split: str, prefix: str, model: nn.Module | None) -> dict[str, float]:
-    metrics = job.metrics
-    tally = StatefulTally(metrics.stateful, job.ranks, job.hardware)
-    try:
-        totals = _run_batches(job, feed, split, model, tally)
-    finally:
-        feed.next_pass()
-    totals = combined(job.ranks.gather(totals), metrics.evaluation)
-    if not totals.samples:
-        raise Refusal(f"{feed.loading.key}: the data set is empty")
-    values = totals.values(prefix, metrics.evaluation)
-    values |= {f"{prefix}/{name}": value for name, value in tally.values().items()}
-    if not feed.loading.is_preview:
-        for name, curve in tally.curves.items():
-            _save_curve(job, f"{prefix}/{name}", curve)
-    for metric in metrics.evaluation:
-        if hasattr(metric, "matrix") and model is None and split != "quick":
-            counts = metric.matrix(totals.tallies[metric.name])
-            if len(counts) <= _MOST_CLASSES_DRAWN:
-                job.reporter.emit(Confusion(name=f"{prefix}/{metric.name}", counts=counts))
-    return values
-
-
-def _save_curve(job: Job, name: str, curve: object) -> None:
-    """The newest alone, as a curve may have a point for each sample."""
-    file = job.folder.path / "curves" / (re.sub(r"[^\w.-]+", "-", name) + ".pt")
-    if not file.exists():
-        job.reporter.say(
-            f"{name} is not made of single numbers, so its newest value is in curves/{file.name}"
-        )
-    try:
-        file.parent.mkdir(exist_ok=True)
-        write_tensors(file, snapshot({"step": job.progress.step, "value": curve}))
-    except (OSError, Refusal) as error:
-        job.reporter.say(f"{name} was not saved: {error}", "warning")
-
-
-def _run_batches(job: Job, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Totals:
-    totals, unread = Totals(), Unread(job.metrics.evaluation)
-    for index, draw in enumerate(iter(feed.draw, None)):
-        job.inbox.give_way_to_quit()
-        if draw.padding:
-            tally.add(None)
-            continue
-        batch, context = job.hardware.place_batch(draw.batch), job.context(split, index, model)
-        job.seeder.reseed("evaluation", feed.loading.key, index, job.ranks.rank)
-        result = job.forward.read(job.forward.forward(batch, context, model), draw, context)
-        if model is None:
-            job.hooks.after_batch(batch, result, context)
-        unread.add(result)
-        tally.add(result)
-        if len(unread) == _BATCHES_PER_READ:
-            unread.read_into(totals)
-    unread.read_into(totals)
-    return totals
+    def _run_batches(self, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Totals:
+        forward, (hardware, ranks, seeder) = self.task.forward, self.environment
+        totals, unread = Totals(), Unread(self.metrics.evaluation)
+        for index, draw in enumerate(iter(feed.draw, None)):
+            self.inbox.give_way_to_quit()
+            if draw.padding:
+                tally.add(None)
+                continue
+            batch, context = hardware.place_batch(draw.batch), self.task.context(split, index, model)
+            seeder.reseed("evaluation", feed.loading.key, index, ranks.rank)
+            result = detached(forward.read(forward.forward(batch, context, model), draw, context))
+            if model is None:
+                self.after_batch(batch, result, context)
+            unread.add(result)
+            tally.add(result)
+            if len(unread) == _BATCHES_PER_READ:
+                unread.read_into(totals)
+        unread.read_into(totals)
+        return totals

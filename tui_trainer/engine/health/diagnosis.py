@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
 from tui_trainer.engine.compute.buffers import BufferBackup
 from tui_trainer.engine.compute.nested import batch_length, map_tensors, named_tensors
-from tui_trainer.engine.forward import read_result
+from tui_trainer.engine.data.feed import Draw
 from tui_trainer.engine.health.probing import (
     Finding,
     bad_rows,
@@ -21,7 +22,8 @@ from tui_trainer.engine.health.probing import (
     is_finite,
     watching_modules,
 )
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.step import Step
+from tui_trainer.engine.task import Task
 
 TRIES = 48  # passes over parts of a batch, to find the samples
 
@@ -29,17 +31,17 @@ TRIES = 48  # passes over parts of a batch, to find the samples
 class Examiner:
     """Leaves the batch, the model, the loss and the step function as it found them."""
 
-    def __init__(self, job: Job, index: int, rank: int, tries: int = TRIES) -> None:
+    def __init__(self, task: Task, step: Step, index: int, rank: int, tries: int = TRIES) -> None:
         """`index` is the batch's place in its step. `tries` bounds the search for the samples."""
-        self._job, self._index, self._rank, self._tries = job, index, rank, tries
+        self._task, self._step, self._index, self._rank, self._tries = task, step, index, rank, tries
 
     def examine(self, batch: Any) -> Finding | None:
         """None if this batch is sound."""
-        batch = self._job.hardware.place_batch(batch)
+        batch = self._task.hardware.place_batch(batch)
         if (finding := self._trace(batch)) is None:
             return None
         length = batch_length(batch) or 0
-        if (broken := in_weights(self._job.model)) is not None:
+        if (broken := in_weights(self._task.model)) is not None:
             return broken
         finding = self._in_input(batch, length) or finding
         if not 0 < len(finding.rows) < length:
@@ -62,13 +64,12 @@ class Examiner:
         return Finding("input", f"batch{path}", f"the input, batch{path}", bad_rows(tensor, length))
 
     def _trace(self, batch: Any) -> Finding | None:
-        job = self._job
+        task = self._task
         batch = map_tensors(batch, _copied)  # the user's code may change it in place
         outputs: list[Finding] = []
-        with self._undone(), watching_modules(job.model, outputs.append, batch_length(batch) or 0):
-            context = job.context("train", job.progress.epoch_batches + self._index)
-            job.seeder.reseed("forward", context.step, self._index, self._rank)
-            result = read_result(job.forward.forward(batch, context, job.model), batch, context)
+        with self._undone(), watching_modules(task.model, outputs.append, batch_length(batch) or 0):
+            uncompiled = functools.partial(task.forward.forward, model=task.model)
+            _, _, result = self._step.forward(Draw(batch, None), self._index, self._rank, uncompiled)
             if not is_finite(result.loss):
                 # A mask of -inf inside the model is no fault if the model's output is finite.
                 sound_output = result.output is not None and first_bad(result.output) is None
@@ -79,7 +80,7 @@ class Examiner:
                 ]
                 words = f"the loss term {terms[0]}" if terms else "the loss"
                 return Finding("loss", terms[0] if terms else "loss", f"{words}, from a finite output")
-            return in_backward(job.forward, job.model, result.loss)
+            return in_backward(task.forward, task.model, result.loss)
 
     def _search(self, batch: Any, rows: list[int], length: int) -> list[int]:
         """Halves the batch, and halves again what still fails. Empty if that shows nothing in time."""
@@ -100,22 +101,22 @@ class Examiner:
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
-        job = self._job
-        parts = [part for part in (job.loss, job.step_function) if hasattr(part, "state_dict")]
+        task = self._task
+        parts = [part for part in (task.loss, task.step_function) if hasattr(part, "state_dict")]
         states = [snapshot(part.state_dict()) for part in parts]
-        buffers = BufferBackup(job.forward)
+        buffers = BufferBackup(task.forward)
         # Plain attributes too: a counter of calls, a hidden state, a generator of its own.
-        owners = [*job.forward.modules(), job.loss, job.step_function]
+        owners = [*task.forward.modules(), task.loss, task.step_function]
         attributes = [
             (own, dict(own)) for own in (getattr(owner, "__dict__", None) for owner in owners) if own
         ]
         values = [value for _, before in attributes for value in before.values()]
         generators = [(value, value.get_state()) for value in values if isinstance(value, torch.Generator)]
-        job.forward.zero_grad()
+        task.forward.zero_grad()
         try:
             yield
         finally:
-            job.forward.zero_grad()
+            task.forward.zero_grad()
             buffers.restore()
             for own, before in attributes:
                 own.update(before)

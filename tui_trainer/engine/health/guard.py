@@ -1,16 +1,21 @@
 """What follows from a step that went wrong: counting it, explaining it, and giving up."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from tui_trainer.engine.data.feed import Draw
+from tui_trainer.config.schema import NanSettings
+from tui_trainer.engine.data.feed import Draw, Feed
 from tui_trainer.engine.data.fetch import Share
-from tui_trainer.engine.data.window import Window
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.health import saved_batch
 from tui_trainer.engine.health.diagnosis import TRIES, Examiner
 from tui_trainer.engine.health.probing import Finding
-from tui_trainer.engine.job import Job
-from tui_trainer.engine.step import Outcome
-from tui_trainer.run.events import Diagnosed, Skipped, Spike
+from tui_trainer.engine.health.streaks import Health
+from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.step import Outcome, Step
+from tui_trainer.engine.task import Task
+from tui_trainer.run.events import Diagnosed, Event, Skipped, Spike
 
 # Searching for samples and saving weights take time, and a NaN in every other batch must not slow a run.
 _THOROUGH_AT_FIRST = 10
@@ -26,47 +31,42 @@ class Trouble(Exception):
         self.fatal = fatal
 
 
+@dataclass(eq=False)
 class Guard:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    task: Task
+    step: Step
+    feed: Feed
+    progress: Progress
+    environment: Environment
+    emit: Callable[[Event], None]
+
+    def __post_init__(self) -> None:
+        self.health = Health()
+        self._diagnosed: Diagnosed | None = None  # until its step is logged
         self._diagnoses = 0
         self._last_thorough = 0.0
 
-    def diagnose(self, window: Window, outcome: Outcome) -> Diagnosed | None:
-        """For the first non-finite step of a streak, while that step is still the one under way."""
-        job = self._job
-        if outcome.skipped not in _NON_FINITE or job.health.explained or not job.settings.nan.diagnose:
-            return None
-        job.health.explained, thorough = True, self._may_be_thorough()
-        findings = job.ranks.gather(self._examine(window, TRIES * thorough))
-        rank, found = next(((rank, found) for rank, found in enumerate(findings) if found), (0, None))
-        step = job.progress.step + 1
-        if found is None:
-            text = f"step {step}: the non-finite value did not appear when the batch was run again"
-            return Diagnosed(place="unknown", name="", samples=[], text=text)
-        finding, saved = found
-        file = saved_batch.save(job, saved, with_weights=thorough and finding.place != "input")
-        where = f"step {step}" + f", rank {rank}" * (job.ranks.size > 1)
-        text = f"{where}: {finding.explain(saved['samples'])}" + f"; the batch is saved as {file}" * bool(
-            file
-        )
-        samples = finding.among(saved["samples"])
-        return Diagnosed(place=finding.place, name=finding.name, samples=samples, text=text, file=file)
+    def diagnose(self, outcome: Outcome, settings: NanSettings) -> None:
+        """Of the first non-finite step of a streak, while that step is still the one under way."""
+        if outcome.skipped in _NON_FINITE and settings.diagnose and not self.health.explained:
+            self.health.explained = True
+            self._diagnosed = self._diagnosis(outcome.window.draws, settings.keep_batches)
 
-    def review(self, outcome: Outcome, diagnosed: Diagnosed | None) -> None:
-        """After the step is logged. Raises `Trouble`."""
-        job, health, settings = self._job, self._job.health, self._job.settings.nan
+    def review(self, outcome: Outcome, settings: NanSettings) -> None:
+        """After each step is logged. Raises `Trouble`."""
+        health = self.health
         if outcome.applied:
             health.in_a_row, health.explained = 0, False
             if health.begins_spike(outcome.loss, settings.spike_factor):
-                job.reporter.emit(Spike(loss=outcome.loss, typical=health.level))
+                self.emit(Spike(loss=outcome.loss, typical=health.level))
                 if settings.rollback_on_spike:
                     raise Trouble("the loss spiked", fatal=False)
         elif outcome.skipped is not None:
             health.in_a_row += outcome.skipped != "overflow"
-            job.reporter.emit(Skipped(cause=outcome.skipped, in_a_row=health.in_a_row))
-            if diagnosed is not None:
-                job.reporter.emit(diagnosed)
+            self.emit(Skipped(cause=outcome.skipped, in_a_row=health.in_a_row))
+            if self._diagnosed is not None:
+                self.emit(self._diagnosed)
+                self._diagnosed = None
             if settings.detect_anomaly and outcome.skipped in _NON_FINITE:
                 raise FloatingPointError(f"the {outcome.skipped} is not finite, and nan.detect_anomaly is on")
             if health.in_a_row >= settings.max_in_a_row:
@@ -77,6 +77,23 @@ class Guard:
                     f"{health.in_a_row} steps in a row were skipped, the last for {cause}", fatal=True
                 )
 
+    def _diagnosis(self, draws: list[Draw], keep: int) -> Diagnosed:
+        ranks, step, thorough = self.environment.ranks, self.progress.current_step, self._may_be_thorough()
+        findings = ranks.gather(self._examine(draws, TRIES if thorough else 0))
+        if (found := next(filter(None, findings), None)) is None:
+            text = f"step {step}: the non-finite value did not appear when the batch was run again"
+            return Diagnosed(place="unknown", name="", samples=[], text=text)
+        finding, saved = found
+        with_weights = thorough and finding.place != "input"
+        file = saved_batch.save(
+            saved, self.task, self.progress, keep=keep if ranks.leads else 0, with_weights=with_weights
+        )
+        where = f"step {step}, rank {saved['rank']}" if ranks.size > 1 else f"step {step}"
+        text = f"{where}: {finding.explain(saved['samples'])}"
+        text += f"; the batch is saved as {file}" if file else ""
+        samples = finding.among(saved["samples"])
+        return Diagnosed(place=finding.place, name=finding.name, samples=samples, text=text, file=file)
+
     def _may_be_thorough(self) -> bool:
         self._diagnoses, now = self._diagnoses + 1, time.monotonic()
         if self._diagnoses > _THOROUGH_AT_FIRST and now - self._last_thorough < _THOROUGH_EVERY_SECONDS:
@@ -84,22 +101,23 @@ class Guard:
         self._last_thorough = now
         return True
 
-    def _examine(self, window: Window, tries: int) -> tuple[Finding, saved_batch.SavedBatch] | None:
-        job, rank = self._job, self._job.ranks.rank
-        for index, draw in enumerate(window.draws):
+    def _examine(self, draws: list[Draw], tries: int) -> tuple[Finding, saved_batch.SavedBatch] | None:
+        rank, seed = self.environment.ranks.rank, self.environment.seeder.seed
+        for index, draw in enumerate(draws):
             try:
-                with job.ranks.on_its_own(job.forward):
-                    finding = None if draw.padding else Examiner(job, index, rank, tries).examine(draw.batch)
+                with self.step.wrapper.bypassed():
+                    examiner = Examiner(self.task, self.step, index, rank, tries)
+                    finding = None if draw.padding else examiner.examine(draw.batch)
             except Exception as error:  # a diagnosis must never end a run
                 finding = Finding("unknown", "", f"a batch that could not be run again ({error})")
             if finding is not None:
-                saved = {"index": index, "rank": rank, "samples": self._samples(draw)}
+                saved = {"index": index, "rank": rank, "seed": seed, "samples": self._samples(draw)}
                 return finding, saved | saved_batch.pack(draw.batch)
         return None
 
     def _samples(self, draw: Draw) -> list[int]:
         """A batch's indexes into the data set as the user built it. Empty where rows are not samples."""
-        feed = self._job.data.train
+        feed = self.feed
         if draw.indices is None or (feed.loading.batch_size is None and feed.loading.batch_sampler is None):
             return []
         indices = [int(index) for index in draw.indices if hasattr(index, "__index__")]

@@ -2,26 +2,21 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tui_trainer.engine.job import Job
 from tui_trainer.run.events import Histograms
 
 _BUCKETS = 30
 
 
-def log_histograms_if_due(job: Job, applied: bool) -> None:
+def histograms_of(model: nn.Module, applied: bool) -> Histograms:
     """After a step: the new weights and, if it was applied, the gradients that led to them."""
-    board = job.settings.log.tensorboard
-    every = None if board is None else board.histograms_every_steps
-    if every is None or job.progress.step % every or not job.ranks.leads:
-        return
     event = Histograms(edges={}, counts={})
-    for name, weights in job.model.named_parameters():
+    for name, weights in model.named_parameters():
         for kind, tensor in (("weights", weights), ("gradients", weights.grad if applied else None)):
             if tensor is not None and tensor.is_floating_point() and (found := _histogram(tensor)):
                 event.edges[f"{kind}/{name}"], event.counts[f"{kind}/{name}"] = found
-    job.reporter.emit(event)
+    return event
 
 
 def _histogram(tensor: Tensor) -> tuple[list[float], list[int]] | None:

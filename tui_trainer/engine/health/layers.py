@@ -4,14 +4,17 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from tui_trainer.engine.compute.nested import named_tensors, read_numbers
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.optim.gradients import LossScale
+from tui_trainer.engine.progress import Progress
 from tui_trainer.run.events import LayerReading, LayerStats, ModelSummary, ModuleInfo
+from tui_trainer.run.write.reporter import Reporter
 
 _SECONDS_BETWEEN = 5.0
 _LONGEST_BETWEEN = 120.0
@@ -40,21 +43,30 @@ def summarise(model: nn.Module) -> ModelSummary:
 class LayerWatch:
     """It only reads, so when it looks has no effect on the run."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._due = 0.0 if job.settings.log.layers and job.ranks.leads else math.inf
+    def __init__(
+        self,
+        model: nn.Module,
+        progress: Progress,
+        scale: LossScale,
+        reporter: Reporter,
+        *,
+        on: bool,
+        compiled: bool,
+    ) -> None:
+        self._progress, self._scale, self._reporter, self._compiled = progress, scale, reporter, compiled
+        self._due = 0.0 if on else math.inf  # by `time.monotonic`
         self._hurried, self._read_at = -math.inf, 0
         layers = [
             (name, module)
-            for name, module in job.model.named_modules()
+            for name, module in model.named_modules()
             if not any(module.children()) or next(module.parameters(recurse=False), None) is not None
         ]
         self._layers = dict(layers[:: math.ceil(len(layers) / _MOST_LAYERS) or 1])
 
-    @property
-    def due(self) -> float:
-        """By `time.monotonic`. A rewind undoes the last reading, and so calls for the next at once."""
-        return 0.0 if self._job.progress.step < self._read_at and self._due < math.inf else self._due
+    def watching(self) -> AbstractContextManager[None]:
+        """Around one step. A rewind undoes the last reading, and so calls for the next at once."""
+        is_undone = self._progress.step < self._read_at and self._due < math.inf
+        return self._reading() if is_undone or time.monotonic() >= self._due else contextlib.nullcontext()
 
     def hurry(self) -> None:
         """After a skipped step: a run that diverges would be over before its next reading."""
@@ -66,17 +78,16 @@ class LayerWatch:
         return max(_SECONDS_BETWEEN, _SECONDS_A_LAYER * len(self._layers))
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around one step."""
+    def _reading(self) -> Iterator[None]:
         before = {name: _sample_weights(module) for name, module in self._layers.items()}
         activations: dict[str, Tensor] = {}
-        scale, step = self._job.scale.value, self._job.progress.step + 1
+        scale, step = self._scale.value, self._progress.step + 1
         with contextlib.ExitStack() as hooks:
             for name, module in self._layers.items():
-                if not self._job.settings.compile and not isinstance(module, torch.jit.ScriptModule):
+                if not self._compiled and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(_recorder(activations, name)))
             yield
-        if self._job.scale.value < scale:  # fp16 is finding its loss scale, which says nothing of the layers
+        if self._scale.value < scale:  # fp16 is finding its loss scale, which says nothing of the layers
             return
         began = time.thread_time()
         try:
@@ -85,14 +96,14 @@ class LayerWatch:
                 for name, module in self._layers.items()
             ]
         except RuntimeError as error:  # tensors from inside vmap, say
-            self._job.reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
+            self._reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
             self._due = math.inf
             return
-        self._job.reporter.emit(LayerStats(layers=readings), step)
+        self._reporter.emit(LayerStats(layers=readings), step)
         self._read_at = step
         self._due = time.monotonic() + max(
             self._least_seconds,
-            min(self._job.progress.seconds / 50, _LONGEST_BETWEEN),  # an old run changes slowly
+            min(self._progress.seconds / 50, _LONGEST_BETWEEN),  # an old run changes slowly
             2 * (time.thread_time() - began) / _TIME_SHARE,
         )
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from tui_trainer.engine.checkpoints import content
 from tui_trainer.engine.checkpoints.file import read_tensors
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
 from tui_trainer.engine.compute.nested import map_tensors
+from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import first_batch
-from tui_trainer.engine.job import Job
+from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import FORMAT
 from tui_trainer.run.files import replacing
@@ -19,7 +20,6 @@ from tui_trainer.run.folder import require_known_format
 
 SavedBatch = dict[str, Any]
 
-_WEIGHTS = ("model", "loss", "step")
 _POSITION = ("step", "epoch", "epoch_batches")
 
 
@@ -31,19 +31,16 @@ def pack(batch: Any) -> SavedBatch:
     return {"tensors": snapshot(tensors)} if tensors and all(map(torch.is_tensor, tensors)) else {}
 
 
-def save(job: Job, saved: SavedBatch, *, with_weights: bool) -> str | None:
+def save(saved: SavedBatch, task: Task, progress: Progress, *, keep: int, with_weights: bool) -> str | None:
     """For the step under way. Returns the file's path within the run folder, if it was written."""
-    keep, step = job.settings.nan.keep_batches, job.progress.step + 1
-    if not keep or not job.ranks.leads or not saved.keys() & {"batch", "tensors"}:
+    if not keep or not saved.keys() & {"batch", "tensors"}:
         return None
-    path = job.folder.path / "nan" / f"batch-{step:08d}.pt"
-    position = {name: getattr(job.progress, name) for name in _POSITION}
-    saved = {"format": FORMAT, "step": step, "seed": job.seeder.seed, "position": position, **saved}
+    path = task.folder.path / "nan" / f"batch-{progress.current_step:08d}.pt"
+    position = {name: getattr(progress, name) for name in _POSITION}
+    saved = {"format": FORMAT, "step": progress.current_step, "position": position, **saved}
     try:
         if with_weights:
-            state = snapshot(
-                {name: part.state_dict() for name, part in job.stateful().items() if name in _WEIGHTS}
-            )
+            state = snapshot({name: part.state_dict() for name, part in task.stateful().items()})
             saved |= {"model": state.pop("model"), "state": state}
         path.parent.mkdir(exist_ok=True)
         with replacing(path, durable=False) as file:
@@ -54,7 +51,7 @@ def save(job: Job, saved: SavedBatch, *, with_weights: bool) -> str | None:
             old.unlink()
     except (OSError, RuntimeError, Refusal):
         return None
-    return str(path.relative_to(job.folder.path))
+    return str(path.relative_to(task.folder.path))
 
 
 def read(path: Path) -> SavedBatch:
@@ -66,19 +63,11 @@ def read(path: Path) -> SavedBatch:
     return saved
 
 
-def load_weights(job: Job, saved: SavedBatch) -> None:
-    """Raises `Refusal` if some do not fit, and has then loaded the others."""
-    content.load(job, saved, only=_WEIGHTS)
-
-
-def unpack(job: Job, saved: SavedBatch) -> Any:
-    """Returns the batch, and puts the job where the run stood when it met that batch."""
-    job.seeder.seed = saved["seed"]
-    vars(job.progress).update({name: saved["position"][name] for name in _POSITION})
-    job.optimization.freeze_for(job.progress.epoch + 1)
+def unpack(saved: SavedBatch, feed: Feed) -> Any:
+    """The batch. `feed` gives the form of one that was saved as its tensors alone."""
     if "batch" in saved:
         return restored(saved["batch"])
-    template = first_batch(job.data.train)
+    template = first_batch(feed)
     if len(_tensors(template)) != len(saved["tensors"]):
         raise Refusal("the saved batch does not have the form of this config's batches")
     tensors = iter(saved["tensors"])

@@ -1,4 +1,4 @@
-"""The gradients of a step: their norm, clipping, and fp16's loss scale."""
+"""The gradients of a step: their norm, and fp16's loss scale."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -29,16 +29,6 @@ def total_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     return norm
 
 
-def clip(gradients: list[Tensor], norm: Tensor, max_norm: float | None, max_value: float | None) -> None:
-    """By norm first and then by value, with the arithmetic of `torch.nn.utils`."""
-    if max_norm is not None and gradients:
-        factor = torch.clamp(max_norm / (norm + 1e-6), max=1.0)
-        torch._foreach_mul_(gradients, factor)
-    if max_value is not None and gradients:
-        torch._foreach_clamp_min_(gradients, -max_value)
-        torch._foreach_clamp_max_(gradients, max_value)
-
-
 class LossScale:
     """`GradScaler` reads the device again, hides its skips and has no floor, so we apply its rule here."""
 
@@ -46,8 +36,9 @@ class LossScale:
     _FIRST, _HIGHEST = 2.0**16, 2.0**24
 
     def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
+        self.enabled = enabled
         self.value = self._FIRST if enabled else 1.0
+        self.largest_count = 0.0  # of a step on one of several ranks; see `Step._nominal_count`
         self._good_steps = 0
 
     def back_off(self) -> bool:
@@ -57,13 +48,18 @@ class LossScale:
         self.value, self._good_steps = self.value / 2, 0
         return True
 
+    def note_count(self, count: float) -> None:
+        if self.enabled:
+            self.largest_count = max(self.largest_count, count)
+
     def held(self) -> None:
-        self._good_steps += self._enabled
+        self._good_steps += self.enabled
         if self._good_steps == self._GROWTH_STEPS:
             self.value, self._good_steps = min(self.value * 2, self._HIGHEST), 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"value": self.value, "good_steps": self._good_steps}
+        return {"value": self.value, "good_steps": self._good_steps, "largest_count": self.largest_count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.value, self._good_steps = state["value"], state["good_steps"]
+        self.largest_count = state.get("largest_count", 0.0)

@@ -1,9 +1,9 @@
-"""Parameter groups, and the optimizer or optimizers over them."""
+"""Builds the optimizer, or one for each group that has its own, and loads its state."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +17,9 @@ _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 _SETS_THE_RATES = {lr_scheduler.OneCycleLR: "max_lr", lr_scheduler.CyclicLR: "base_lr"}
 
 
-@dataclass
-class Group:
-    name: str
-    settings: GroupSettings
-    parameters: list[Tensor]
-
-    def takes(self, named: Named) -> bool:
-        return Selection(self.settings.match, self.settings.types, self.settings.ndim).takes(named)
+class Built(NamedTuple):
+    optimizer: Optimizer
+    settings: list[GroupSettings]  # for each of its groups; empty if the config has no `groups`
 
 
 class Combined(Optimizer):
@@ -47,6 +42,9 @@ class Combined(Optimizer):
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
         return {parameter: state for part in self.parts for parameter, state in part.state.items()}
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise ValueError("a group cannot be added in mid-run where groups have optimizers of their own")
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for part in self.parts:
             part.zero_grad(set_to_none)
@@ -59,39 +57,8 @@ class Combined(Optimizer):
         return {"parts": [part.state_dict() for part in self.parts]}
 
 
-class Optimization:
-    """`groups` lines up with `optimizer.param_groups`. All exist from the start, also the frozen ones."""
-
-    def __init__(self, optimizer: Optimizer, groups: list[Group]) -> None:
-        self.optimizer = optimizer
-        self.groups = groups
-        self.parameters = [parameter for group in groups for parameter in group.parameters]
-        self.needs_closure = needs_closure(optimizer)
-
-    def freeze_for(self, epoch: int) -> list[str]:
-        """Returns the groups that this froze or released."""
-        changed = []
-        for group in self.groups:
-            if (first := group.settings.frozen_until_epoch) is not None:
-                if group.parameters[0].requires_grad != (epoch >= first):
-                    changed.append(group.name)
-                for parameter in group.parameters:
-                    parameter.requires_grad_(epoch >= first)
-        return changed
-
-    def set_weight_decay(self, value: float) -> None:
-        for group, options in zip(self.groups, self.optimizer.param_groups, strict=True):
-            if group.settings.weight_decay is None and group.settings.optimizer is None:
-                options["weight_decay"] = value
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        combined = self.optimizer if isinstance(self.optimizer, Combined) else None
-        parts, states = (combined.parts, state["parts"]) if combined else ([self.optimizer], [state])
-        for part, saved in zip(parts, states, strict=True):
-            _load(part, saved)
+def parts_of(optimizer: Optimizer) -> list[Optimizer]:
+    return optimizer.parts if isinstance(optimizer, Combined) else [optimizer]
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -100,31 +67,60 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
-def _load(optimizer: Optimizer, state: dict[str, Any]) -> None:
+def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """The kernel and the memory layout are this launch's, which may be on another device."""
-    for saved, current in zip(state["param_groups"], optimizer.param_groups, strict=True):
-        saved.update({option: current[option] for option in _KERNEL_OPTIONS if option in current})
-    optimizer.load_state_dict(state)
-    for parameter, values in optimizer.state.items():
-        for name, value in values.items() if isinstance(values, dict) else ():
-            fits = isinstance(value, Tensor) and value.shape == parameter.shape and not value.is_sparse
-            if fits and value.stride() != parameter.stride():
-                values[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    for part, saved in zip(parts_of(optimizer), state.get("parts", [state]), strict=True):
+        by_index: dict[int, Tensor] = {}
+        for then, now in zip(saved["param_groups"], part.param_groups, strict=True):
+            then.update({option: now[option] for option in _KERNEL_OPTIONS if option in now})
+            by_index.update(zip(then["params"], now["params"], strict=False))
+        part.load_state_dict(saved)
+        for index, parameter in by_index.items():
+            values, before = part.state.get(parameter), saved["state"].get(index)
+            if isinstance(values, dict) and isinstance(before, dict):
+                values.update(
+                    (name, _as_saved(value, before.get(name), parameter))
+                    for name, value in list(values.items())
+                    if isinstance(value, Tensor)
+                )
 
 
-def build_optimization(
-    config: Config, builder: Builder, model: nn.Module, trained: nn.Module
-) -> Optimization:
-    """`trained` holds the model, and the loss and the step if those have parameters too."""
+def _as_saved(value: Tensor, saved: Any, parameter: Tensor) -> Tensor:
+    # Torch casts all state to the parameter's type, also 8-bit moments and fp32 copies of bf16 weights.
+    if isinstance(saved, Tensor) and (saved.dtype, type(saved)) != (value.dtype, type(value)):
+        value = saved if saved.device == value.device else saved.to(value.device)
+    fits = type(value) is Tensor and value.shape == parameter.shape and not value.is_sparse
+    if fits and value.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return value
+
+
+@dataclass
+class _Group:
+    name: str
+    settings: GroupSettings
+    parameters: list[Tensor] = field(default_factory=list)
+
+    def takes(self, named: Named) -> bool:
+        return Selection(self.settings.match, self.settings.types, self.settings.ndim).takes(named)
+
+
+def build_optimizer(
+    config: Config, builder: Builder, model: nn.Module, trained: nn.Module, also: Collection[int] = ()
+) -> Built:
+    """Over the trainable parameters, and those whose id is in `also`.
+
+    `trained` holds the model, and the loss and the step if those have parameters too.
+    """
     spec = config.settings.optimizer
     if isinstance(spec, Optimizer):
         if config.settings.groups:
             raise config.error("groups", "cannot be applied to an optimizer that is already built")
-        built = _as_built(spec)
-        if set(map(id, built.parameters)).isdisjoint(map(id, trained.parameters())):
+        held = {id(parameter) for group in spec.param_groups for parameter in group["params"]}
+        if held.isdisjoint(map(id, trained.parameters())):
             raise config.error("optimizer", "holds none of this model's parameters; build it after the model")
-        return built
-    groups = _sort_into_groups(config, model, trained)
+        return Built(spec, [])
+    groups = _sort_into_groups(config, list(_named(model, trained)), also)
     _refuse_overwritten_rates(config, builder, groups)
     can_fuse = config.settings.speed.fused and not any(
         getattr(part, "sparse", False) is True for part in trained.modules()
@@ -140,28 +136,18 @@ def build_optimization(
             raise config.error(key, f"must build a torch optimizer, not {type(part).__name__}")
         if len(recipes) > 1 and needs_closure(part):
             raise config.error(key, f"{type(part).__name__} cannot work beside another optimizer")
+        if config.settings.groups and len(part.param_groups) != len(members):
+            raise config.error(key, "forms groups of its own, so the config cannot have `groups` too")
         parts.append(part)
-    if not config.settings.groups:
-        return _as_built(parts[0])  # the user's own factory may have made groups
-    return Optimization(parts[0] if len(parts) == 1 else Combined(parts), shared + own)
+    settings = [group.settings for group in shared + own] if config.settings.groups else []
+    return Built(parts[0] if len(parts) == 1 else Combined(parts), settings)
 
 
-def _as_built(optimizer: Optimizer) -> Optimization:
-    groups = [Group("", GroupSettings(), options["params"]) for options in optimizer.param_groups]
-    return Optimization(optimizer, groups)
-
-
-def _build(builder: Builder, spec: Any, key: str, groups: list[Group], can_fuse: bool) -> Any:
-    defaults = {}
-    stated = isinstance(spec, Mapping) and spec.keys() & {*_KERNEL_OPTIONS, "differentiable"}
-    fusable = all(_is_dense_float(parameter) for group in groups for parameter in group.parameters)
-    if (
-        can_fuse
-        and fusable
-        and not stated
-        and builder.resolve(spec, key) in (torch.optim.Adam, torch.optim.AdamW)
-    ):
-        defaults["fused"] = True
+def _build(builder: Builder, spec: Any, key: str, groups: list[_Group], can_fuse: bool) -> Any:
+    is_stated = isinstance(spec, Mapping) and spec.keys() & {*_KERNEL_OPTIONS, "differentiable"}
+    is_adam = builder.resolve(spec, key) in (torch.optim.Adam, torch.optim.AdamW)
+    is_fusable = all(_is_dense_float(parameter) for group in groups for parameter in group.parameters)
+    defaults = {"fused": True} if can_fuse and is_adam and is_fusable and not is_stated else {}
     options = [
         {"params": group.parameters}
         | group.settings.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
@@ -176,16 +162,22 @@ def _is_dense_float(parameter: Tensor) -> bool:
     return dense and parameter.is_floating_point() and type(parameter) is nn.Parameter
 
 
-def _sort_into_groups(config: Config, model: nn.Module, trained: nn.Module) -> list[Group]:
+def _sort_into_groups(config: Config, every: list[Named], also: Collection[int]) -> list[_Group]:
     """A parameter joins the first group whose every criterion it meets. The rest come first."""
-    rest = Group("", GroupSettings(), [])
-    groups = [Group(name, settings, []) for name, settings in config.settings.groups.items()]
-    trainable = list(_trainable(model, trained))
+    rest = _Group("", GroupSettings())
+    groups = [_Group(name, settings) for name, settings in config.settings.groups.items()]
+    trainable = [named for named in every if named.parameter.requires_grad or id(named.parameter) in also]
     if not trainable:
         raise config.error("model", "has no trainable parameters")
+
+    def group_of(named: Named) -> _Group:
+        return next((group for group in groups if group.takes(named)), rest)
+
     for named in trainable:
-        next((group for group in groups if group.takes(named)), rest).parameters.append(named.parameter)
+        group_of(named).parameters.append(named.parameter)
     for group in groups:
+        if not group.parameters and config.settings.callbacks:  # one of them may release its parameters
+            group.parameters = [named.parameter for named in every if group_of(named) is group]
         if not group.parameters:
             names = ", ".join(named.name for named in trainable[:8])
             raise config.error(
@@ -196,16 +188,16 @@ def _sort_into_groups(config: Config, model: nn.Module, trained: nn.Module) -> l
     return [rest, *groups] if rest.parameters else groups
 
 
-def _trainable(model: nn.Module, trained: nn.Module) -> Iterator[Named]:
+def _named(model: nn.Module, trained: nn.Module) -> Iterator[Named]:
     """The parameters of the loss and of the step go by `loss.NAME`."""
     own = set(map(id, model.parameters()))
-    yield from (named for named in parameters_of(model) if named.parameter.requires_grad)
+    yield from parameters_of(model)
     for named in parameters_of(trained):
-        if named.parameter.requires_grad and id(named.parameter) not in own:
+        if id(named.parameter) not in own:
             yield named._replace(name="loss." + named.name.split(".", 2)[2])
 
 
-def _refuse_overwritten_rates(config: Config, builder: Builder, groups: list[Group]) -> None:
+def _refuse_overwritten_rates(config: Config, builder: Builder, groups: list[_Group]) -> None:
     """Some schedulers replace each group's rate by one of their own."""
     spec = config.settings.scheduler
     if not isinstance(spec, Mapping):

@@ -1,90 +1,206 @@
-"""The learning rate: the scheduler's own, times the warm-up, times all that has been steered."""
+"""The learning rate, whole. Each group's rate for a step is
 
-from collections.abc import Mapping
+the scheduler's rate x the group's lr_scale x the warm-up x the factors that were steered.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tui_trainer.config.schema import Settings
-from tui_trainer.engine.optim.optimizers import Optimization
+from torch.optim import Optimizer
+
+from tui_trainer.config import Config
 from tui_trainer.engine.optim.schedule import Schedule
+from tui_trainer.errors import Refusal
 
 _REPLACING = ("max_lr", "base_lr")  # a scheduler that has these takes no notice of the optimizer's rate
-
-
-def taken_up_by_scheduler(
-    before: Mapping[str, Any], after: Mapping[str, Any], old_rate: float | None, new_rate: float
-) -> float:
-    """New / old of `optimizer.lr` between two flat configs if the scheduler's rates changed with it, else 1.
-
-    With `max_lr: ${optimizer.lr}` the two are one change, which must not scale the rate twice.
-    The rates come apart, as a flat config has only a digest of one that came from the environment.
-    """
-    old, new = before.get("optimizer.lr"), after.get("optimizer.lr")
-    old_rate = old if isinstance(old, int | float) else old_rate
-    if not (old and new and old_rate and new_rate):
-        return 1.0
-    changed = (key for key in after if key.startswith("scheduler.") and before.get(key) != after[key])
-    follows = any(key.endswith(_REPLACING) or (before.get(key), after[key]) == (old, new) for key in changed)
-    return new_rate / old_rate if follows else 1.0
+_UNDO_DEPTH = 50
+_ROUNDING = 1 + 1e-9  # 0.1 x 0.1 x 0.1 is a little more than 0.001
+NO_RATE = "this optimizer has no learning rate"
 
 
 class LearningRate:
-    def __init__(self, optimization: Optimization, schedule: Schedule) -> None:
-        self.manual = 1.0  # outlives rewinds, so it is saved with the steering
-        self.in_scheduler = 1.0  # likewise; see `taken_up_by_scheduler`
+    """Only this writes a rate into the optimizer. One that the user's code writes there is taken over."""
+
+    def __init__(self, optimizer: Optimizer, schedule: Schedule, lr_scales: Sequence[float | None]) -> None:
+        self._optimizer, self._schedule = optimizer, schedule
+        self.exists = bool(schedule.rates)  # some optimizers find their own step size
+        # These two outlive a rewind, so the journal keeps them and not the checkpoint.
+        self.manual = [1.0]  # by `ctl lr` and rollbacks. The last holds, and `undo` goes back to the others.
+        self.in_scheduler = 1.0  # see `follow_change`
+        self.fixed: float | None = None  # in place of all else, for the range test
         self._scripted = 1.0  # by callbacks, which do the same again after a rewind
         self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
-        self._optimizer = optimization.optimizer
-        self._schedule = schedule
-        scales = (group.settings.lr_scale for group in optimization.groups)
-        self._scales = [1.0 if scale is None else scale for scale in scales]
-        self.configured = self._configured_at_start = float(self._optimizer.defaults.get("lr", 1.0))
+        self._lr_scales = [1.0 if scale is None else scale for scale in lr_scales]
+        self._shares: list[float] = []  # of the first group's rate, for the groups that were added in mid-run
+        self.configured = self._configured_at_start = self._default_rate()
         self._warmup_steps = 0
+        self._written = self._in_optimizer()
+        self._first_as_built = self._written[0] if self.exists else 0.0
 
-    def configure(self, settings: Settings) -> None:
+    def at(self, step: int) -> float | None:
+        """The first group's rate for a step, counted from 1."""
+        if not self.exists:
+            return None
+        return self._rates(step)[0] if self._aim is None else self._aim * self.manual[-1]
+
+    @property
+    def in_use(self) -> float | None:
+        """The first group's, as the optimizer has it now."""
+        return float(self._optimizer.param_groups[0]["lr"]) if self.exists else None
+
+    def apply(self, step: int) -> None:
+        """Writes the step's rates into the optimizer."""
+        if not self.exists:
+            return
+        self._schedule.warn_if_past_end()
+        if self._aim is not None:
+            wanted, self._aim = self._aim * self.manual[-1], None
+            self._scripted *= wanted / (self._rates(step)[0] or wanted)
+        self._written = self._rates(step)
+        for group, rate in zip(self._optimizer.param_groups, self._written, strict=True):
+            group["lr"] = rate
+
+    def _rates(self, step: int) -> list[float]:
+        rates = self._scheduled()
+        for index, scale in enumerate(self._lr_scales):
+            rates[index] *= scale
+        if self.fixed is not None:
+            return [self.fixed * (rate / rates[0] if rates[0] else 1.0) for rate in rates]
+        factor = self.manual[-1] * self._scripted
+        if self._configured_at_start:
+            factor *= self.configured / self._configured_at_start / self.in_scheduler
+        if step < self._warmup_steps:
+            factor *= step / self._warmup_steps
+        return [rate * factor for rate in rates]
+
+    def _scheduled(self) -> list[float]:
+        rates = self._schedule.rates
+        return rates + [rates[0] * share for share in self._shares]
+
+    # What moves the scheduler on
+
+    def after_step(self, step: int) -> None:
+        self.notice()
+        self._schedule.after_step(step)
+        self._written = self._in_optimizer()
+
+    def after_epoch(self) -> None:
+        self.notice()
+        self._schedule.after_epoch()
+        self._written = self._in_optimizer()
+
+    def after_evaluation(self, monitored: float, *, afresh: bool = False) -> None:
+        """`afresh` is for the first score of a new monitor."""
+        self.notice()
+        self._schedule.after_evaluation(monitored, afresh)
+        self._written = self._in_optimizer()
+
+    def fallen_to(self, floor: float) -> float | None:
+        """The scheduler's rate, if it has come down to the floor or below."""
+        rate = self._schedule.rates[0]
+        return rate if rate <= floor * _ROUNDING and rate < self._schedule.peak else None
+
+    # Steering
+
+    def configure(self, config: Config, total_steps: int | None, total_epochs: int | None) -> None:
+        settings = config.settings
+        if not self.exists:
+            _refuse_rate_settings(config)
+            return
+        self.notice()
+        self._schedule.configure(config, total_steps, total_epochs)
+        self._written = self._in_optimizer()
         stated = settings.optimizer.get("lr") if isinstance(settings.optimizer, Mapping) else None
-        self.configured = float(
-            stated if isinstance(stated, int | float) else self._optimizer.defaults.get("lr", 1.0)
-        )
+        self.configured = float(stated) if isinstance(stated, int | float) else self._default_rate()
         self._warmup_steps = settings.train.warmup_steps
+
+    def _default_rate(self) -> float:
+        default = self._optimizer.defaults.get("lr")
+        return 1.0 if default is None else float(default)
+
+    def follow_change(self, before: Mapping[str, Any], after: Mapping[str, Any], was: float | None) -> None:
+        """After `configure`. With `max_lr: ${optimizer.lr}` a new rate must not count twice.
+
+        `was` is `configured` from before, as the flat configs have only a digest of an `${env:...}`.
+        """
+        old, new = before.get("optimizer.lr"), after.get("optimizer.lr")
+        was = old if isinstance(old, int | float) else was
+        if not (old and new and was and self.configured):
+            return
+        changed = (key for key in after if key.startswith("scheduler.") and before.get(key) != after[key])
+        if any(key.endswith(_REPLACING) or (before.get(key), after[key]) == (old, new) for key in changed):
+            self.in_scheduler *= self.configured / was
+
+    def scale(self, factor: float) -> None:
+        if not 0 < (scaled := self.manual[-1] * factor) < math.inf:
+            raise Refusal("that would take the rate out of the range of numbers")
+        self.manual = [*self.manual[-_UNDO_DEPTH:], scaled]
+
+    def undo(self) -> None:
+        if len(self.manual) == 1:
+            raise Refusal("there is no change of the rate to undo")
+        self.manual.pop()
 
     def script(self, number: float, is_factor: bool) -> None:
         """A callback's rate becomes a factor only at the next step, as the schedule may move on before it."""
+        if not self.exists:
+            raise Refusal(f"a callback sent a rate, but {NO_RATE}")
         if not is_factor:
-            self._aim = number / self.manual
+            self._aim = number / self.manual[-1]
         elif self._aim is not None:
             self._aim *= number
         else:
             self._scripted *= number
 
-    def at(self, step: int) -> float:
-        """The first group's rate for a step, counted from 1."""
-        if self._aim is not None:
-            return self._aim * self.manual
-        return self._schedule.rates[0] * self._scales[0] * self._factor(step)
+    def join(self, groups: Sequence[dict[str, Any]]) -> None:
+        """New groups, with the rates that they would have started the run with."""
+        if self.exists:
+            self._shares += [float(group["lr"]) / (self._first_as_built or 1) for group in groups]
+            self._written += [float(group["lr"]) for group in groups]
 
-    def apply(self, step: int) -> float:
-        if self._aim is not None:
-            wanted, self._aim = self.at(step), None
-            self._scripted *= wanted / (self.at(step) or wanted)
-        factor = self._factor(step)
-        groups = self._optimizer.param_groups
-        for group, rate, scale in zip(groups, self._schedule.rates, self._scales, strict=True):
-            group["lr"] = rate * scale * factor
-        return float(groups[0]["lr"])
+    def notice(self) -> None:
+        """Takes over rates that a callback or the optimizer has written, and groups that were added."""
+        if (found := self._in_optimizer()) == self._written:
+            return
+        pairs = zip(self._scheduled(), self._written, found, strict=False)
+        rates = [own if new == old else new / (old / own if old and own else 1) for own, old, new in pairs]
+        rates += found[len(rates) :]
+        count = len(self._schedule.rates)
+        self._schedule.rates, self._written = rates[:count], found
+        self._shares = [rate / (rates[0] or self._first_as_built or 1) for rate in rates[count:]]
 
-    def _factor(self, step: int) -> float:
-        factor = self.manual * self._scripted
-        if self._configured_at_start:
-            factor *= self.configured / self._configured_at_start / self.in_scheduler
-        return factor * (step / self._warmup_steps) if step < self._warmup_steps else factor
+    def _in_optimizer(self) -> list[float]:
+        return [float(group["lr"]) for group in self._optimizer.param_groups] if self.exists else []
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        self.notice()
+        own = {
             "configured_at_start": self._configured_at_start,
             "scripted": self._scripted,
             "aim": self._aim,
+            "shares": self._shares,
         }
+        return {"rate": own, "schedule": self._schedule.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._configured_at_start, self._scripted = state["configured_at_start"], state["scripted"]
-        self._aim = state["aim"]
+        """After the optimizer's."""
+        own = state["rate"]
+        self._configured_at_start, self._scripted = own["configured_at_start"], own["scripted"]
+        self._aim, self._shares = own["aim"], own.get("shares", [])
+        self._schedule.load_state_dict(state["schedule"])
+        self._written = self._in_optimizer()
+
+
+def _refuse_rate_settings(config: Config) -> None:
+    settings = config.settings
+    in_use = {
+        "scheduler": settings.scheduler is not None,
+        "train.warmup_steps": settings.train.warmup_steps,
+        "stop.min_lr": settings.stop.min_lr is not None,
+        "nan.rollbacks": settings.nan.rollbacks,
+        **{f"groups.{name}.lr_scale": group.lr_scale is not None for name, group in settings.groups.items()},
+    }
+    for key, is_used in in_use.items():
+        if is_used:
+            raise config.error(key, f"works on the rate, and {NO_RATE}")

@@ -1,16 +1,18 @@
-"""Runs a torch scheduler so that it sees only its own rates, whatever warm-up and steering make of them."""
+"""Runs a scheduler so that it sees only its own rates, whatever warm-up and steering make of them."""
 
+import contextlib
+import functools
 import hashlib
-import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tui_trainer.config import Builder, Config
+from tui_trainer.engine.optim.scheduler import Scheduler, parameters_of, score_parameter
 from tui_trainer.run.events import Mode
 
 _PLATEAU_MEMORY = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
@@ -20,65 +22,95 @@ _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momen
 
 
 class Schedule:
+    """A tick is a step or an epoch, by `train.scheduler_interval`."""
+
     def __init__(
         self, builder: Builder, optimizer: Optimizer, mode: Mode, warn: Callable[[str], None]
     ) -> None:
         self._builder, self._optimizer, self._mode, self._warn = builder, optimizer, mode, warn
-        self.rates = [float(group["lr"]) for group in optimizer.param_groups]
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        self.rates = [] if any(rate is None for rate in rates) else list(map(float, rates))  # type: ignore[arg-type]
         self.peak = 0.0  # of the first group, so that a rate that is still rising does not pass for the floor
-        self.interval = ""  # what a tick is; it stays for the whole run, whatever becomes of the limits
-        self.scheduler: Any = None
         self._initial = list(self.rates)
-        self._ticks = 0
+        self._interval = ""  # it stays for the whole run, whatever becomes of the limits
+        self._ticks = self._steps = 0
+        self._scores: dict[int, float] = {}  # by tick, for a scheduler that takes the monitored value with it
+        self._scheduler: Scheduler | None = None
         self._recipe: str | None = None
-        self._rebuild: Callable[[], Any] | None = None
-        self._end = math.inf
+        self._rebuild: Callable[[], Scheduler] | None = None
         self._warned = False
 
     def configure(self, config: Config, total_steps: int | None, total_epochs: int | None) -> None:
         """A changed scheduler or length is built anew and wound forward to where the run is."""
         spec = config.settings.scheduler
-        self.interval = self.interval or _interval(config, self._builder)
-        length = total_steps if self.interval == "step" else total_epochs
+        self._interval = self._interval or _interval(config, self._builder)
+        length = total_steps if self._interval == "step" else total_epochs
         if spec is None or not (isinstance(spec, Mapping) or callable(spec)):
             if getattr(spec, "optimizer", self._optimizer) is not self._optimizer:
                 raise config.error("scheduler", "was built for another optimizer; pass that as `optimizer`")
-            self.scheduler, self._end = spec, _end_of(spec)
+            if spec is not None and self._scheduler is None:
+                self._scheduler = Scheduler(spec, self._mode, config)
             return
         described = [(key, value) for key, value in config.flat.items() if key.startswith("scheduler")]
         recipe = hashlib.sha256(repr((sorted(described), length, total_steps)).encode()).hexdigest()
         if recipe != self._recipe:
-            rebuild = lambda: self._build(config, length)  # noqa: E731
-            self._replace(rebuild, None if self.scheduler is None else self.scheduler.state_dict())
+            rebuild = functools.partial(self._build, config, length)
+            self._replace(rebuild, None if self._scheduler is None else self._scheduler.own.state_dict())
             self._recipe, self._rebuild = recipe, rebuild
 
-    def tick(self) -> None:
-        """One step or one epoch has passed."""
-        self._ticks += 1
-        if self.scheduler is None or isinstance(self.scheduler, ReduceLROnPlateau):
-            return
-        if self._ticks <= self._end:
-            self._advance()
+    def after_step(self, step: int) -> None:
+        self._steps = step
+        if self._scheduler is not None and self._scheduler.counts_updates:
+            self._advance(self._scheduler.own.step_update, step)
+        elif self._interval == "step":
+            self._tick()
+
+    def after_epoch(self) -> None:
+        if self._interval == "epoch" or (self._scheduler is not None and self._scheduler.counts_updates):
+            self._tick()
+
+    def after_evaluation(self, monitored: float, afresh: bool) -> None:
+        if (scheduler := self._scheduler) is not None and scheduler.is_plateau:
+            if afresh:
+                worst = math.inf if self._mode == "min" else -math.inf
+                vars(scheduler.own).update(best=worst, num_bad_epochs=0, cooldown_counter=0)
+            scheduler.own.mode = self._mode  # a checkpoint brings that of its own monitor
+            self._advance(scheduler.own.step, monitored)
+        elif scheduler is not None and scheduler.takes_score:
+            self._scores[self._ticks + 1] = monitored
 
     def warn_if_past_end(self) -> None:
-        if self._ticks > self._end and not self._warned:
+        if self._scheduler is not None and self._ticks > self._scheduler.end and not self._warned:
             self._warned = True
             self._warn(f"the schedule has ended, and its last rate of {self.rates[0]:.3g} holds from here on")
 
-    def report(self, monitored: float) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self._advance(monitored)
+    def _tick(self) -> None:
+        self._ticks += 1
+        scheduler = self._scheduler
+        if scheduler is not None and not scheduler.is_plateau and self._ticks <= scheduler.end:
+            self._advance(scheduler.tick, self._ticks, self._scores.get(self._ticks))
 
-    def _advance(self, *arguments: float) -> None:
-        groups = self._optimizer.param_groups
-        for group, rate in zip(groups, self.rates, strict=True):
-            group["lr"] = rate
+    def _advance(self, move: Callable[..., object], *arguments: object) -> None:
         self._optimizer._opt_called = True  # type: ignore[attr-defined]  # a skipped step moves it on too
         self.peak = max(self.peak, self.rates[0])
-        self.scheduler.step(*arguments)
+        with self._showing(self.rates) as groups:
+            move(*arguments)
         self.rates = [float(group["lr"]) for group in groups]
 
-    def _replace(self, rebuild: Callable[[], Any], old_state: dict[str, Any] | None) -> None:
+    @contextlib.contextmanager
+    def _showing(self, rates: list[float]) -> Iterator[list[dict[str, Any]]]:
+        """The optimizer as the scheduler must see it: with its own rates, and no group that came later."""
+        groups = self._optimizer.param_groups
+        own, later = groups[: len(rates)], groups[len(rates) :]
+        for group, rate in zip(own, rates, strict=True):
+            group["lr"] = rate
+        groups[:] = own
+        try:
+            yield own
+        finally:
+            groups += later
+
+    def _replace(self, rebuild: Callable[[], Scheduler], old_state: dict[str, Any] | None) -> None:
         """If this fails, also while winding forward, nothing has changed: a live setting may be refused."""
         groups = self._optimizer.param_groups
         own, before = dict(vars(self)), [dict(group) for group in groups]
@@ -90,30 +122,26 @@ class Schedule:
                 group.update(options)
             raise
 
-    def _build_and_wind(self, rebuild: Callable[[], Any], old_state: dict[str, Any] | None) -> None:
-        groups = self._optimizer.param_groups
-        for group, rate in zip(groups, self._initial, strict=True):
-            group["lr"] = rate
-            for key in _SCHEDULER_KEYS:
+    def _build_and_wind(self, rebuild: Callable[[], Scheduler], old_state: dict[str, Any] | None) -> None:
+        with self._showing(self._initial) as groups:
+            for group, key in itertools.product(groups, _SCHEDULER_KEYS):
                 group.pop(key, None)
-        self.scheduler = rebuild()
-        self._end = _end_of(self.scheduler)
-        if isinstance(self.scheduler, ReduceLROnPlateau) and old_state is not None:
-            vars(self.scheduler).update({key: old_state[key] for key in _PLATEAU_MEMORY})
+            self._scheduler = scheduler = rebuild()
+        if scheduler.is_plateau and old_state is not None:
+            vars(scheduler.own).update({key: old_state[key] for key in _PLATEAU_MEMORY})
             return
         self.rates, self.peak = [float(group["lr"]) for group in groups], 0.0
         ticks, self._ticks = self._ticks, 0
         for _ in range(ticks):
-            self.tick()
+            self._tick()
+        if scheduler.counts_updates and self._steps:
+            self.after_step(self._steps)
 
-    def _build(self, config: Config, length: int | None) -> Any:
+    def _build(self, config: Config, length: int | None) -> Scheduler:
         def supply(target: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-            extra: dict[str, Any] = {"optimizer": self._optimizer} if _takes_optimizer(target) else {}
-            if target is ReduceLROnPlateau:
-                if given.get("mode", self._mode) != self._mode:
-                    raise config.error(
-                        "scheduler.mode", f"contradicts the monitor, whose mode is {self._mode}"
-                    )
+            takes = parameters_of(target)
+            extra: dict[str, Any] = {"optimizer": self._optimizer} if "optimizer" in takes else {}
+            if "mode" in takes and score_parameter(target) is not None:
                 extra["mode"] = self._mode
             name = _LENGTH_ARGUMENTS.get(target)
             if name is not None and name not in given and "epochs" not in given:
@@ -126,13 +154,9 @@ class Schedule:
         with self._builder.injecting(supply), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of|The epoch parameter")
             built = self._builder.build(spec, "scheduler") if isinstance(spec, Mapping) else spec
-        if not hasattr(built, "step") and callable(built):
+        if callable(built) and not hasattr(built, "step"):
             built = built(self._optimizer)
-        if not hasattr(built, "step") or not hasattr(built, "state_dict"):
-            raise config.error(
-                "scheduler", f"must build an object with step and state_dict, not {type(built).__name__}"
-            )
-        return built
+        return Scheduler(built, self._mode, config)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -140,19 +164,22 @@ class Schedule:
             "initial": self._initial,
             "peak": self.peak,
             "ticks": self._ticks,
-            "interval": self.interval,
+            "steps": self._steps,
+            "scores": self._scores,
+            "interval": self._interval,
             "recipe": self._recipe,
-            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
+            **({"scheduler": None} if self._scheduler is None else self._scheduler.state_dict()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rates, self._initial = state["rates"], state["initial"]
         self.peak, self._ticks = state["peak"], state["ticks"]
-        self.interval = state.get("interval", self.interval)
+        self._steps, self._scores = state.get("steps", 0), state.get("scores", {})
+        self._interval = state.get("interval", self._interval)
         if self._rebuild is not None and state["recipe"] != self._recipe:
             self._replace(self._rebuild, state["scheduler"])  # loading would bring back its old length
-        elif self.scheduler is not None:
-            self.scheduler.load_state_dict(state["scheduler"])
+        elif self._scheduler is not None:
+            self._scheduler.load_state_dict(state)
 
 
 def _interval(config: Config, builder: Builder) -> str:
@@ -163,6 +190,8 @@ def _interval(config: Config, builder: Builder) -> str:
     for target in targets:
         if (own := getattr(target, "interval", None)) is not None:
             return str(own)
+        if hasattr(target, "step_update"):  # it is told of both
+            return "epoch"
         if target is lr_scheduler.LambdaLR or getattr(target, "__module__", "") != lr_scheduler.__name__:
             name = getattr(target, "__name__", "this scheduler")
             raise config.error(
@@ -180,23 +209,3 @@ def _targets(spec: Any, builder: Builder) -> Iterator[Any]:
     yield builder.resolve(spec, "scheduler")
     for nested in spec.get("schedulers", ()):
         yield from _targets(nested, builder)
-
-
-def _takes_optimizer(target: Any) -> bool:
-    try:
-        return "optimizer" in inspect.signature(target).parameters
-    except (TypeError, ValueError):
-        return False
-
-
-def _end_of(scheduler: Any) -> float:
-    """The last tick that it has a rate for. Past it, a cosine would rise again and OneCycleLR raise."""
-    if isinstance(scheduler, lr_scheduler.OneCycleLR):
-        return int(scheduler.total_steps) - 1
-    if isinstance(scheduler, lr_scheduler.CosineAnnealingLR):
-        return int(scheduler.T_max)
-    if isinstance(scheduler, lr_scheduler.SequentialLR):
-        return float([0, *scheduler._milestones][-1] + _end_of(scheduler._schedulers[-1]))
-    if isinstance(scheduler, lr_scheduler.ChainedScheduler):
-        return min(map(_end_of, scheduler._schedulers))
-    return math.inf

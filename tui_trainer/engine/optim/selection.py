@@ -16,7 +16,8 @@ class Named(NamedTuple):
 
 def parameters_of(module: nn.Module) -> Iterator[Named]:
     for name, parameter in module.named_parameters():
-        yield Named(name, module.get_submodule(name.rpartition(".")[0]), parameter)
+        owner = name.partition("parametrizations.")[0].rpartition(".")[0]
+        yield Named(name, module.get_submodule(owner), parameter)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,12 @@ import pickle
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import Store  # type: ignore[attr-defined]
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.engine.parallel import batchnorm
@@ -44,7 +42,6 @@ class Group(Ranks):
         self._settings, self._check = settings, check
         self._slot = _FIRST_SLOT_BYTES
         self._recent: list[int] = []  # lengths, which all ranks see alike
-        self._replica: Replica | None = None
         self._rounds = 0
 
     def gather(self, value: T) -> list[T]:
@@ -108,16 +105,7 @@ class Group(Ranks):
         return batchnorm.synchronised(model, self._device) if self._settings.sync_batchnorm else model
 
     def wrap(self, module: nn.Module) -> Replica:
-        if self._replica is not None:
-            self._replica.release()
-        self._replica = Replica(module, find_unused=self._settings.find_unused_parameters)
-        return self._replica
-
-    def synchronised(self, wrapped: Any) -> AbstractContextManager[Any]:
-        return wrapped.synchronised  # type: ignore[no-any-return]
-
-    def unsynchronised(self, wrapped: Any) -> AbstractContextManager[Any]:
-        return wrapped.unsynchronised()  # type: ignore[no-any-return]
+        return Replica(module, find_unused=self._settings.find_unused_parameters)
 
     def copy_buffers(self, module: nn.Module) -> None:
         self._copy(module.buffers())
@@ -132,23 +120,5 @@ class Group(Ranks):
                 if not torch.equal(copy, tensor):  # an expanded constant could not be written to
                     tensor.copy_(copy)
 
-    @contextlib.contextmanager
-    def on_its_own(self, module: nn.Module) -> Iterator[None]:
-        if self._replica is not None:
-            self._replica.was_bypassed()
-        with batchnorm.local_statistics(module), _NoCollectives():  # type: ignore[no-untyped-call]
-            yield
-
     def gpu_memory(self) -> int | None:
         return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else None
-
-
-class _NoCollectives(TorchDispatchMode):
-    """The other ranks would not answer one, or take it for another."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise RuntimeError("the step talks to the other ranks")
-        return func(*args, **(kwargs or {}))

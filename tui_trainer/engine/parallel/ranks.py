@@ -9,6 +9,29 @@ from torch import nn
 
 T = TypeVar("T")
 
+_NO_CONTEXT = contextlib.nullcontext()
+
+
+class Wrapper:
+    """What a step calls in place of the module. A way to spread a model over ranks is a subclass."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, batch: Any, context: Any) -> Any:
+        return self.module.forward(batch, context)
+
+    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Around one forward and backward pass. A step's last averages the gradients over the ranks."""
+        return _NO_CONTEXT
+
+    def bypassed(self) -> AbstractContextManager[Any]:
+        """In this context each rank may run the bare module as often as it likes."""
+        return _NO_CONTEXT
+
+    def reset(self) -> None:
+        """After parameters were frozen or released."""
+
 
 class Ranks:
     """All ranks call the same methods in the same order, or they wait for each other for ever."""
@@ -39,21 +62,8 @@ class Ranks:
         """Called on the model before the optimizer is built."""
         return model
 
-    def wrap(self, module: nn.Module) -> Callable[..., Any]:
-        """Calling the result calls `module`, so that backward averages its gradients over the ranks."""
-        return module.forward
-
-    def synchronised(self, wrapped: Callable[..., Any]) -> AbstractContextManager[Any]:
-        """For a step's last forward and backward. It can be entered again and again."""
-        return contextlib.nullcontext()
-
-    def unsynchronised(self, wrapped: Callable[..., Any]) -> AbstractContextManager[Any]:
-        """Forward and backward in this context keep their gradients on this rank."""
-        return contextlib.nullcontext()
+    def wrap(self, module: nn.Module) -> Wrapper:
+        return Wrapper(module)
 
     def copy_buffers(self, module: nn.Module) -> None:
         """Give every rank the leader's buffers, which are the ones that checkpoints hold."""
-
-    def on_its_own(self, module: nn.Module) -> AbstractContextManager[Any]:
-        """In this context each rank may run `module` as often as it likes."""
-        return contextlib.nullcontext()

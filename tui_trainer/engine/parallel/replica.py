@@ -1,53 +1,69 @@
 """The model under DistributedDataParallel."""
 
+import contextlib
 import gc
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from tui_trainer.engine.parallel.batchnorm import local_statistics
+from tui_trainer.engine.parallel.ranks import Wrapper
 from tui_trainer.errors import Refusal
 
 _NAMED = 5
 
 
-class Replica:
+class Replica(Wrapper):
     def __init__(self, module: nn.Module, *, find_unused: bool) -> None:
-        self._module, self._find_unused = module, find_unused
+        super().__init__(module)
+        self._find_unused = find_unused
         self._ddp: DistributedDataParallel | None = None
-        self.synchronised = _Synchronised(self)
+
+    def __call__(self, batch: Any, context: Any) -> Any:
+        return self._wrapped()(batch, context)
+
+    @contextlib.contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        ddp = self._wrapped()
+        with contextlib.nullcontext() if is_last else ddp.no_sync():
+            yield
+        if is_last:
+            self._check_reduced()
+
+    @contextlib.contextmanager
+    def bypassed(self) -> Iterator[None]:
+        if self._find_unused:  # DDP would take the parameters of a pass outside it as used in the next
+            self._release()
+        with local_statistics(self.module), _NoCollectives():  # type: ignore[no-untyped-call]
+            yield
+
+    def reset(self) -> None:
+        self._release()
         self._wrapped()
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self._wrapped()(*arguments)
-
-    def unsynchronised(self) -> AbstractContextManager[Any]:
-        return self._wrapped().no_sync()
-
-    def was_bypassed(self) -> None:
-        """On all ranks. DDP would take the parameters of a backward pass outside it as used in the next."""
-        if self._find_unused:
-            self.release()
-
-    def release(self) -> None:
+    def _release(self) -> None:
         """The wrapper holds as much memory as the gradients do."""
         if self._ddp is not None:
             self._ddp = None
             gc.collect()
 
-    def check_reduced(self) -> None:
+    def _check_reduced(self) -> None:
         """DDP itself would complain only at the next step, after an update that differs between ranks."""
         try:
             self._wrapped()._check_reducer_finalized()
         except RuntimeError:
             unused = [
                 name.split(".", 2)[-1]
-                for name, parameter in self._module.named_parameters()
+                for name, parameter in self.module.named_parameters()
                 if parameter.requires_grad and parameter.grad is None
             ]
-            names = ", ".join(unused[:_NAMED]) + ", ..." * (len(unused) > _NAMED) or "some parameters"
+            names = (
+                ", ".join(unused if len(unused) <= _NAMED else [*unused[:_NAMED], "..."]) or "some parameters"
+            )
             raise Refusal(
                 f"{names} got no gradient in this step; "
                 "with several ranks, that needs distributed.find_unused_parameters=true"
@@ -55,27 +71,24 @@ class Replica:
 
     def _wrapped(self) -> DistributedDataParallel:
         if self._ddp is None:
-            self._ddp = DistributedDataParallel(
-                _Shell(self._module), find_unused_parameters=self._find_unused
-            )
+            self._ddp = DistributedDataParallel(_Shell(self.module), find_unused_parameters=self._find_unused)
             if not self._find_unused:
                 # DDP lays out its buckets anew after its first pass, and the layout decides the order of
                 # the sums. A pass that means nothing keeps a resumed run's first step bit-identical.
                 self._ddp(None, None).backward()
-                self._module.zero_grad()
+                self.module.zero_grad()
         return self._ddp
 
 
-class _Synchronised:
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+class _NoCollectives(TorchDispatchMode):
+    """The other ranks would not answer one, or take it for another."""
 
-    def __enter__(self) -> None:
-        pass
+    supports_higher_order_operators = True
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self._replica.check_reduced()
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("the step talks to the other ranks")
+        return func(*args, **(kwargs or {}))
 
 
 class _Shell(nn.Module):

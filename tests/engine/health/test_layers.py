@@ -1,39 +1,26 @@
-"""What the engine measures for the Model view and the timings, against independent calculations."""
+"""What the engine measures for the Model view, against independent calculations."""
 
-import io
-import zlib
 from types import SimpleNamespace
 
-import numpy as np
-import PIL.Image
 import pytest
 import torch
 from torch import nn
 
 from tests.support.parts import net, points
 from tests.support.training import part, small_job, train
-from tui_trainer.engine.callbacks.images import as_rgb, store_image
 from tui_trainer.engine.health.layers import LayerWatch, summarise
-from tui_trainer.engine.timing import Timer
 from tui_trainer.run.events import LayerStats
-from tui_trainer.run.folder import RunFolder
 
 
 def watched(model, inputs, *, step=1, overflow=False):
     """The readings of one step of SGD, by layer."""
     emitted = []
-    job = SimpleNamespace(
-        model=model,
-        settings=SimpleNamespace(log=SimpleNamespace(layers=True), compile=False),
-        ranks=SimpleNamespace(leads=True),
-        scale=SimpleNamespace(value=8.0),
-        progress=SimpleNamespace(step=step, seconds=0.0),
-        reporter=SimpleNamespace(emit=lambda event, step: emitted.extend(event.layers)),
-    )
-    with LayerWatch(job).watching():
+    progress, scale = SimpleNamespace(step=step, seconds=0.0), SimpleNamespace(value=8.0)
+    reporter = SimpleNamespace(emit=lambda event, step: emitted.extend(event.layers))
+    with LayerWatch(model, progress, scale, reporter, on=True, compiled=False).watching():
         (model(inputs) - 1).square().mean().backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
-        job.scale.value /= 1 + overflow
+        scale.value /= 1 + overflow
     return {reading.name: reading for reading in emitted}
 
 
@@ -107,48 +94,3 @@ def test_the_summary_counts_frozen_and_tied_parameters():
     model[1].weight = model[0].weight
     counts = [(module.name, module.trainable, module.frozen) for module in summarise(model).modules]
     assert counts == [("", 24, 10), ("0", 20, 0), ("1", 20, 0), ("2", 0, 10)]
-
-
-def test_the_timings_add_up_to_the_runs_clock():
-    emitted, progress = [], SimpleNamespace(seconds=0.0)
-    keeper, epochs = SimpleNamespace(paused_seconds=0.0), SimpleNamespace(evaluating_seconds=0.0)
-    job = SimpleNamespace(progress=progress, reporter=SimpleNamespace(emit=emitted.append))
-    timer = Timer(job, keeper, epochs)
-    for step in range(8):
-        progress.seconds = 0.0 if step == 5 else progress.seconds + 1  # a rewind
-        keeper.paused_seconds += 0.0625
-        epochs.evaluating_seconds += 0.125
-        timer.add(0.25)
-    parts = [(timing.data, timing.compute, timing.evaluation, timing.saving) for timing in emitted]
-    assert parts == [(0.5, 1.125, 0.25, 0.125)] * 3
-
-
-PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
-
-
-@pytest.mark.parametrize(
-    "image",
-    [
-        PIXELS,
-        PIXELS.astype(np.int64),
-        PIXELS[::-1].copy()[::-1],
-        PIL.Image.fromarray(PIXELS).convert("RGBA"),
-        (torch.tensor(PIXELS).permute(2, 0, 1) / 255).requires_grad_(),
-    ],
-    ids=["bytes", "integers", "reversed", "pillow", "floats"],
-)
-def test_an_image_is_stored_and_previewed_pixel_for_pixel(tmp_path, image):
-    event = store_image(RunFolder(tmp_path), "../val/my picture", 3, image)
-    file = tmp_path / event.file
-    assert file.parent == tmp_path / "images"
-    assert np.array_equal(PIL.Image.open(io.BytesIO(file.read_bytes())), PIXELS)
-    assert (event.width, event.height, zlib.decompress(event.preview)) == (7, 5, PIXELS.tobytes())
-
-
-def test_a_large_preview_is_averaged_and_odd_values_are_clamped(tmp_path):
-    stripes = torch.tensor([0.0, 0.8]).repeat(20, 96)
-    event = store_image(RunFolder(tmp_path), "stripes", 1, stripes)
-    assert (event.width, event.height, set(zlib.decompress(event.preview))) == (96, 10, {102})
-    assert as_rgb([[torch.nan, -1.0, torch.inf]])[0].tolist() == [[0, 0, 255]]
-    with pytest.raises(ValueError, match=r"not \[2, 5, 5\]"):
-        as_rgb(torch.zeros(2, 5, 5))

@@ -1,0 +1,134 @@
+"""The optimizer's parameter groups in mid-run: which parameters they hold, and their weight decay."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from tui_trainer.engine.optim.optimizers import Built, Combined, needs_closure, parts_of
+from tui_trainer.errors import Refusal
+
+
+class Groups:
+    """Frozen parameters are left out until their release, since a factory or a kernel may count on that."""
+
+    def __init__(
+        self, module: nn.Module, build: Callable[[Collection[int]], Built], warn: Callable[[str], None]
+    ) -> None:
+        """`build` makes an optimizer over the trainable parameters, and those whose ids it is given."""
+        self.optimizer, self.settings = build(())
+        self._build, self._warn = build, warn
+        self._by_name: dict[str, Tensor] = dict(module.named_parameters())
+        self._as_built = [list(group["params"]) for group in self.optimizer.param_groups]
+        self._frozen_as_built = [one for one in self._by_name.values() if not one.requires_grad]
+        self._built_decays = [group.get("weight_decay") for group in self.optimizer.param_groups]
+        self._decay: float | None = None  # the `optimizer.weight_decay` that the groups' decays stand for
+        self._built_decay: float | None = None
+        self._list(self._frozen_as_built)
+
+    def _list(self, frozen: list[Tensor]) -> None:
+        members = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.parameters: list[Tensor] = list(dict.fromkeys(members))  # a tied weight may be listed twice
+        self._size, held = len(members), set(map(id, members))
+        self._left_out = [parameter for parameter in frozen if id(parameter) not in held]
+
+    def freeze_for(self, epoch: int) -> None:
+        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=False):
+            if settings.frozen_until_epoch is not None:
+                for parameter in group["params"]:
+                    parameter.requires_grad_(epoch >= settings.frozen_until_epoch)
+
+    def follow_releases(self) -> list[dict[str, Any]]:
+        """Before each step. Returns the groups that it had to add."""
+        if self._size != sum([len(group["params"]) for group in self.optimizer.param_groups]):
+            self._list(self._left_out)  # a callback has added some itself
+        if not (released := {id(one) for one in self._left_out if one.requires_grad}):
+            return []
+        added = self._take_in(released)
+        self._list([parameter for parameter in self._left_out if not parameter.requires_grad])
+        return added
+
+    def _take_in(self, new: set[int]) -> list[dict[str, Any]]:
+        """Puts them where a second optimizer has them, which is built with them for that alone."""
+        if (twin := self._build(set(map(id, self.parameters))).optimizer) is self.optimizer:
+            self._warn(f"{self._name(new)} was released, but does not train: your optimizer does not hold it")
+            return []
+        parts, twins = parts_of(self.optimizer), parts_of(twin)
+        if len(parts) != len(twins) or needs_closure(self.optimizer):
+            raise self._no_room(new)
+        added = []
+        for part, other in zip(parts, twins, strict=True):
+            homes = {frozenset(map(id, group["params"])): group for group in part.param_groups}
+            for group in other.param_groups:
+                if not (joining := [parameter for parameter in group["params"] if id(parameter) in new]):
+                    continue
+                if (old := frozenset(map(id, group["params"])) - new) and old in homes:
+                    homes[old]["params"] = group["params"]
+                elif isinstance(self.optimizer, Combined):
+                    raise self._no_room(new)
+                else:
+                    part.add_param_group(group | {"params": joining})
+                    added.append(part.param_groups[-1])
+                part.state.update({one: other.state[one] for one in joining if one in other.state})
+        return added
+
+    def _name(self, ids: set[int]) -> str:
+        return next(name for name, one in self._by_name.items() if id(one) in ids).split(".", 2)[-1]
+
+    def _no_room(self, new: set[int]) -> Refusal:
+        return Refusal(
+            f"{self._name(new)} was released, but this optimizer cannot take in parameters in mid-run. "
+            "Leave it trainable in the model, and freeze it in the callback's `start`"
+        )
+
+    def set_weight_decay(self, spec: Any) -> None:
+        """To that of the optimizer's entry in the config. A factory's groups keep their ratio."""
+        if not isinstance(spec, Mapping) or "weight_decay" not in self.optimizer.defaults:
+            return
+        decay = spec.get("weight_decay")
+        if not isinstance(decay, int | float):
+            largest = max(built or 0 for built in self._built_decays)
+            decay = self.optimizer.defaults["weight_decay"] if self.settings else largest
+        old, self._decay, groups = self._decay, decay, self.optimizer.param_groups
+        if old is None:
+            self._built_decay = decay
+        elif decay == old:
+            return  # a callback may have set others since
+        elif not self.settings:
+            for group in groups:
+                group["weight_decay"] = decay * (group["weight_decay"] / old if old else 1)
+        for group, settings in zip(groups, self.settings, strict=False):
+            if settings.weight_decay is None and settings.optimizer is None:
+                group["weight_decay"] = decay
+
+    def state_dict(self) -> dict[str, Any]:
+        names = {id(parameter): name for name, parameter in self._by_name.items()}
+        members = [[names.get(id(one)) for one in group["params"]] for group in self.optimizer.param_groups]
+        has_grown = list(map(len, members)) != list(map(len, self._as_built))
+        return {"members": members if has_grown else None, "weight_decay": self._decay}
+
+    def prepare_load(self, state: dict[str, Any], optimizer_state: dict[str, Any]) -> None:
+        """Gives the groups the form that they had, so that the optimizer's state fits."""
+        members = self._as_built
+        if state.get("members"):
+            if missing := {name for names in state["members"] for name in names} - self._by_name.keys():
+                raise Refusal(
+                    f"the optimizer had taken in {len(missing)} parameters that the model lacks now. "
+                    "Add parameters in a callback's `setup`, where each launch does it again"
+                )
+            members = [[self._by_name[name] for name in names] for names in state["members"]]
+        groups = self.optimizer.param_groups
+        groups[len(members) :] = []
+        groups += [groups[0] | {"params": []} for _ in members[len(groups) :]]
+        for group, parameters in zip(groups, members, strict=True):
+            group["params"][:] = parameters
+        self._list(self._frozen_as_built)
+        self._decay = state.get("weight_decay", self._built_decay)
+        if "weight_decay" not in state and self._decay is not None:  # older runs do not say, so we go by ours
+            saved = (
+                group
+                for part in optimizer_state.get("parts", [optimizer_state])
+                for group in part["param_groups"]
+            )
+            for group, decay in zip(saved, self._built_decays, strict=False):
+                group |= {} if decay is None else {"weight_decay": decay}

@@ -1,0 +1,181 @@
+"""The one list of what a checkpoint saves: a job's state going in, and coming out again."""
+
+import contextlib
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from tui_trainer.engine.callbacks.hooks import Hooks
+from tui_trainer.engine.checkpoints.file import Checkpoint
+from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
+from tui_trainer.engine.checkpoints.spares import Spares
+from tui_trainer.engine.data.sets import Data
+from tui_trainer.engine.epochs import Epochs, is_due
+from tui_trainer.engine.evaluation.monitor import Monitor
+from tui_trainer.engine.health.streaks import Health
+from tui_trainer.engine.optim.learner import Learner
+from tui_trainer.engine.overrides import Overrides
+from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.task import Task
+from tui_trainer.errors import Refusal
+from tui_trainer.run.events import FORMAT, CheckpointInfo
+from tui_trainer.run.write.reporter import Reporter
+
+
+@dataclass(eq=False)
+class JobState:
+    task: Task
+    data: Data
+    hooks: Hooks
+    learner: Learner
+    health: Health
+    monitor: Monitor
+    epochs: Epochs
+    progress: Progress
+    overrides: Overrides
+    reporter: Reporter
+
+    def __post_init__(self) -> None:
+        self._names = set(self.task.model.state_dict())  # what building the model gives
+        self.parameters = {name for name, _ in self.task.model.named_parameters(remove_duplicate=False)}
+
+    def _parts(self) -> dict[str, Any]:
+        """In the order of loading. The learner comes after them."""
+        sets = self.data.stateful()
+        feed = sets.pop("feed")  # it follows the data sets, which a callback's state may change
+        callbacks = {f"callbacks/{name}": one for name, one in self.hooks.callbacks.items()}
+        own = {"feed": feed, "health": self.health, "monitor": self.monitor, "progress": self.epochs}
+        parts = self.task.stateful() | sets | callbacks | own
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        return self.epochs.position
+
+    @property
+    def is_milestone(self) -> bool:
+        """Whether the settings or a new best call for a checkpoint here."""
+        progress, settings = self.progress, self.overrides.settings.checkpoint
+        if progress.step in (0, self.monitor.best_step) or is_due(progress.step, settings.every_steps):
+            return True
+        periods = (settings.every_epochs, settings.keep_every_epochs)
+        return not progress.epoch_steps and any(is_due(progress.epoch, every) for every in periods)
+
+    def capture(self, spares: Spares) -> Checkpoint:
+        """A consistent copy, taken between two steps. Its `healthy` does not yet look at the weights."""
+        progress, monitor, config = self.progress, self.monitor, self.overrides.launch_config
+        self.data.refresh()
+        segment, seq = self.reporter.mark()
+        info = CheckpointInfo(
+            step=progress.step,
+            epoch=progress.epoch,
+            time=time.time(),
+            size=0,
+            healthy=self.health.calm,
+            pinned=False,
+            best_step=monitor.best_step,
+            value=monitor.latest if monitor.latest_step == progress.step else None,
+            segment=segment,
+            seq=seq,
+            seconds=progress.seconds,
+        )
+        learned = snapshot(self.learner.state_dict(), spares)
+        with self.learner.at_eval_point():
+            states = {name: part.state_dict() for name, part in self._parts().items()}
+            models = {name: model.state_dict() for name, model in self.hooks.models().items()}
+            copied = snapshot(states | {"models": models}, spares)
+        self._warn_of_new_form(set(copied["model"]))
+        return {
+            "format": FORMAT,
+            "step": progress.step,
+            "epoch": progress.epoch,
+            "model": copied.pop("model"),
+            "models": copied.pop("models"),
+            "state": copied | learned,
+            "info": msgspec.structs.asdict(info),
+            "steered": msgspec.to_builtins(self.overrides.as_event()),
+            "config": config.to_yaml(),
+            "flat_config": config.flat,
+            "global_batch": self._global_batch(),
+        }
+
+    def _warn_of_new_form(self, names: set[str]) -> None:
+        if changed := names - self._names or self._names - names:
+            self._names = names
+            self.reporter.say(
+                f"the model has changed its form at {min(changed)}, so a resume will not fit it. Add, prune "
+                "or reparametrise layers when the model is built, or in a callback's `setup`",
+                "warning",
+            )
+
+    def bulk(self) -> Iterator[Tensor]:
+        """The tensors that make up most of a checkpoint."""
+        yield from (
+            parameter.detach()
+            for parameter in self.task.model.parameters()
+            if not torch.nn.parameter.is_lazy(parameter)
+        )
+        for state in self.learner.optimizer.state.values():
+            yield from state.values() if isinstance(state, Mapping) else ()
+
+    def load(self, checkpoint: Checkpoint, only: Collection[str] | None = None) -> None:
+        """`only` names parts by their first word, such as `model` and `callbacks`."""
+        states = {"modes": {}} | checkpoint["state"] | {"model": checkpoint["model"]}
+        parts = self._parts()
+        for name, part in parts.items():
+            if only is None or name.partition("/")[0] in only:
+                if name not in states:
+                    raise Refusal(f"the checkpoint of step {checkpoint['step']} has no state for {name}")
+                with self._fitting(name):
+                    part.load_state_dict(restored(states[name]))
+        if only is None:
+            with self._fitting("optimizer"):
+                self.learner.load_state_dict(
+                    restored({key: states[key] for key in states.keys() - parts.keys()})
+                )
+            if "modes" not in checkpoint["state"]:  # older runs did not note what was frozen
+                self.learner.groups.freeze_for(self.progress.epoch + 1)
+        self.data.after_loading()
+
+    @contextlib.contextmanager
+    def _fitting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            if name not in ("model", "optimizer") or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise self.overrides.config.error(name, f"does not fit the checkpoint: {error}") from None
+
+    def check_batch_size(self, checkpoint: Checkpoint) -> None:
+        saved, now, ranks = checkpoint["global_batch"], self._global_batch(), self.data.train.loading.ranks
+        if saved != now and self.data.train.has_own_batches:
+            raise self.overrides.config.error(
+                "devices",
+                f"the run took {saved} of data.train's own batches at a time, one for each rank, not {now}; "
+                "data.batch_size does not form these, so the number of ranks must stay",
+            )
+        if saved != now:
+            fitting = (
+                f"no batch size fits {ranks} ranks"
+                if saved % ranks
+                else f"data.batch_size={saved // ranks} fits"
+            )
+            raise self.overrides.config.error(
+                "data.batch_size", f"the run trained on {saved} a batch over all ranks, not {now}; {fitting}"
+            )
+
+    def check_samples(self, loaded: Checkpoint) -> None:
+        then, now = (feed.get("samples") for feed in (loaded["state"]["feed"], self.data.train.state_dict()))
+        if then != now:
+            self.reporter.say(
+                f"data.train had {then} samples and now has {now}: this resume is not exact", "warning"
+            )
+
+    def _global_batch(self) -> int:
+        feed = self.data.train
+        return (1 if feed.has_own_batches else feed.loading.batch_size or 1) * feed.loading.ranks

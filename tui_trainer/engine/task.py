@@ -1,0 +1,58 @@
+"""What is being trained: the user's model, loss and step function."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from tui_trainer.engine.compute.hardware import Hardware
+from tui_trainer.engine.compute.modes import Modes, evaluating
+from tui_trainer.engine.forward import BatchResult, Context, Forward, read_result
+from tui_trainer.engine.progress import Progress
+from tui_trainer.run.folder import RunFolder
+
+
+@dataclass(eq=False)
+class Task:
+    model: nn.Module  # neither compiled nor wrapped
+    loss: Any
+    step_function: Any
+    forward: Forward  # all three as one module
+    hardware: Hardware
+    progress: Progress
+    folder: RunFolder
+
+    def __post_init__(self) -> None:
+        self.modes = Modes(self.forward)
+
+    def context(self, split: str, batch_index: int, module: nn.Module | None = None) -> Context:
+        progress, training = self.progress, split == "train"
+        return Context(
+            progress.step + training,
+            progress.epoch + (training or progress.epoch_steps > 0),
+            training,
+            split,
+            batch_index,
+            self.hardware.device,
+            self.folder.last_seen,
+            self.loss,
+            self.model if module is None else module,
+        )
+
+    def evaluate(self, batch: Any) -> BatchResult:
+        """One batch that is on the device, as in evaluation."""
+        context = self.context("val", 0)
+        with evaluating(self.forward):
+            return read_result(self.forward.forward(batch, context, self.model), batch, context)
+
+    def set_loss_weights(self, spec: Any) -> None:
+        """To those in the loss's entry in the config."""
+        if isinstance(spec, Mapping) and hasattr(self.loss, "set_weight"):
+            for name, weight in (spec.get("weights") or {}).items():
+                if isinstance(weight, int | float):
+                    self.loss.set_weight(name, weight)
+
+    def stateful(self) -> dict[str, Any]:
+        parts = {"model": self.model, "loss": self.loss, "step": self.step_function, "modes": self.modes}
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
