@@ -1,6 +1,7 @@
 import pytest
 
 from tui_trainer.config import Change, ConfigError, Reach, diff, parse_settings, reach
+from tui_trainer.config.changes import new_metrics
 
 BASE = """
 vars: {rate: 0.1, unused: 1}
@@ -64,6 +65,22 @@ def test_a_var_changes_through_the_keys_that_use_it(load):
 )
 def test_moves(key, old, new, expected):
     assert reach(Change(key, old, new)) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("[accuracy]", "[f1, accuracy]", [0]),
+        ("[/a/m.py:score]", "[/b/m.py:score]", []),
+        ("[{_target_: top_k, k: 5}]", "[{_target_: top_k, k: 1}, {_target_: top_k, k: 5}]", [0]),
+        ("[f1]", "[f1, {_target_: f1, average: micro}]", [1]),
+        ("[f1, {_target_: f1, average: micro}]", "[{_target_: f1, average: micro}]", [0]),
+        ("${env:METRIC}", "${env:METRIC}", []),
+    ],
+)
+def test_a_metric_is_new_if_its_name_has_meant_something_else(load, monkeypatch, old, new, expected):
+    monkeypatch.setenv("METRIC", "accuracy")
+    assert new_metrics(load(f"metrics: {old}").flat, load(f"metrics: {new}").flat) == expected
 
 
 def test_live_settings_are_plain_values(load):

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -81,7 +82,7 @@ def reach(change: Change) -> Reach:
 
 
 def new_metrics(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[int]:
-    """The places in the list of the metrics that `old` does not have, with these same arguments."""
+    """The places in the list of the metrics that `old` does not have, with these arguments and this name."""
     known = _metrics(old).values()
     return [
         index
@@ -96,6 +97,12 @@ def _metrics(flat: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     for key, value in flat.items():
         if found := re.fullmatch(r"metrics\.(\d+)(.*)", key):
             metrics.setdefault(int(found[1]), {})[f"metric{found[2]}"] = value
+    # Metrics of one name are numbered in the list's order, so a name may pass from one to another.
+    namesakes: Counter[str] = Counter()
+    for metric in metrics.values():
+        name = repr([metric.get(f"metric.{key}") for key in (TARGET, "name", "k")])
+        namesakes[name] += 1
+        metric["number"] = namesakes[name]
     return metrics
 
 
