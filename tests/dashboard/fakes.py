@@ -280,7 +280,7 @@ class User:
             self.app.simulate_key(key)
 
     async def until(self, condition, what="the condition"):
-        deadline, pause = time.monotonic() + 60, 0.008
+        deadline, pause = time.monotonic() + 15, 0.008
         while not condition():
             assert time.monotonic() < deadline, f"waited in vain for {what}:\n{self.text}"
             if self.app.is_running and hasattr(screen := self.app.screen_stack[-1], "redraw"):

@@ -67,7 +67,7 @@ async def test_a_new_run_starts_only_once_this_one_is_saved(job, config, host):
         assert (job.asked, host.launched) == (["quit"], [])
         job.turn("interrupted")
         await user.sees("starting  digits")
-        assert host.launched == [config] and user.app.link.folder.path.name == "007"
+        assert host.launched == [config] and user.app.session.link.folder.path.name == "007"
 
 
 @piloted
@@ -154,12 +154,12 @@ async def test_the_start_screen_compares_marked_runs_and_escape_returns(run, tmp
         await user.sees("runs/digits/002")
         await user.press("down", "space", "down", "space", "enter")
         await user.sees("━ digits/002")
-        assert user.app.link.folder == run.folder
+        assert user.app.session.link.folder == run.folder
         assert user.app.session.overlays[0].folder == other.folder
         await user.press("escape")
         await user.sees("Train, continue or compare")
         await user.press("escape", "q")
-    assert (user.app.link, user.app.return_value) == (None, "quit")
+    assert (user.app.session, user.app.return_value) == (None, "quit")
 
 
 @piloted

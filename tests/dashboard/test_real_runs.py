@@ -95,7 +95,9 @@ async def test_q_saves_and_o_continues_from_the_checkpoint(host):
     async with dashboard(FolderLink(run.folder), host=host) as user:
         await user.sees(" interrupted ")
         await user.press("o", *"last", "enter")
-        await user.until(lambda: user.app.link is host.current and host.current.status().step > left_at)
+        await user.until(
+            lambda: user.app.session.link is host.current and host.current.status().step > left_at
+        )
     assert [(segment.cause, segment.step) for segment in run.events(Segment)][-1] == ("resume", left_at)
 
 

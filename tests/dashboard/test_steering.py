@@ -1,7 +1,9 @@
 import pytest
+from textual.actions import parse
 
 from tests.dashboard.fakes import FakeHost, FakeRun, dashboard, piloted
 from tui_trainer.dashboard import app as app_module
+from tui_trainer.dashboard.actions import ACTIONS, VIEWS, actions_in
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events, mailbox
 from tui_trainer.run.read.link import FolderLink
@@ -208,6 +210,54 @@ async def test_the_footer_dialogs_and_palette_take_the_mouse(run):
         await user.no_longer_sees("Save a checkpoint")
         await user.click("Evaluate now")
         await user.until(lambda: run.asked == ["lr 0.5x", "stop", "eval"])
+
+
+@piloted
+async def test_a_click_beside_a_dialog_cancels_it_and_beside_a_filter_keeps_it(run):
+    async with dashboard(run) as user:
+        await user.press("x")
+        await user.click("Stop the run early?")
+        assert "Stop the run early?" in await user.settled()
+        await user.click("running")
+        await user.press("y", "7", "slash", *"clip")
+        await user.click("train.clip_norm")
+        await user.press("s")
+        await user.sees("config, matching clip ")
+    assert run.asked == ["save"]
+
+
+@piloted
+async def test_only_what_the_run_offers_is_offered(run):
+    run.snapshot.actions = ("save", "quit")
+    async with dashboard(run) as user:
+        assert "s save  o open" in await user.settled()
+        await user.press("L")
+        await user.sees("✗ this run does not offer lr")
+        await user.press("l", "p", "x", "y", "6", "space", "enter", "y", "question_mark")
+        assert "Save a checkpoint" in (text := await user.settled())
+        assert "learning rate" not in text and "Pin against" not in text
+    assert run.asked == []
+
+
+@piloted
+async def test_every_action_in_the_table_has_its_method(run):
+    def check(page):
+        for scope, target in page.scopes().items():
+            for action in actions_in(scope):
+                owner, name, _ = parse(action.call)
+                assert hasattr({"app": page.app, "screen": page}.get(owner, target), f"action_{name}"), action
+                checked.add(action)
+        keys = [key for action in actions_in(*page.scopes()) for key in action.keys.split(",")]
+        assert len(keys) == len(set(keys)), "one key has two actions"
+
+    checked = set()
+    async with dashboard(run) as user:
+        for _ in VIEWS:
+            await user.press("tab")
+            check(user.app.page)
+    async with dashboard(None) as user:
+        check(user.app.page)
+    assert checked == set(ACTIONS)
 
 
 @piloted

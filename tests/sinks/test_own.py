@@ -69,7 +69,7 @@ def test_one_that_hangs_holds_up_neither_training_nor_the_others(monkeypatch):
             released.wait()
 
     released = threading.Event()
-    monkeypatch.setattr("tui_trainer.sinks.own.OwnSink.closing_seconds", 0.01)
+    monkeypatch.setattr("tui_trainer.sinks.user.UserSink.closing_seconds", 0.01)
     run = train(job(Hangs))
     released.set()
     assert len(run.folder.epochs.read_text().splitlines()) == 4

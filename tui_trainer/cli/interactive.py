@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 from tui_trainer.cli.background import Tether
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.reporting import report_launch, report_settled
-from tui_trainer.cli.terminal import Terminal
 from tui_trainer.dashboard.app import Dashboard
+from tui_trainer.dashboard.terminal.driver import Terminal
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.process.capture import Capture, point_at_nothing
+from tui_trainer.launch.process.capture import Capture, keep_copy, point_at_nothing
 from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.request import DEMO, Claim, Request, Settled
 from tui_trainer.launch.summary import summary
@@ -141,7 +141,8 @@ def run_dashboard(
     ascii_only: bool = False,
 ) -> Launch | None:
     """Returns the last run that trained in this process, once it is over."""
-    terminal, capture = Terminal(), Capture()
+    terminal, capture = Terminal(keep_copy(0), keep_copy(1)), Capture()
+    point_at_nothing(0)  # the user's code must not take the dashboard's keys
     host = LocalHost(capture, signals, tether)
     ascii_only |= "utf" not in locale.getpreferredencoding(False).lower()
     with capture, _no_debugger():
@@ -150,6 +151,7 @@ def run_dashboard(
         launch = host.current
         if not terminal.close():
             point_at_nothing(capture.out, capture.err)
+        point_at_nothing(terminal.keys, terminal.screen)
         if launch is not None and launch.ending is None:
             _go_on_without(launch, host, capture, choice, crash)
         elif crash is not None:

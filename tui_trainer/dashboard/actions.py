@@ -3,27 +3,24 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-VIEWS = ("overview", "charts", "compare", "model", "system", "checkpoints", "config", "log")
+from textual.keys import format_key
 
-_KEY_NAMES = {
-    "question_mark": "?",
-    "slash": "/",
-    "plus": "+",
-    "minus": "-",
-    "left_square_bracket": "[",
-    "right_square_bracket": "]",
-    "escape": "esc",
-    "left": "←",
-    "right": "→",
-    "up": "↑",
-    "down": "↓",
-    "pageup": "pgup",
-    "pagedown": "pgdn",
+# In the order of their keys, each with its title for a narrow terminal. `views/NAME.py` has the view.
+SHORT_TITLES = {
+    "overview": "Main",
+    "charts": "Charts",
+    "compare": "Comp",
+    "model": "Model",
+    "system": "Sys",
+    "checkpoints": "Saves",
+    "config": "Conf",
+    "log": "Log",
 }
+VIEWS = tuple(SHORT_TITLES)
 
 
 def key_name(key: str) -> str:
-    return _KEY_NAMES.get(key, key)
+    return key if key == "enter" else format_key(key)  # few fonts have its symbol
 
 
 class Action(NamedTuple):

@@ -74,10 +74,6 @@ class Dashboard(KeyboardApp):
         if self.no_color:
             self._extra_filters.append(NoColor())
 
-    @property
-    def link(self) -> Link | None:
-        return self.session.link if self.session else None
-
     def get_line_filters(self) -> Sequence[LineFilter]:
         return self._extra_filters if self.no_color else [*super().get_line_filters(), *self._extra_filters]
 

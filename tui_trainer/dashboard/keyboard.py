@@ -86,6 +86,9 @@ class Page(Screen[None], inherit_bindings=False):
         for panel in self.query(Panel):
             panel.redraw()
 
+    def on_panel_stale(self) -> None:
+        self.redraw()
+
     async def next_frame(self) -> None:
         """Unlike `wait_for_refresh`, it does not raise when the app is closing."""
         shown = asyncio.Event()

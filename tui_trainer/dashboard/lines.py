@@ -8,9 +8,12 @@ from typing import Any
 
 from msgspec import Struct
 from rich.cells import cell_len, chop_cells, set_cell_size
+from rich.console import Console
+from rich.text import Text
 
 from tui_trainer.run.text import printable
 
+_CONSOLE = Console()  # never printed to: wrapping asks for one
 _NARROW = re.compile("[ -~\u2500-\u25fc\u2800-\u28ff]*")
 _PLAIN = re.compile(r"(?!(null|true|false)$)[A-Za-z_/][\w./:@+-]*(?<!:)", re.IGNORECASE)
 
@@ -79,8 +82,9 @@ def as_yaml(value: Any) -> str:
     return {"Infinity": ".inf", "-Infinity": "-.inf", "NaN": ".nan"}.get(text, text)
 
 
-def centred(line: Line, width: int) -> Line:
-    return fit([gap((width - width_of(line)) // 2), *line], width)
+def in_the_middle(lines: Sequence[Line], width: int, height: int) -> list[Line]:
+    centred = [fit([gap((width - width_of(line)) // 2), *line], width) for line in lines]
+    return [[] for _ in range((height - len(lines)) // 2)] + centred
 
 
 def spread(left: Line, right: Line, width: int) -> Line:
@@ -98,16 +102,9 @@ def first_fitting(choices: Sequence[Line], width: int) -> Line:
 
 
 def wrapped(text: str, width: int, role: str = "") -> list[Line]:
-    rows: list[str] = []
-    for paragraph in text.splitlines():
-        rows.append("")
-        for word in Span(paragraph).text.split(" "):
-            longer = f"{rows[-1]} {word}" if rows[-1] else word
-            if cell_len(longer) <= width:
-                rows[-1] = longer
-            else:
-                rows[len(rows) - (not rows[-1]) :] = chop_cells(word, max(width, 2)) or [""]
-    return [[Span(row, role)] for row in rows]
+    paragraphs = (Text(Span(paragraph).text) for paragraph in text.splitlines())
+    rows = (row for paragraph in paragraphs for row in paragraph.wrap(_CONSOLE, max(width, 2)))
+    return [[Span(row.plain.rstrip(), role)] for row in rows]
 
 
 def folded(line: Line, width: int, indent: int = 0) -> list[Line]:
@@ -137,8 +134,7 @@ def _part(line: Line, start: int, end: int) -> Line:
 
 def note(text: str, width: int, height: int) -> list[Line]:
     """A quiet message in the middle of an area that has nothing to show."""
-    rows = [centred(row, width) for row in wrapped(text, min(width, 64), "muted")]
-    return [[] for _ in range((height - len(rows)) // 2)] + rows
+    return in_the_middle(wrapped(text, min(width, 64), "muted"), width, height)
 
 
 def meter(share: float, width: int, role: str = "accent") -> Line:

@@ -117,7 +117,9 @@ class Session:
         """Why the run cannot be asked for this, if it cannot."""
         if self.link.read_only:
             return "this dashboard is read-only"
-        return None if self.status.live else f"the run is not training: its state is {self.status.state}"
+        if not self.status.live:
+            return f"the run is not training: its state is {self.status.state}"
+        return None if command in self.status.actions else f"this run does not offer {command}"
 
     def allows(self, command: str) -> bool:
         """Says why, if it does not."""

@@ -6,12 +6,10 @@ from typing import Any
 
 from tui_trainer.config import Builder, Config, without_digests
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.sinks.about import About
+from tui_trainer.sinks.base import RunInfo, Sink
 from tui_trainer.sinks.epochs_csv import EpochsCsv
-from tui_trainer.sinks.mlflow.messages import Order
-from tui_trainer.sinks.mlflow.sink import Mlflow
-from tui_trainer.sinks.own import METHODS, OwnSink
-from tui_trainer.sinks.relay import Sink
+from tui_trainer.sinks.mlflow.sink import Mlflow, Upload
+from tui_trainer.sinks.user import METHODS, UserSink
 
 
 def require_extras(config: Config) -> None:
@@ -29,28 +27,31 @@ def require_extra(config: Config, name: str) -> None:
 
 
 def make_sinks(config: Config, builder: Builder, folder: RunFolder) -> dict[str, Sink]:
-    """The launch may yet be refused, so a sink writes nothing before its first event."""
-    log, about = config.settings.log, _about(config, folder)
+    """By the name that a warning gives each."""
+    log, info = config.settings.log, _info(config, folder)
     sinks: dict[str, Sink] = {"epochs.csv": EpochsCsv(folder)}
     if log.tensorboard is not None:
         from tui_trainer.sinks.tensorboard import TensorBoard
 
-        sinks["log.tensorboard"] = TensorBoard(folder, about)
-    if (order := mlflow_order(config, folder)) is not None:
-        sinks["log.mlflow"] = Mlflow(order)
+        sinks["log.tensorboard"] = TensorBoard(folder, info)
+    if (upload := mlflow_upload(config, folder)) is not None:
+        sinks["log.mlflow"] = Mlflow(upload)
     for name, spec in log.sinks.items():
         key = f"log.sinks.{name}"
-        sinks[key] = OwnSink(_checked(config, key, builder.build(spec, key)), folder, about)
+        sinks[key] = UserSink(_checked(config, key, builder.build(spec, key)), folder, info)
     return sinks
 
 
-def mlflow_order(config: Config, folder: RunFolder) -> Order | None:
+def mlflow_upload(config: Config, folder: RunFolder) -> Upload | None:
     mlflow = config.settings.log.mlflow
-    return None if mlflow is None else Order(folder, _about(config, folder), mlflow.uri, mlflow.experiment)
+    return None if mlflow is None else Upload(folder, _info(config, folder), mlflow.uri, mlflow.experiment)
 
 
-def _about(config: Config, folder: RunFolder) -> About:
-    return About(
+mlflow_order = mlflow_upload
+
+
+def _info(config: Config, folder: RunFolder) -> RunInfo:
+    return RunInfo(
         id=folder.read_identity().id if folder.holds_run() else "",
         name=config.settings.name,
         config={key: _without_digests(value) for key, value in config.flat.items()},

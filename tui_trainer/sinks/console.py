@@ -7,9 +7,9 @@ import time
 
 from tui_trainer.run import text
 from tui_trainer.run.events import Event
+from tui_trainer.run.nonblocking import BackgroundWriter
 from tui_trainer.run.status import Status
 from tui_trainer.run.write.log import describe, timestamp
-from tui_trainer.sinks.outlet import Outlet
 
 _BACKLOG_BYTES = 8 << 20
 _QUIET_SECONDS = 30.0  # after which a log file gets a line of progress
@@ -23,7 +23,7 @@ class Console:
     def __init__(self, out: int, err: int) -> None:
         self._out, self._err = out, err
         self._on_terminal = os.isatty(out) and os.environ.get("TERM") != "dumb"
-        self._outlet = Outlet()
+        self._writer = BackgroundWriter()
         self._lock = threading.Lock()
         self._bar: str | None = None  # on the screen now
         self._mid_line = False  # the user's code has begun a line, such as a debugger's prompt
@@ -38,16 +38,16 @@ class Console:
                 self.write_line(f"{timestamp(event)[11:]} {label}{words}", error=level != "info")
 
     def write_line(self, line: str, *, error: bool = False) -> None:
-        data = _encoded("\n" * self._mid_line + text.printable(line) + "\n")
+        data = _encoded(("\n" if self._mid_line else "") + text.printable(line) + "\n")
         self.pass_on(data, error=error)
         self._last_line = time.monotonic()
 
     def pass_on(self, data: bytes, *, error: bool) -> None:
         """What does not fit while the reader is stalled is still in `train.log`."""
         with self._lock:
-            if self._outlet.backlog < _BACKLOG_BYTES:
+            if self._writer.backlog < _BACKLOG_BYTES:
                 self._erase_bar()
-                self._outlet.write(self._err if error else self._out, data)
+                self._writer.write(self._err if error else self._out, data)
                 self._mid_line = not data.endswith(b"\n")
 
     def show_progress(self, status: Status) -> None:
@@ -58,19 +58,19 @@ class Console:
         bar = text.printable(f"{_meter(status)}{_progress(status)}")[: self._columns() - 1]
         with self._lock:
             is_stuck = status.step == self._last_step and self._bar is None and status.state == "running"
-            if bar != self._bar and not (self._mid_line or is_stuck or self._outlet.backlog):
-                self._outlet.write(self._out, _ERASE_LINE + _encoded(bar))
+            if bar != self._bar and not (self._mid_line or is_stuck or self._writer.backlog):
+                self._writer.write(self._out, _ERASE_LINE + _encoded(bar))
                 self._bar, self._last_step = bar, status.step
 
     def close(self) -> bool:
         """False if the reader is stalled."""
         with self._lock:
             self._erase_bar()
-        return self._outlet.close()
+        return self._writer.close()
 
     def _erase_bar(self) -> None:
         if self._bar is not None:
-            self._outlet.write(self._out, _ERASE_LINE)
+            self._writer.write(self._out, _ERASE_LINE)
             self._bar = None
 
     def _columns(self) -> int:

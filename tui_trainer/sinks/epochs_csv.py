@@ -8,7 +8,7 @@ from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.history import csv_text
 from tui_trainer.run.read.lineage import surviving_events
-from tui_trainer.sinks.relay import Sink
+from tui_trainer.sinks.base import Sink
 
 
 class EpochsCsv(Sink):

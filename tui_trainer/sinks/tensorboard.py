@@ -18,8 +18,7 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, read_events
 from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.text import printable
-from tui_trainer.sinks.about import About
-from tui_trainer.sinks.relay import Sink
+from tui_trainer.sinks.base import RunInfo, Sink
 
 try:
     from google_crc32c import value as crc32c
@@ -34,8 +33,8 @@ _Value = dict[str, Any]  # the fields of a `Summary.Value`
 class TensorBoard(Sink):
     """`written.json` names the last event in the files, so that a launch adds only what they lack."""
 
-    def __init__(self, folder: RunFolder, about: About) -> None:
-        self._folder, self._about = folder, about
+    def __init__(self, folder: RunFolder, info: RunInfo) -> None:
+        self._folder, self._info = folder, info
         self._file: AppendOnlyFile | None = None
         self._records = bytearray()
         self._cursor = self._saved_cursor = (0, 0)  # segment and seq
@@ -53,7 +52,7 @@ class TensorBoard(Sink):
     def handle(self, event: Event) -> None:
         if isinstance(event, Segment):
             self._catch_up(event)
-            self._add(event.step, event.time, {"config": _text(self._about.config_text)})
+            self._add(event.step, event.time, {"config": _text(self._info.config_text)})
         elif isinstance(event, _SHOWN):
             for step, wall_time, values in self._values_of(event):
                 self._add(step, wall_time, values)

@@ -60,7 +60,7 @@ class Canvas:
 
     def _braille(self, dots: NDArray[np.bool_]) -> NDArray[np.uint32]:
         bits = dots.reshape(self.height, DOTS_DOWN, self.width, DOTS_ACROSS) * _BITS
-        return bits.sum(axis=(1, 3), dtype=np.uint32)
+        return np.asarray(bits.sum(axis=(1, 3)), np.uint32)
 
     def symbols(self, x: Floats, y: Floats | int, symbol: str, role: str) -> None:
         if len(x):

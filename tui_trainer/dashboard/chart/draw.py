@@ -145,10 +145,11 @@ def _paint(canvas: Canvas, chart: Chart, scale: Scale, ink: Ink) -> None:
     for curve, marker, x, shares in placed:
         low, high, mean = shares.clip(0, 1) * canvas.top
         if curve.kind == "abandoned":
-            x, mean = _smoothed(x, shares[2] * canvas.top, chart.smoothing * (len(x) > x[-1] - x[0]))
+            x, mean = _smoothed(x, shares[2] * canvas.top, chart.smoothing if len(x) > x[-1] - x[0] else 0)
             canvas.band(x, mean, mean, curve.role, marker)  # unlike a line, it may leave the picture
         elif curve.kind == "noisy" and chart.smoothing:
-            canvas.band(x, low, high, "raw" if curve.role == "curve0" else "frame", "." * (ink == "ascii"))
+            faint = "raw" if curve.role == "curve0" else "frame"
+            canvas.band(x, low, high, faint, "." if ink == "ascii" else "")
     placed = [entry for entry in placed if entry[0].kind != "abandoned"]
     for curve, marker, x, shares in placed:
         low, high, mean = shares.clip(0, 1) * canvas.top
@@ -191,7 +192,8 @@ def _markers(chart: Chart, ink: Ink) -> list[str]:
 
 def _top(chart: Chart, width: int, ink: Ink) -> Line:
     """The title, and as much of the legend as fits."""
-    title = [Span(tail(chart.title, width - 6 - 4 * chart.log), "bold"), Span(" log" * chart.log, "muted")]
+    scale = " log" if chart.log else ""
+    title = [Span(tail(chart.title, width - 6 - len(scale)), "bold"), Span(scale, "muted")]
     named = [
         (Span(marker or "━", curve.role), curve)
         for curve, marker in zip(chart.curves, _markers(chart, ink), strict=True)
@@ -199,13 +201,13 @@ def _top(chart: Chart, width: int, ink: Ink) -> Line:
     ]
 
     def legend(count: int, *, keys: bool = True, labels: bool = True) -> Line:
-        entries = (
-            [key] * (keys and bool(curve.label))
-            + [Span(curve.label, curve.role)] * (labels and bool(curve.label))
-            + [Span(curve.value, "" if labels else curve.role)] * bool(curve.value)
-            for key, curve in named[:count]
-        )
-        return joined((joined(([span] for span in entry), gap()) for entry in entries), gap(1 + keys))
+        entries = []
+        for key, curve in named[:count]:
+            parts = [key] if keys and curve.label else []
+            parts += [Span(curve.label, curve.role)] if labels else []
+            parts += [Span(curve.value, "" if labels else curve.role)]
+            entries.append(joined(([part] for part in parts if part.text), gap()))
+        return joined(entries, gap(2 if keys else 1))
 
     shorter = [legend(count, keys=ink != "colour") for count in range(len(named), 0, -1)]
     choices = [legend(len(named)), *shorter[:-1], legend(2, keys=False, labels=False), *shorter[-1:], []]

@@ -106,7 +106,7 @@ def _happening(event: events.Event) -> Happening | None:
         case events.Message():
             return Happening(step, event.text[:500], _ROLES[event.level])
         case events.Answered():
-            asked = f"{event.command}: " * (event.command.startswith("lr ") or not event.ok)
+            asked = f"{event.command}: " if event.command.startswith("lr ") or not event.ok else ""
             return Happening(step, asked + event.text, "accent" if event.ok else "warning")
         case events.NewBest():
             return Happening(step, f"best {event.name} {number(event.value)}", "good", "best")

@@ -17,7 +17,6 @@ class LogTail:
         self.query = query
         self.lines: deque[str] = deque(maxlen=LINES_KEPT)
         self.seen = 0  # lines, those no longer kept included
-        self.partial = False  # whether the start of the file was passed over
         self.caught_up = False
         self._offset = 0
         self._unfinished = b""
@@ -40,7 +39,7 @@ class LogTail:
                     file.seek(size - _BACKLOG_BYTES // 2)
                     file.readline(_CHUNK_BYTES)
                     self.lines.clear()
-                    self._offset, self._unfinished, self.partial = file.tell(), b"", True
+                    self._offset, self._unfinished = file.tell(), b""
                 file.seek(self._offset)
                 chunk = file.read(_CHUNK_BYTES)
         except OSError:

@@ -34,6 +34,8 @@ def choices_line(choices: dict[str, str]) -> Line:
 class Dialog(Page, Generic[T]):
     """Escape, or a click beside it, closes it without an answer."""
 
+    CLICK_BESIDE = "escape"
+
     _answers: tuple[T | None, ...] = ()  # has one once it is closed
 
     async def ask(self) -> T | None:
@@ -55,8 +57,8 @@ class Dialog(Page, Generic[T]):
             await super().press(key)
 
     def on_click(self, event: events.Click) -> None:
-        if event.widget is self:
-            self.app.simulate_key("escape")
+        if not self.children[0].region.contains_point(event.screen_offset):
+            self.app.simulate_key(self.CLICK_BESIDE)
 
 
 class Question(Dialog[str]):
@@ -154,6 +156,8 @@ class Prompt(_Typing[str]):
 class Filter(_Typing[str]):
     """A line at the foot of the screen. `typed` gets its text at each key, for the page behind to show."""
 
+    CLICK_BESIDE = "enter"  # a click on what was found keeps the filter
+
     def __init__(self, value: str, typed: Callable[[str], None]) -> None:
         super().__init__(value, "type to filter; enter keeps it, esc clears it")
         self._typed = typed
@@ -166,12 +170,6 @@ class Filter(_Typing[str]):
 
     async def submit(self, text: str) -> None:
         self.close(self._field.value)
-
-    def on_click(self, event: events.Click) -> None:
-        """A click on what was found keeps the filter."""
-        event.prevent_default()
-        if event.widget is self:
-            self.app.simulate_key("enter")
 
 
 class Item(NamedTuple, Generic[T]):

@@ -2,17 +2,16 @@
 
 import asyncio
 import re
-from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from tui_trainer.dashboard import catalog
-from tui_trainer.dashboard.dialogs.base import Item, Picker, Question
-from tui_trainer.dashboard.lines import Span, tail
+from tui_trainer.dashboard.dialogs.base import Item, Listing, Picker, Question, choices_line
+from tui_trainer.dashboard.lines import Line, Span, as_yaml, tail
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.widgets.table import Column
+from tui_trainer.dashboard.widgets.table import Column, Rows
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.outcome import STOPPED_BY
 from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import plural
@@ -36,11 +35,7 @@ async def should_launch(path: Path, session: Session | None) -> bool:
     folder = RunFolder.around(path) or RunFolder(path)
     if session is not None and session.status.live:
         if path.suffix in catalog.CONFIG_ENDINGS:
-            session.notices.tell(f"reading {catalog.shown(path)} …")
-            await asyncio.to_thread(import_module, "tui_trainer.config")  # it takes a while
-            from tui_trainer.dashboard.dialogs.differences import offer_changes
-
-            return await offer_changes(session, path)
+            return await _offer_changes(session, path)
         if folder.path.resolve() == session.folder.path.resolve():
             if path.is_dir():
                 session.notices.tell("that is this run")
@@ -53,12 +48,50 @@ async def should_launch(path: Path, session: Session | None) -> bool:
         return True
     status = await asyncio.to_thread(read_status, folder)
     from_its_end = path.resolve() in (folder.path.resolve(), folder.last.resolve())
-    has_finished = status.state == "finished" and not status.reason.startswith(STOPPED_BY)
+    has_finished = status.state == "finished" and status.ended_by != "stop"
     if session is not None and session.trains_here and (status.live or (from_its_end and has_finished)):
         # The run that trains here must not leave for nothing.
         obstacle = "is already training" if status.live else "has finished"
         raise Refusal(f"{folder} {obstacle}. This run goes on, and c overlays that one.")
     return from_its_end or status.live or await may_go_back(path, folder, status)
+
+
+async def _offer_changes(session: Session, path: Path) -> bool:
+    """Lists how a config differs from the live run's, and may apply what can change. True for a new run."""
+    session.notices.tell(f"reading {catalog.shown(path)} …")
+    entries, assignments = await asyncio.to_thread(_differences, session.config, path)
+    session.notices.tell("" if entries else f"{catalog.shown(path)} does not differ from this run")
+    choices = {"a": f"apply {len(assignments)} live"} if assignments and not session.refusal("set") else {}
+    choices["n"] = "save, then new run" if session.trains_here else "new run"
+    columns = [Column("key", least=12), Column("this run", least=8), Column("file", least=8), Column("takes")]
+
+    def rows(width: int) -> Rows:
+        keys = choices_line(choices | ({"escape": "cancel"} if width >= 64 else {}))
+        return Rows.of(f"{path.name} differs from this run", columns, entries, caption=keys)
+
+    if (answer := entries and await Listing(rows, choices).ask()) == "a":
+        session.send("set", *assignments)
+    return answer == "n"
+
+
+def _differences(current: dict[str, Any], path: Path) -> tuple[list[list[Line]], list[str]]:
+    """A row for each, and the assignments that the run can take live. Raises `ConfigError`."""
+    from tui_trainer.config import Reach, diff, load_config, reach  # takes a while to load
+
+    wanted = load_config([path]).flat
+    changes = diff(current, wanted)
+    # An argument that the file leaves out has its component's default, which we cannot know.
+    live = [change for change in changes if reach(change) is Reach.LIVE and change.key in wanted]
+    entries = [
+        [
+            [Span(change.key)],
+            [Span(as_yaml(change.old), "muted")],
+            [Span(as_yaml(change.new), "bold")],
+            [Span("live", "good") if change in live else Span("new run", "warning")],
+        ]
+        for change in sorted(changes, key=lambda change: change not in live)
+    ]
+    return entries, [f"{change.key}={as_yaml(change.new)}" for change in live]
 
 
 async def may_go_back(checkpoint: Path, folder: RunFolder, status: Status) -> bool:

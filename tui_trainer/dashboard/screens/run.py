@@ -65,16 +65,15 @@ class RunScreen(Page):
     def sections(self) -> dict[str, list[Action]]:
         own = actions_in(*self.view.scopes()) if self.view else []
         return {
-            "The run": actions_in("run"),
-            f"In the {self.view_name} view": own,
+            "The run": self.session.offered(actions_in("run")),
+            f"In the {self.view_name} view": self.session.offered(own),
             "Views": actions_in("views"),
         }
 
     async def carry_out(self, action: Action) -> None:
         if not action.command or self.session.allows(action.command):
-            view = self.scopes()[action.scope]
             await super().carry_out(action)
-            if self.view is not None and view is self.view:
+            if self.view is not None and self.view.scopes().get(action.scope) is self.view:
                 self.view.changed()
 
     def action_send(self, command: str) -> None:
@@ -112,10 +111,11 @@ class RunScreen(Page):
     async def action_compare(self) -> None:
         session = self.session
         overlaid = [overlay.folder for overlay in session.overlays]
+        tick = Span("✓", "good")
 
         def find() -> list[Item[RunFolder]]:
             return [
-                Item(run.folder, [[Span("✓" * (run.folder in overlaid), "good")], *catalog.run_cells(run)])
+                Item(run.folder, [[tick] if run.folder in overlaid else [], *catalog.run_cells(run)])
                 for run in catalog.runs(also=overlaid, beside=session.folder)
                 if run.folder != session.folder
             ]
@@ -165,10 +165,6 @@ class RunScreen(Page):
     def redraw(self) -> None:
         self._drawn_at = 0.0
         self._tick()
-
-    def on_view_changed(self) -> None:
-        if self.view is not None and self.view.drawing:
-            self.redraw()
 
     def _tick(self) -> None:
         """Look at the run, and draw what has changed."""

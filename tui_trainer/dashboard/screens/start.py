@@ -56,9 +56,6 @@ class StartScreen(Page):
             await asyncio.sleep(_REFRESH_SECONDS)
             self._entries = await asyncio.to_thread(lambda: [_refreshed(entry) for entry in self._entries])
 
-    def on_table_moved(self) -> None:
-        self.redraw()
-
     def scopes(self) -> dict[str, DOMNode]:
         return super().scopes() | {"start": self, "list": self.table, "screen": self}
 
@@ -90,7 +87,7 @@ class StartScreen(Page):
     def _row(self, index: int) -> list[Line]:
         match entry := self._entries[index]:
             case Run():
-                marked = Span(" ✓" * (entry.folder in self._marked), "bold good")
+                marked = Span(" ✓" if entry.folder in self._marked else "", "bold good")
                 return [[Span("run", "curve1"), marked], *catalog.run_cells(entry)]
             case Path():
                 return [[Span("config", "accent")], [Span(tail(catalog.shown(entry), 40))], [], [], []]

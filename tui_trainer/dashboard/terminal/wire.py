@@ -51,7 +51,7 @@ class Wire:
                 self._send_whole(x, y, strip, colours)
             else:
                 self._send_changes(x, y, _cells(strip, colours))
-        return "".join(self._out) + "\x1b[m" * bool(self._out)
+        return "".join([*self._out, "\x1b[m"]) if self._out else ""
 
     def _send_whole(self, x: int, y: int, strip: Strip, colours: ColorSystem) -> None:
         self._move(x, y)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Hashable
 
 from textual.dom import DOMNode
-from textual.message import Message
 from textual.widget import Widget
 
 from tui_trainer.dashboard.actions import Action, actions_in
@@ -22,9 +21,6 @@ _BUDGET_SECONDS = 0.025  # of drawing at a stretch, after which keys and the eng
 class View(Widget):
     """`views/NAME.py` has the class `NameView`. Its `action_` methods are those of the scope NAME."""
 
-    class Changed(Message):
-        pass
-
     table: Table  # that the keys of the scope `list` move in
 
     def __init__(self, session: Session, look: Look | None) -> None:
@@ -35,7 +31,7 @@ class View(Widget):
         self._edits = 0
 
     def scopes(self) -> dict[str, DOMNode]:
-        return {type(self).__name__.removesuffix("View").lower(): self, **self._shared_scopes()}
+        return {self.__module__.rpartition(".")[2]: self, **self._shared_scopes()}
 
     def _shared_scopes(self) -> dict[str, DOMNode]:
         return {"list": self.table}
@@ -64,15 +60,8 @@ class View(Widget):
     def changed(self) -> None:
         """After a key or a click: everything is out of date, and is redrawn as soon as may be."""
         self._edits += 1
-        self._draw_soon()
-
-    def on_chart_panel_resized(self) -> None:
-        if not self.drawing:
-            self._draw_soon()
-
-    def _draw_soon(self) -> None:
         self.drawing = True
-        self.post_message(self.Changed())
+        self.post_message(Panel.Stale())
 
     def redraw(self) -> None:
         self.prepare()

@@ -107,7 +107,7 @@ class ChartsView(ChartView):
         count, page = len(self._names), self._across * self._down
         place = plural(count, "chart")
         if count > page:
-            last = f"–{min(self._first + page, count)}" * (page > 1)
+            last = f"–{min(self._first + page, count)}" if page > 1 else ""
             place = f"{self._first + 1}{last} of {place}, ↑↓ for more"
         left = [gap(), Span(place, "muted")]
         if self.query_text:

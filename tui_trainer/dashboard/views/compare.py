@@ -142,7 +142,7 @@ def _bests(histories: list[History], name: str) -> list[Line]:
     known = [value for value in values if value is not None]
     winner = (min if mode == "min" else max)(known) if mode and len(known) > 1 else np.nan
     cells = (
-        [Span("★ " * (value == winner) + spell(name, value), "bold good" * (value == winner))]
+        [Span(f"★ {spell(name, value)}", "bold good") if value == winner else Span(spell(name, value))]
         for value in values
     )
     return [[Span(name), Span("" if mode else " (last)", "muted")], *cells]

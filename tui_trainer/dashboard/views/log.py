@@ -59,7 +59,7 @@ class LogView(View):
         text, stamp, role = _COLOUR_CODE.sub("", text), "", ""
         if parts := _STAMPED.fullmatch(text):
             date, clock, level, text = parts.groups()
-            stamp, role = date * (width >= _DATED_FROM_WIDTH) + clock, _ROLES[level]
+            stamp, role = date + clock if width >= _DATED_FROM_WIDTH else clock, _ROLES[level]
             text = f"{level.lower()}: {text}" if role else text
         query = self._tail.query
         pieces = re.split(f"({re.escape(query)})", text, flags=re.IGNORECASE) if query else [text]

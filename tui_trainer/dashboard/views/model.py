@@ -74,7 +74,7 @@ class ModelView(View):
         summary = history.facts.latest(ModelSummary)
         if self._page or summary is None or not any(history.layers.values()):
             return 0
-        needed = max(len(summary.modules) + 3, _PICTURE_ROWS * self._gallery.display)
+        needed = max(len(summary.modules) + 3, _PICTURE_ROWS if self._gallery.display else 0)
         spare = max(height - needed, height // 3 if height >= 33 else 0)
         return min(spare, height * 2 // 5 if self._gallery.display else height) if spare >= 8 else 0
 
@@ -95,8 +95,9 @@ class ModelView(View):
         samples = ", ".join(map(str, found.samples[:_SAMPLES_NAMED])) + (
             f" and {more:,} more" if more > 0 else ""
         )
-        details = [f"samples {samples}"] * bool(samples and "sample" not in found.text)
-        details += [f"batch saved as {found.file}"] * bool(found.file and found.file not in found.text)
+        details = [f"samples {samples}"] if samples and "sample" not in found.text else []
+        if found.file and found.file not in found.text:
+            details.append(f"batch saved as {found.file}")
         text = found.text.removeprefix(f"step {found.step}: ")  # the title has it
         return wrapped(text[:2000], width) + wrapped("; ".join(details), width, "muted")
 
@@ -126,7 +127,7 @@ class ModelView(View):
             frozen = f", {modules[0].frozen:,} frozen" if modules[0].frozen else ""
             title = plural(modules[0].trainable + modules[0].frozen, "parameter") + frozen
         flagged = sum(layer.flag is not None for layer in readings.values())
-        caption = [Span(f"{plural(flagged, 'layer')} flagged, ", "bold bad")] * bool(flagged)
+        caption = [Span(f"{plural(flagged, 'layer')} flagged, ", "bold bad")] if flagged else []
         caption += [Span(f"read at step {stats.step:,}", "muted")] if stats else []
         return Rows(title, columns, len(modules), row, "the model is not built yet", caption, 2)
 
@@ -164,7 +165,7 @@ def _module_cells(module: ModuleInfo, colour: str) -> list[Line]:
     ]
     total = module.trainable + module.frozen
     count = [
-        Span("frozen " * bool(total and not module.trainable), "accent"),
+        Span("frozen " if total and not module.trainable else "", "accent"),
         Span(f"{total:,}" if total else ""),
     ]
     return [name, [Span(module.kind, colour or "muted")], count]

@@ -80,7 +80,7 @@ class OverviewView(ChartView):
             values = dict(zip(facts.epoch_columns, entry.values, strict=False))
             took = entry.seconds - (facts.epochs[index - 1].seconds if index else 0)
             return [
-                [Span("★ " * is_best + f"{entry.epoch:,}", role or "muted")],
+                [Span(f"★ {entry.epoch:,}" if is_best else f"{entry.epoch:,}", role or "muted")],
                 *([Span(number(values.get(name)), role)] for name in names),
                 [Span(f"{took:.1f}s" if took < 10 else duration(took), role or "muted")],
             ]

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from tui_trainer.dashboard.lines import Line, Span, centred, gap, note
+from tui_trainer.dashboard.lines import Line, Span, gap, in_the_middle, note
 from tui_trainer.run.events import Confusion, Image
 
 _SHADES = " .:-=+*#%@"
@@ -46,7 +46,7 @@ def draw_confusion(confusion: Confusion, width: int, height: int, *, colour: boo
     lines.append(
         [Span(f"true ↓  predicted →  {counts.trace() / max(counts.sum(), 1):.1%} right{grouping}", "muted")]
     )
-    return [[] for _ in range((height - len(lines)) // 2)] + [centred(line, width) for line in lines]
+    return in_the_middle(lines, width, height)
 
 
 def _cell(count: int, share: float, right: bool, width: int, numbered: bool, colour: bool) -> Span:
@@ -92,4 +92,4 @@ def draw_image(image: Image, width: int, height: int, *, colour: bool) -> list[L
         else:
             levels = (upper.mean(axis=1) + lower.mean(axis=1)) / 512 * len(_SHADES)
             lines.append([Span("".join(_SHADES[int(level)] for level in levels))])
-    return [[] for _ in range((height - len(lines)) // 2)] + [centred(line, width) for line in lines]
+    return in_the_middle(lines, width, height)

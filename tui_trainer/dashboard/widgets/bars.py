@@ -1,9 +1,9 @@
 """The rows above and below every view: state and progress, tabs, warnings, and the keys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from tui_trainer.dashboard.actions import VIEWS, Action, actions_in, relabelled
+from tui_trainer.dashboard.actions import SHORT_TITLES, VIEWS, Action, actions_in, relabelled
 from tui_trainer.dashboard.lines import (
     Line,
     Span,
@@ -19,6 +19,7 @@ from tui_trainer.dashboard.lines import (
 )
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.theme import overlay_role
+from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import duration
 
@@ -32,7 +33,6 @@ STATE_ROLES = {
     "failed": "bad",
     "lost": "bad",
 }
-_SHORT_TITLES = ("Main", "Charts", "Comp", "Model", "Sys", "Saves", "Conf", "Log")
 _DOT = Span(" · ", "frame")
 
 
@@ -48,7 +48,9 @@ def state_line(session: Session, width: int) -> Line:
     epoch, step, time = _epoch(status), _count("step", status.step, status.total_steps), _time(status)
     device = [Span(f"{status.device} {status.precision}", "muted")] if status.device and width >= 140 else []
     stages = [(device, epoch, step, time), (epoch, step, time), (epoch or step, time), (time,)]
-    right = first_fitting([joined(parts, _DOT) for parts in stages], room - 11 * bool(status.total_steps))
+    right = first_fitting(
+        [joined(parts, _DOT) for parts in stages], room - 11 if status.total_steps else room
+    )
     if status.total_steps and (bar := room - width_of(right) - 7) >= 4:
         share = status.step / status.total_steps
         left += [gap(2), *meter(share, bar, role), Span(f" {int(min(share, 1) * 100):3d}%", "bold")]
@@ -77,7 +79,7 @@ def _time(status: Status) -> Line:
 
 
 def tabs_line(current: str, width: int) -> Line:
-    def tabs(titles: Sequence[str], ending: str) -> Line:
+    def tabs(titles: Iterable[str], ending: str) -> Line:
         line = []
         for number, (name, title) in enumerate(zip(VIEWS, titles, strict=True), 1):
             roles = ("bold accent selected",) * 2 if name == current else ("accent", "muted")
@@ -89,7 +91,7 @@ def tabs_line(current: str, width: int) -> Line:
 
     full = [name.capitalize() for name in VIEWS]
     shorter = [title.replace("Checkpoints", "Saves") for title in full]
-    return first_fitting([tabs(full, " "), tabs(shorter, " "), tabs(_SHORT_TITLES, "")], width)
+    return first_fitting([tabs(full, " "), tabs(shorter, " "), tabs(SHORT_TITLES.values(), "")], width)
 
 
 def banner_lines(session: Session, width: int, most: int, *, diagnosis: bool) -> list[Line]:
@@ -97,7 +99,7 @@ def banner_lines(session: Session, width: int, most: int, *, diagnosis: bool) ->
     status = session.status
     texts = [(text, "bad") for text in session.problems.values()]
     if status.state in ("failed", "diverged", "lost"):
-        more = f" (more in the log: {VIEWS.index('log') + 1})" * (status.exit_code == 1)
+        more = f" (more in the log: {VIEWS.index('log') + 1})" if status.exit_code == FAILED else ""
         texts.append(((status.reason or status.state) + more, "bad"))
     if diagnosis and status.diagnosis and (status.skips.in_a_row or status.state == "diverged"):
         texts.append((status.diagnosis.text, "warning"))

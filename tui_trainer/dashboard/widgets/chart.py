@@ -16,9 +16,6 @@ class ChartPanel(Panel):
     class Clicked(Message):
         panel: "ChartPanel"
 
-    class Resized(Message):
-        pass
-
     def __init__(self, source: Callable[[], Chart | None], *, id: str | None = None) -> None:
         super().__init__(id=id)
         self.drawing = Drawing([])
@@ -35,7 +32,7 @@ class ChartPanel(Panel):
     def on_resize(self, event: events.Resize) -> None:  # type: ignore[override]
         """Its view draws it, within a budget: a whole grid at once would hold up the keys."""
         event.prevent_default()
-        self.post_message(self.Resized())
+        self.post_message(Panel.Stale())
 
     def on_click(self, event: events.Click) -> None:
         self.post_message(self.Clicked(self))

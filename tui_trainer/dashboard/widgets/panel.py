@@ -8,6 +8,7 @@ from textual import events
 from textual.color import TRANSPARENT
 from textual.filter import ANSIToTruecolor
 from textual.geometry import Region
+from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -21,6 +22,12 @@ class Panel(Widget):
     """Shows what `draw(width, height)` returns, whenever it is told to redraw."""
 
     ALLOW_SELECT = False
+
+    class Stale(Message):
+        """Asks the page to redraw, after a click or a resize. After a key it does so anyway."""
+
+        def can_replace(self, message: Message) -> bool:
+            return isinstance(message, Panel.Stale)
 
     def __init__(self, draw: Draw | None = None, *, id: str | None = None) -> None:
         super().__init__(id=id)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from textual import events
-from textual.message import Message
 
 from tui_trainer.dashboard.lines import Line, Span, box, fit, folded, gap, joined, note, spread, width_of
 from tui_trainer.dashboard.widgets.panel import Panel
@@ -68,9 +67,6 @@ def _narrowed(columns: Sequence[Column], widths: dict[int, int], room: int) -> d
 class Table(Panel):
     """With `selects`, keys move a cursor, and a click on the selected row presses enter."""
 
-    class Moved(Message):
-        pass
-
     def __init__(
         self,
         source: Callable[[int], Rows],
@@ -92,7 +88,7 @@ class Table(Panel):
         self._count, self._page, self._first_row = 0, 1, 1
 
     def draw(self, width: int, height: int) -> list[Line]:
-        inner = width - 4 * self._framed
+        inner = width - 4 if self._framed else width
         rows = self._source(inner)
         self._first_row = 1 + any(column.title for column in rows.columns)
         self._count, self._page = rows.count, max(height - 1 - self._first_row, 1)
@@ -119,8 +115,8 @@ class Table(Panel):
         else:
             self.top += rows
             self.following = self._follows and rows > 0 and self.top >= self._count - self._page
-        self.redraw()
-        self.post_message(self.Moved())
+        self._settle()
+        self.post_message(Panel.Stale())
 
     def action_page(self, pages: int) -> None:
         self.action_move(pages * self._page)

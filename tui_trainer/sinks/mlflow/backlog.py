@@ -69,7 +69,7 @@ class Backlog:
     def _start_over(self) -> None:
         journal = self._folder.journal
         self._lineage = Lineage(read_events(journal, Segment))
-        self._reader = JournalReader(journal, [Segment, Scalars, Evaluated])
+        self._reader = JournalReader(self._folder, [Segment, Scalars, Evaluated])
         self._reached = dict(self._receipt.sent)
         self._may_recur: set[tuple[int, str, str]] = set()
         undone: set[int] = set()

@@ -7,10 +7,11 @@ import shlex
 import signal
 import sys
 import time
+from typing import Literal, NamedTuple
 
 from tui_trainer.run.events import Event, State, StateChanged
-from tui_trainer.sinks.mlflow.messages import Order, Report
-from tui_trainer.sinks.relay import Sink
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.sinks.base import RunInfo, Sink
 
 _LAST_SECONDS = 30.0
 _LAST_SECONDS_IF_INTERRUPTED = 10.0  # a scheduler is about to kill us, and the next launch sends the rest
@@ -22,10 +23,26 @@ _ENVIRONMENT = {
 }
 
 
-class Uploader:
-    """The process. It gets its order through a socket, as a command line would show a password to all."""
+class Upload(NamedTuple):
+    """The first message to the uploader. The second and last is the state in which the run ended."""
 
-    def __init__(self, order: Order) -> None:
+    folder: RunFolder
+    info: RunInfo
+    uri: str | None
+    experiment: str | None
+
+
+class Report(NamedTuple):
+    """From the uploader."""
+
+    kind: Literal["ready", "working", "failing", "done"]
+    cause: str = ""
+
+
+class Uploader:
+    """The process. It is told what to do through a socket, as a command line would show a password to all."""
+
+    def __init__(self, upload: Upload) -> None:
         self.report: Report | None = None  # the newest
         self._link, theirs = multiprocessing.Pipe()
         # `Popen` would hang if a loader worker were forked while it waits for its own pipe to close.
@@ -40,9 +57,9 @@ class Uploader:
             setpgroup=0,  # a signal to the trainer's group must leave it time to send the rest
         )
         theirs.close()
-        self.tell(order)
+        self.tell(upload)
 
-    def tell(self, message: Order | State) -> None:
+    def tell(self, message: Upload | State) -> None:
         with contextlib.suppress(OSError):  # `listen` finds that it is gone
             self._link.send(message)
 
@@ -68,14 +85,14 @@ class Uploader:
 class Mlflow(Sink):
     closing_seconds = _LAST_SECONDS + 5
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, upload: Upload) -> None:
+        self._upload = upload
         self._uploader: Uploader | None = None
         self._state: State = "failed"
 
     def handle(self, event: Event) -> None:
         if self._uploader is None:
-            self._uploader = Uploader(self._order)
+            self._uploader = Uploader(self._upload)
         if isinstance(event, StateChanged):
             self._state = event.state
 
@@ -103,13 +120,13 @@ class Mlflow(Sink):
         if uploader.report != Report("done"):
             self.trouble = (
                 f"MLflow does not have all of this run: {_cause(uploader.report)}. "
-                f"Send the rest with: tui-trainer sync {shlex.quote(str(self._order.folder))}"
+                f"Send the rest with: tui-trainer sync {shlex.quote(str(self._upload.folder))}"
             )
 
 
-def send_the_rest(order: Order, state: State) -> str | None:
+def send_the_rest(upload: Upload, state: State) -> str | None:
     """For a run that has ended. Takes as long as the server needs, and returns the cause if it fails."""
-    uploader = Uploader(order)
+    uploader = Uploader(upload)
     try:
         uploader.tell(state)
         while uploader.listen(None) and not _is_final(uploader.report):

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import queue
 import re
 import textwrap
 import threading
@@ -17,7 +16,7 @@ from mlflow.exceptions import MlflowException
 
 from tui_trainer.run.text import printable
 from tui_trainer.sinks.mlflow.backlog import Backlog, Receipt, read_receipt, write_receipt
-from tui_trainer.sinks.mlflow.messages import Order, Report
+from tui_trainer.sinks.mlflow.sink import Report, Upload
 
 T = TypeVar("T")
 
@@ -34,19 +33,19 @@ _LONGEST_TAG = 5000
 class RemoteRun:
     """After any of its methods has failed, make a new one."""
 
-    def __init__(self, order: Order, answered: Callable[[], None]) -> None:
-        self._order, self._answered = order, answered
-        self._client = MlflowClient(order.uri)
-        receipt = read_receipt(order.folder)
+    def __init__(self, upload: Upload, answered: Callable[[], None]) -> None:
+        self._upload, self._answered = upload, answered
+        self._client = MlflowClient(upload.uri)
+        receipt = read_receipt(upload.folder)
         run = self._known_run(receipt.run_id) or self._new_run()
         answered()
         self._id = run.info.run_id
         if self._id != receipt.run_id:
-            write_receipt(order.folder, receipt := Receipt(self._id))
+            write_receipt(upload.folder, receipt := Receipt(self._id))
         if run.info.status != "RUNNING":
             self._client.update_run(self._id, status="RUNNING")
         self._send_config(run)
-        self._backlog = Backlog(order.folder, receipt)
+        self._backlog = Backlog(upload.folder, receipt)
         self._undone_steps = run.data.tags.get(_UNDONE_TAG, "")
 
     def catch_up(self) -> None:
@@ -71,22 +70,22 @@ class RemoteRun:
         return run if run is not None and run.info.lifecycle_stage == "active" else None
 
     def _new_run(self) -> Run:
-        order, client = self._order, self._client
-        name = order.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or order.about.name
+        upload, client = self._upload, self._client
+        name = upload.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or upload.info.name
         experiment = client.get_experiment_by_name(name)
         experiment_id = client.create_experiment(name) if experiment is None else experiment.experiment_id
         self._answered()
         # An earlier request may have made the run, although its answer never came.
-        found: list[Run] = client.search_runs([experiment_id], f"tags.{_ID_TAG} = '{order.about.id}'")
-        run_name = printable(f"{order.about.name}/{order.folder.path.name}")
+        found: list[Run] = client.search_runs([experiment_id], f"tags.{_ID_TAG} = '{upload.info.id}'")
+        run_name = printable(f"{upload.info.name}/{upload.folder.path.name}")
         return (
-            found[0] if found else client.create_run(experiment_id, None, {_ID_TAG: order.about.id}, run_name)
+            found[0] if found else client.create_run(experiment_id, None, {_ID_TAG: upload.info.id}, run_name)
         )
 
     def _send_config(self, run: Run) -> None:
         """A parameter can never change, so a later launch's other value becomes a tag."""
         params, tags = [], []
-        for name, value in self._order.about.config.items():
+        for name, value in self._upload.info.config.items():
             key, tag, text = _key(name), _key(f"changed.{name}"), _value(value)
             if name.startswith("log.mlflow"):  # the address may hold a password
                 continue
@@ -134,8 +133,8 @@ def _cause(error: BaseException) -> str:
 class Uploading:
     def __init__(self, link: Connection) -> None:
         self._link = link
-        self._order: Order = link.recv()
-        self._endings: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._upload: Upload = link.recv()
+        self._ended = threading.Event()
         self._state: str | None = None
         self._last_report: Report | None = None
         threading.Thread(target=self._listen, daemon=True).start()
@@ -144,9 +143,9 @@ class Uploading:
         self._report(Report("ready"))
         remote, pause = None, 0.0
         while True:
-            is_last = self._has_ended(pause)
+            is_last = self._ended.wait(pause)
             try:
-                remote = remote or RemoteRun(self._order, self._show_progress)
+                remote = remote or RemoteRun(self._upload, self._show_progress)
                 remote.catch_up()
                 if is_last:
                     remote.end(self._state or "")
@@ -160,18 +159,11 @@ class Uploading:
                     return None
                 remote, pause = None, min(max(1.5 * pause, 1.0), _LONGEST_RETRY_SECONDS)
 
-    def _has_ended(self, seconds: float) -> bool:
-        try:
-            self._endings.get(timeout=seconds)
-        except queue.Empty:
-            return False
-        return True
-
     def _listen(self) -> None:
         try:
             while True:
-                self._state = state = self._link.recv()
-                self._endings.put(state)
+                self._state = self._link.recv()
+                self._ended.set()
         except (EOFError, OSError):
             os._exit(0)  # the main thread may be deep in a request
 

@@ -13,8 +13,7 @@ from textual._xterm_parser import XTermParser
 from textual.app import App
 from textual.drivers.linux_driver import LinuxDriver
 
-from tui_trainer.launch.process.capture import keep_copy, point_at_nothing
-from tui_trainer.sinks.outlet import Outlet, write_unless_stalled
+from tui_trainer.run.nonblocking import BackgroundWriter, write_unless_stalled
 
 _BACKLOG_BYTES = 1 << 17
 _LONGEST_MODE_SWITCH = 32  # characters; anything longer is drawing, which a repaint replaces
@@ -29,25 +28,25 @@ _DRIVER_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 class Terminal:
     """The file that Textual draws on. Writing never waits: on a stalled link frames are dropped."""
 
-    def __init__(self) -> None:
-        self.keys, self.screen = keep_copy(0), keep_copy(1)
-        point_at_nothing(0)  # the user's code must not take the dashboard's keys
+    def __init__(self, keys: int, screen: int) -> None:
+        """Takes the descriptors to read from and to write to."""
+        self.keys, self.screen = keys, screen
         self.gone = False
-        self._outlet = Outlet()
+        self._writer = BackgroundWriter()
         self._dropped = False
 
     def write(self, text: str) -> None:
-        if len(text) > _LONGEST_MODE_SWITCH and (self._dropped or self._outlet.backlog > _BACKLOG_BYTES):
+        if len(text) > _LONGEST_MODE_SWITCH and (self._dropped or self._writer.backlog > _BACKLOG_BYTES):
             self._dropped = True
         else:
-            self._outlet.write(self.screen, text.encode(errors="replace"))
+            self._writer.write(self.screen, text.encode(errors="replace"))
 
     def flush(self) -> None:
         pass
 
     def needs_repaint(self) -> bool:
         """True once, when a stalled link has caught up."""
-        caught_up = self._dropped and not self._outlet.backlog
+        caught_up = self._dropped and not self._writer.backlog
         self._dropped &= not caught_up
         return caught_up
 
@@ -55,7 +54,7 @@ class Terminal:
         """False if the terminal is gone or stalled, so that printing to it is useless or would hang."""
         for number in _DRIVER_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        caught_up = self._outlet.close()
+        caught_up = self._writer.close()
         if not caught_up:
             # Frames that were never shown make room, so that the terminal is usable once the link is back.
             with contextlib.suppress(termios.error):
@@ -63,7 +62,6 @@ class Terminal:
                 for action in (termios.TCOOFF, termios.TCOON):  # which wakes a write that is waiting
                     termios.tcflow(self.screen, action)
             write_unless_stalled(self.screen, _RESTORE)
-        point_at_nothing(self.keys, self.screen)
         return caught_up and not self.gone
 
     def driver_class(self) -> type[LinuxDriver]:

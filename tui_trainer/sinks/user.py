@@ -7,8 +7,7 @@ from typing import Any
 from tui_trainer.run.events import Event, Image, Segment, StateChanged
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.history import rows_of
-from tui_trainer.sinks.about import About
-from tui_trainer.sinks.relay import Sink
+from tui_trainer.sinks.base import RunInfo, Sink
 
 # Public, with their arguments. Each is optional.
 METHODS = {
@@ -19,16 +18,16 @@ METHODS = {
 }
 
 
-class OwnSink(Sink):
-    def __init__(self, theirs: Any, folder: RunFolder, about: About) -> None:
-        self._theirs, self._folder, self._about = theirs, folder, about
+class UserSink(Sink):
+    def __init__(self, theirs: Any, folder: RunFolder, info: RunInfo) -> None:
+        self._theirs, self._folder, self._info = theirs, folder, info
 
     def handle(self, event: Event) -> None:
         match event:
             case Segment():
-                about = self._about
-                run = {"id": about.id, "name": about.name, "run_dir": self._folder.path, "step": event.step}
-                self._call("start", run | {"cause": event.cause, "config": copy.deepcopy(about.config)})
+                info = self._info
+                run = {"id": info.id, "name": info.name, "run_dir": self._folder.path, "step": event.step}
+                self._call("start", run | {"cause": event.cause, "config": copy.deepcopy(info.config)})
             case Image():
                 self._call("log_image", event.step, event.name, self._folder.path / event.file)
             case StateChanged() if event.exit_code is not None:
