@@ -1,15 +1,18 @@
-"""The one rule for calling a configured loss, for the engine and for losses that wrap others."""
+"""How a loss and a model are called: one rule each, for the engine and for losses that wrap others."""
 
 import copy
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial, reduce
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from tui_trainer.nested import is_graph
 
 Loss = Callable[..., Any]
 AdaptedLoss = Callable[[Any, Any, Any, Any], dict[str, Any]]
@@ -19,7 +22,7 @@ RESERVED_KEYS = frozenset({"loss", "output", "target", "count"})
 # Where a batch that is a dict may keep its target.
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 _EXTRA_ARGUMENTS = ("batch", "context")
-_DEFAULT_IGNORE_INDEX = -100
+NO_LABEL = -100  # cross-entropy's default `ignore_index`
 _FEW_LABELS = 256  # Python looks through this many sooner than torch has begun
 
 
@@ -56,7 +59,7 @@ class LossCall:
         self._takes_target = len(names) < 2 or names[1] not in _EXTRA_ARGUMENTS
 
     def __call__(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
-        if self._is_torchs and not isinstance(target, Tensor) and hasattr(target, "y"):  # a batch of graphs
+        if self._is_torchs and is_graph(target):
             result = self(output, target.y, batch, context)
             return {"target": target.y, "count": len(target.y)} | result
         if self._extras:
@@ -72,7 +75,7 @@ class LossCall:
         return _checked_terms(result)
 
     def _counted(self, loss: Tensor, output: Tensor, target: Tensor, options: Any) -> dict[str, Any]:
-        weight, ignore_index = options["weight"], options["ignore_index"]
+        weight, ignore_index = options.weight, options.ignore_index
         if weight is None and ignore_index < 0 and not self._padded and has_a_label_for_each_sample(target):
             return {"loss": loss}
         if target.is_floating_point():  # probabilities: torch divides by their number, whatever the weights
@@ -88,6 +91,37 @@ class LossCall:
         return {"loss": loss.masked_fill(count == 0, 0), "count": count}
 
 
+class ModelCall:
+    """Gives a model its part of a batch. `model_input` is the config's."""
+
+    def __init__(self, module: nn.Module, model_input: str = "auto") -> None:
+        self._how = model_input
+        parameters = inspect.signature(module.forward).parameters.values()
+        self._names = {each.name for each in parameters}
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._required = sum(
+            each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters
+        )
+
+    def __call__(self, model: Any, batch: Any, hidden: Collection[Any] = ()) -> Any:
+        """The items of a dict that are `hidden` never become keywords."""
+        how = self._how
+        if isinstance(batch, list | tuple):
+            return model(batch if how == "batch" else batch[0])
+        if isinstance(batch, Mapping):
+            inputs = {key: item for key, item in batch.items() if key not in hidden}
+            if how == "kwargs" or (how == "auto" and (self._takes_any or inputs.keys() <= self._names)):
+                return model(**inputs)
+            return model(next(iter(batch.values())) if how == "first" else batch)
+        if is_graph(batch) and (how == "kwargs" or (how == "auto" and self._required > 1)):
+            return model(**{name: batch[name] for name in self._names if name in batch})
+        return model(batch)
+
+
+def named_scalars(result: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in result.items() if key not in RESERVED_KEYS}
+
+
 def has_a_label_for_each_sample(target: Tensor) -> bool:
     """Looking at a tensor on a GPU would stall the step, so there the answer is no."""
     if target.ndim != 1 or not target.is_cpu or not (count := target.numel()):
@@ -98,8 +132,7 @@ def has_a_label_for_each_sample(target: Tensor) -> bool:
 def _with_total(call: LossCall, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
     result = call(output, target, batch, context)
     if "loss" not in result:
-        terms = (value for key, value in result.items() if key not in RESERVED_KEYS)
-        result["loss"] = _scalar("loss", reduce(operator.add, terms))
+        result["loss"] = _scalar("loss", reduce(operator.add, named_scalars(result).values()))
     return result
 
 
@@ -132,33 +165,22 @@ def _averaging(loss: Loss) -> Loss:
     reduction = getattr(loss, "reduction", None)
     if reduction in ("sum", "none") and is_torch_loss(loss):
         # A shallow copy shares the original's table of buffers, so it follows it to the device.
-        averaging: Any = copy.copy(loss)
-        averaging.reduction = "batchmean" if isinstance(loss, nn.KLDivLoss) else "mean"
-        converted: Loss = averaging
-        return converted
-    if reduction == "sum":
+        loss = copy.copy(loss)
+        vars(loss)["reduction"] = "batchmean" if isinstance(loss, nn.KLDivLoss) else "mean"
+    elif reduction == "sum":
         raise ValueError(
             f"{type(loss).__name__} has reduction 'sum', but a loss must return the batch's mean"
         )
     return loss
 
 
-class _Attributes:
-    """A module's options, looked up at each use: moving it to a device replaces its `weight`."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
-def _cross_entropy_options(loss: Loss) -> _Attributes | dict[str, Any] | None:
+def _cross_entropy_options(loss: Loss) -> Any:
+    """What has its `weight` and `ignore_index`. Of a module not a copy: moving it replaces the weight."""
     if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and is_torch_loss(loss):
-        return _Attributes(loss)
+        return loss
     function, keywords = (loss.func, loss.keywords) if isinstance(loss, partial) else (loss, {})
     if function in (functional.cross_entropy, functional.nll_loss):
-        return {"weight": None, "ignore_index": _DEFAULT_IGNORE_INDEX} | keywords
+        return SimpleNamespace(**{"weight": None, "ignore_index": NO_LABEL} | keywords)
     return None
 
 

@@ -12,7 +12,7 @@ from tests.callbacks.tools import assert_equal, assert_resumes_exactly, near, ou
 from tests.engine.plain import assert_same_weights, plain_job
 from tests.support.parts import net, points
 from tests.support.training import part, small_job, train
-from tui_trainer.builtin.losses.distillation import Distillation
+from tui_trainer.builtin.distillation import Distillation
 from tui_trainer.launch.pretrained import pretrained
 
 TRAINING = SimpleNamespace(training=True, step=1)

@@ -7,10 +7,17 @@ import pytest
 import torch
 from sklearn import metrics as sk
 
-from tui_trainer.builtin.metrics.accuracy import Accuracy, BinaryAccuracy, PixelAccuracy, TopK
-from tui_trainer.builtin.metrics.of_loss import LossStats, Perplexity
-from tui_trainer.builtin.metrics.pooled import F1, ConfusionMatrix, Precision, Recall
-from tui_trainer.builtin.metrics.regression import MAE, MSE, PSNR
+from tui_trainer.builtin.class_metrics import (
+    F1,
+    Accuracy,
+    BinaryAccuracy,
+    ConfusionMatrix,
+    PixelAccuracy,
+    Precision,
+    Recall,
+    TopK,
+)
+from tui_trainer.builtin.metrics import MAE, MSE, PSNR, LossStats, Perplexity
 
 random = torch.Generator().manual_seed(0)
 SCORES = torch.randn(60, 6, generator=random)

@@ -7,10 +7,7 @@ import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from tui_trainer.builtin.samplers.balanced import Balanced
-from tui_trainer.builtin.samplers.subset import SubsetSampler
-from tui_trainer.builtin.samplers.weighted import Weighted
-from tui_trainer.builtin.samplers.with_replacement import WithReplacement
+from tui_trainer.builtin.samplers import Balanced, SubsetSampler, Weighted, WithReplacement
 
 LABELS = [0] * 20 + [5] * 8 + [2] * 2
 DATA = TensorDataset(torch.arange(30), torch.tensor(LABELS))

@@ -12,7 +12,7 @@ from tests.engine.plain import assert_same_weights, plain_job, sgd
 from tests.launch.distributed.conftest import two  # noqa: F401
 from tests.launch.distributed.support import assert_alike
 from tests.support.training import small_job, train
-from tui_trainer.engine.compute.nested import map_tensors, named_tensors
+from tui_trainer.nested import map_tensors, named_tensors
 
 pytestmark = pytest.mark.slow
 

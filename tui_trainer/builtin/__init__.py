@@ -1,37 +1,29 @@
 """Data sets, small models, metrics, losses, samplers and a schedule, which configs reach by short name."""
 
-_NAMES_BY_MODULE = {
-    "data.digits": {"Digits": "Digits"},
-    "data.mnist": {"MNIST": "MNIST", "FashionMNIST": "FashionMNIST"},
-    "models": {"MLP": "MLP", "ConvNet": "ConvNet"},
-    "metrics.accuracy": {
-        "accuracy": "Accuracy",
-        "top_k": "TopK",
-        "pixel_accuracy": "PixelAccuracy",
-        "binary_accuracy": "BinaryAccuracy",
-    },
-    "metrics.pooled": {
-        "precision": "Precision",
-        "recall": "Recall",
-        "f1": "F1",
-        "confusion_matrix": "ConfusionMatrix",
-    },
-    "metrics.regression": {"mse": "MSE", "mae": "MAE", "psnr": "PSNR"},
-    "metrics.of_loss": {"perplexity": "Perplexity", "loss_stats": "LossStats"},
-    "losses.weighted": {"WeightedLoss": "WeightedLoss"},
-    "losses.ramp": {"Ramp": "Ramp"},
-    "losses.auxiliary": {"AuxiliaryLoss": "AuxiliaryLoss"},
-    "losses.sequence": {"SequenceLoss": "SequenceLoss"},
-    "losses.distillation": {"Distillation": "Distillation"},
-    "samplers.balanced": {"Balanced": "Balanced"},
-    "samplers.weighted": {"Weighted": "Weighted"},
-    "samplers.subset": {"SubsetSampler": "SubsetSampler"},
-    "samplers.with_replacement": {"WithReplacement": "WithReplacement"},
-    "rate_table": {"RateTable": "RateTable"},
+_CLASSES = {
+    "data.digits": ["Digits"],
+    "data.mnist": ["MNIST", "FashionMNIST"],
+    "models": ["MLP", "ConvNet"],
+    "losses": ["WeightedLoss", "Ramp", "AuxiliaryLoss", "SequenceLoss"],
+    "distillation": ["Distillation"],
+    "samplers": ["Balanced", "Weighted", "SubsetSampler", "WithReplacement"],
+    "rate_table": ["RateTable"],
+}
+_METRICS = {
+    "accuracy": "class_metrics:Accuracy",
+    "top_k": "class_metrics:TopK",
+    "pixel_accuracy": "class_metrics:PixelAccuracy",
+    "binary_accuracy": "class_metrics:BinaryAccuracy",
+    "precision": "class_metrics:Precision",
+    "recall": "class_metrics:Recall",
+    "f1": "class_metrics:F1",
+    "confusion_matrix": "class_metrics:ConfusionMatrix",
+    "mse": "metrics:MSE",
+    "mae": "metrics:MAE",
+    "psnr": "metrics:PSNR",
+    "perplexity": "metrics:Perplexity",
+    "loss_stats": "metrics:LossStats",
 }
 
-SHORT_NAMES: dict[str, str] = {
-    name: f"{__name__}.{module}:{attribute}"
-    for module, names in _NAMES_BY_MODULE.items()
-    for name, attribute in names.items()
-}
+SHORT_NAMES = {name: f"{__name__}.{module}:{name}" for module, names in _CLASSES.items() for name in names}
+SHORT_NAMES |= {name: f"{__name__}.{place}" for name, place in _METRICS.items()}

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
+
+ByStep = float | Callable[[int], float]
 
 
 def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
@@ -16,11 +19,19 @@ def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
     return int(value)
 
 
-def finite_number(name: str, value: Any, minimum: float = -math.inf) -> float:
+def finite_number(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, not {value!r}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum:g}, not {value!r}")
+    if float(value) > maximum:
+        raise ValueError(f"{name} must be at most {maximum:g}, not {value!r}")
+    return float(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if finite_number(name, value) <= 0:
+        raise ValueError(f"{name} must be above 0, not {value!r}")
     return float(value)
 
 
@@ -41,12 +52,7 @@ def by_step(
     name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf
 ) -> Callable[[int], float]:
     """A number or a function of the step, as a function whose every result is checked."""
-
-    def checked(label: str, number: Any) -> float:
-        if finite_number(label, number, minimum) > maximum:
-            raise ValueError(f"{label} must be at most {maximum:g}, not {number!r}")
-        return float(number)
-
+    checked = partial(finite_number, minimum=minimum, maximum=maximum)
     if not callable(value) or isinstance(value, type):
         constant = checked(name, value)
         return lambda step: constant
@@ -54,3 +60,19 @@ def by_step(
         if hasattr(value, end):
             checked(f"{name}.{end}", getattr(value, end))
     return lambda step: checked(f"{name} at step {step}", value(step))
+
+
+def as_list(value: Any) -> list[Any]:
+    """Configs may give one item where a list is meant."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def built_loss(name: str, loss: Any) -> Any:
+    """Refuses what a config hands over when a nested loss is written as only the outer one may be."""
+    if isinstance(loss, str):
+        raise ValueError(
+            f"{name} is the text {loss!r}, and a nested name is not built: write {{_target_: {loss}}}"
+        )
+    if isinstance(loss, type) or not callable(loss):
+        raise ValueError(f"{name} must be a loss, such as {{_target_: MSELoss}}, not {loss!r}")
+    return loss

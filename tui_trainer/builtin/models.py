@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from tui_trainer.builtin.arguments import finite_number, flag, whole_number
+from tui_trainer.builtin.arguments import as_list, finite_number, flag, whole_number
 
 
 class MLP(nn.Module):
@@ -79,4 +79,4 @@ def _dense(inputs: int, hidden: int | Sequence[int], outputs: int, dropout: floa
 
 
 def _sizes(name: str, sizes: int | Sequence[int]) -> list[int]:
-    return [whole_number(name, size) for size in (sizes if isinstance(sizes, list | tuple) else [sizes])]
+    return [whole_number(name, size) for size in as_list(sizes)]

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tui_trainer.builtin.arguments import finite_number, flag
-from tui_trainer.callbacks.arguments import as_list
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.callbacks.run import Run
-from tui_trainer.engine.compute.nested import named_tensors
+from tui_trainer import Callback, Run
+from tui_trainer.builtin.arguments import as_list, finite_number, flag
+from tui_trainer.nested import named_tensors
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -79,23 +77,21 @@ class _Average:
 
     def __init__(self, live: nn.Module) -> None:
         self._live = live
-        self._sources: dict[str, Tensor] = {}
-        self._values: dict[str, Tensor] = {}
-        self._copy_model()
+        self._sources: list[Any] = []
+        self._copy_model({})
 
     def values(self) -> dict[str, Tensor]:
-        if any(table.get(name) is not tensor for table, name, tensor in self._entries):
-            if list(sources := _averaged(self._live)) == list(self._sources) and all(
-                source.shape == self._values[name].shape for name, source in sources.items()
-            ):
-                self._follow(sources)  # a layer may assign new statistics at each step
-            else:
-                self._copy_model()
+        """Pruning or parametrizing in mid-run renames a weight, which then keeps its average."""
+        found: list[Any] = [table.get(key) for table, key in self._places]
+        if any(tensor is None for tensor in found):
+            self._copy_model(dict(zip(self._sources, self._values.values(), strict=True)))
+        else:
+            self._sources = found  # a layer may assign new statistics at each step
         return self._values
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
-        targets, sources = list(self.values().values()), list(self._sources.values())
+        targets, sources = list(self.values().values()), self._sources
         if self._widens:
             sources = [source.to(target.dtype) for source, target in zip(sources, targets, strict=True)]
         torch._foreach_lerp_(targets, sources, 1 - decay)
@@ -116,29 +112,21 @@ class _Average:
         return self._model
 
     @torch.no_grad()
-    def _copy_model(self) -> None:
-        """Pruning or parametrizing in mid-run renames a weight, which then keeps its average."""
-        earlier = {self._sources[name]: value for name, value in self._values.items()}
+    def _copy_model(self, earlier: dict[Tensor, Tensor]) -> None:
         self._model, sources = _copy_of(self._live), _averaged(self._live)
         # The copy's own tensors, and no aliases: an RNN on CUDA moves its weights to new storage.
         # In half precision a small update would round away, so those get a wider twin.
-        self._values = {
+        self._values: dict[str, Tensor] = {
             name: own.to(torch.promote_types(own.dtype, torch.float32))
             for name, own in _averaged(self._model).items()
         }
+        self._sources = list(sources.values())
+        self._places: list[tuple[dict[str, Any], str]] = []  # much quicker than a walk through the model
         for name, source in sources.items():
-            if source in earlier and earlier[source].shape == source.shape:
-                self._values[name].copy_(earlier[source])
+            self._values[name].copy_(earlier.get(source, source))
+            layer, key = self._live.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
+            self._places.append((layer._parameters if key in layer._parameters else layer._buffers, key))
         self._widens = any(source.dtype != self._values[name].dtype for name, source in sources.items())
-        self._follow(sources)
-
-    def _follow(self, sources: dict[str, Tensor]) -> None:
-        """Checking these entries at each step is much quicker than walking through the model."""
-        self._sources, held = sources, set(sources.values())
-        tables: list[dict[str, Any]] = [
-            table for layer in self._live.modules() for table in (layer._parameters, layer._buffers)
-        ]
-        self._entries = [(table, name, one) for table in tables for name, one in table.items() if one in held]
 
 
 def _copy_of(model: nn.Module) -> nn.Module:

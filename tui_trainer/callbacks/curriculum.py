@@ -6,10 +6,9 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from tui_trainer.builtin.arguments import finite_number, whole_number
-from tui_trainer.callbacks.arguments import as_list, refusal
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.callbacks.run import Run
+from tui_trainer import Callback, Run
+from tui_trainer.builtin.arguments import as_list, finite_number, whole_number
+from tui_trainer.callbacks.arguments import refusal
 
 _ROUNDING = 1e-9  # (0.8 - 0.1) / 0.1 is a little more than 7
 
@@ -50,7 +49,7 @@ class Curriculum(Callback):
         for dataset in (run.dataset, *self._also):
             if not (holders := list(_holders(dataset, self._attribute))):
                 kind = type(dataset).__name__
-                raise ValueError(refusal(run, f"the data set {kind} has no attribute `{self._attribute}`"))
+                raise refusal(run, f"the data set {kind} has no attribute `{self._attribute}`")
             self._datasets += holders
         self._give(self._initial)
         run.data_changed()

@@ -1,17 +1,16 @@
 """Initial weights by rule."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from tui_trainer.callbacks.arguments import as_list, parameter_names, refusal, selection
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.callbacks.run import Run
-from tui_trainer.engine.optim.selection import parameters_of
+from tui_trainer import Callback, Run
+from tui_trainer.builtin.arguments import as_list
+from tui_trainer.callbacks.arguments import criteria, parameter_names, refusal
 
 _CRITERIA = ("match", "types", "ndim")
 _FUNCTIONS = {name: vars(nn.init)[name] for name in dir(nn.init) if name.endswith("_") and name[0] != "_"}
@@ -31,21 +30,19 @@ class Initialise(Callback):
     def setup(self, run: Run) -> None:
         if not run.fresh:
             return
-        unused = list(self._rules)
-        for named in parameters_of(run.model):
-            if (rule := next((rule for rule in self._rules if rule.selection.takes(named)), None)) is None:
+        rules = {name: rule for rule in reversed(self._rules) for name in run.parameters(*rule.criteria)}
+        for name, parameter in run.parameters().items():
+            if (rule := rules.get(name)) is None:
                 continue
-            unused = [other for other in unused if other is not rule]
             try:
                 with torch.no_grad():
-                    rule.function(named.parameter)
+                    rule.function(parameter)
             except (ValueError, TypeError, RuntimeError) as error:
-                hint = ". `ndim` or `match` can leave it out" * (named.parameter.ndim < 2)
-                reason = f"{rule.key} fails on {named.name}, of shape {list(named.parameter.shape)}: {error}"
-                raise ValueError(refusal(run, reason + hint)) from None
-        if unused:
-            names = parameter_names(run.model)
-            raise ValueError(refusal(run, f"no parameter is left for {unused[0].key}. There is {names}"))
+                hint = ". `ndim` or `match` can leave it out" if parameter.ndim < 2 else ""
+                reason = f"{rule.key} fails on {name}, of shape {list(parameter.shape)}: {error}"
+                raise refusal(run, reason + hint) from None
+        if unused := [rule for rule in self._rules if rule not in rules.values()]:
+            raise refusal(run, f"no parameter is left for {unused[0].key}. There is {parameter_names(run)}")
 
 
 class _Rule:
@@ -55,7 +52,7 @@ class _Rule:
                 f"{key} must be a mapping such as {{match: '*.bias', init: zeros_}}, not {rule!r}"
             )
         self.key = key
-        self.selection = selection(*(rule.get(name) for name in _CRITERIA))
+        self.criteria = criteria(*(rule.get(name) for name in _CRITERIA))
         function = _function(key, rule["init"])
         arguments = {name: value for name, value in rule.items() if name not in (*_CRITERIA, "init")}
         try:
@@ -65,12 +62,11 @@ class _Rule:
         self.function = partial(function, **arguments)
 
 
-def _function(key: str, init: Any) -> Callable[..., Any]:
+def _function(key: str, init: Any) -> Any:
     found = _FUNCTIONS.get(init.removesuffix("_") + "_") if isinstance(init, str) else init
     if not callable(found):
         raise ValueError(
             f"{key}: init must be one of {', '.join(_FUNCTIONS)}, or your own as "
             f"{{_target_: file.py:name, _partial_: true}}, not {init!r}"
         )
-    function: Callable[..., Any] = found
-    return function
+    return found

@@ -7,14 +7,11 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.data import IterableDataset
 
+from tui_trainer import BatchResult, Callback, Context, Run
 from tui_trainer.builtin.arguments import whole_number
 from tui_trainer.callbacks.arguments import refusal
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.callbacks.run import Run
-from tui_trainer.engine.compute.modes import evaluating
-from tui_trainer.engine.data.sets import is_stream
-from tui_trainer.engine.forward import BatchResult, Context, one_number
 
 _OF_A_BATCH = ("batch", "output", "target")
 _OFFERED = ("run", "model", "dataset", "split", *_OF_A_BATCH)
@@ -54,8 +51,8 @@ class Periodic(Callback):
         self._newest: tuple[int, Any, BatchResult] | None = None
 
     def setup(self, run: Run) -> None:
-        if self._every_epochs and self._wants_batch and is_stream(run.dataset):
-            raise ValueError(refusal(run, "a stream has no batch left when its epoch ends; use every_steps"))
+        if self._every_epochs and self._wants_batch and _is_stream(run.dataset):
+            raise refusal(run, "a stream has no batch left when its epoch ends; use every_steps")
 
     def start(self, run: Run) -> None:
         self._newest = None
@@ -94,7 +91,10 @@ class Periodic(Callback):
             result = run.evaluate(batch)
         before = self._length(run)
         for name, value in self._call(run, "train", batch, result).items():
-            run.log(f"train/{name}", one_number(name, value))
+            try:
+                run.log(f"train/{name}", value)
+            except (TypeError, ValueError, RuntimeError):
+                raise refusal(run, f"`{name}` must be one number, not {value!r:.60}") from None
         if "dataset" in self._wanted:
             run.data_changed()
             self._check_length(run, before)
@@ -103,34 +103,29 @@ class Periodic(Callback):
         offered = {"run": run, "model": run.model, "dataset": run.dataset, "split": split, "batch": batch}
         if result is not None:
             offered |= {"output": result.output, "target": result.target}
-        with evaluating(run.model):
+        with run.evaluating():
             scalars = self._function(**{name: offered[name] for name in self._wanted})
         if not isinstance(scalars, Mapping | None):
             kind = type(scalars).__name__
-            raise ValueError(
-                refusal(run, f"the function may return a dict of scalars or nothing, not {kind}")
-            )
+            raise refusal(run, f"the function may return a dict of scalars or nothing, not {kind}")
         return scalars or {}
 
     def _length(self, run: Run) -> int | None:
-        return len(run.dataset) if "dataset" in self._wanted and not is_stream(run.dataset) else None
+        return len(run.dataset) if "dataset" in self._wanted and not _is_stream(run.dataset) else None
 
     def _check_length(self, run: Run, before: int | None) -> None:
         length = self._length(run)
         if len(set(lengths := run.gather(length))) > 1:
-            raise ValueError(
-                refusal(run, f"the ranks' data sets must stay alike, but have {lengths} samples")
-            )
+            raise refusal(run, f"the ranks' data sets must stay alike, but have {lengths} samples")
         if length == 0:
-            raise ValueError(
-                refusal(run, "the data set is now empty. Leave a sample, and `run.send('stop')`")
-            )
+            raise refusal(run, "the data set is now empty. Leave a sample, and `run.send('stop')`")
         if length != before and not hasattr(run.dataset, "state_dict"):
-            run.warn(
-                refusal(
-                    run, "the data set's length has changed, and it has no state_dict: a resume undoes that"
-                )
-            )
+            reason = "the data set's length has changed, and it has no state_dict: a resume undoes that"
+            run.warn(str(refusal(run, reason)))
+
+
+def _is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
 def _is_due(count: int, every: int | None) -> bool:

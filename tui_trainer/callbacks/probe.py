@@ -2,22 +2,17 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tui_trainer import BatchResult, Callback, Context, Run
 from tui_trainer.builtin.arguments import finite_number, whole_number
 from tui_trainer.callbacks.arguments import refusal, some_of
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.callbacks.run import Run
-from tui_trainer.engine.checkpoints.file import write_tensors
-from tui_trainer.engine.checkpoints.snapshot import snapshot
-from tui_trainer.engine.compute.modes import evaluating
-from tui_trainer.engine.compute.nested import named_tensors
-from tui_trainer.engine.forward import BatchResult, Context
 from tui_trainer.losses import adapt_loss
+from tui_trainer.nested import items_of, named_tensors
 
 
 class Probe(Callback):
@@ -44,7 +39,8 @@ class Probe(Callback):
             head = nn.Sequential(nn.Flatten(), nn.LazyLinear(whole_number("outputs", outputs)))
         if not isinstance(head, nn.Module) or not list(head.parameters()):
             raise ValueError(f"head must be a torch.nn.Module with parameters, not {head!r}")
-        if isinstance(retrain_on, str) or not (retrain_on is None or _is_dataset(retrain_on)):
+        is_dataset = hasattr(retrain_on, "__iter__") or hasattr(retrain_on, "__getitem__")
+        if isinstance(retrain_on, str) or not (retrain_on is None or is_dataset):
             raise ValueError(
                 f"retrain_on must be a data set, such as {{_ref_: data.train}}, not {retrain_on!r}"
             )
@@ -60,8 +56,8 @@ class Probe(Callback):
     def setup(self, run: Run) -> None:
         layers = dict(run.model.named_modules(remove_duplicate=False))
         if self._layer not in layers:
-            names = some_of(filter(None, layers))
-            raise ValueError(refusal(run, f"the model has no layer `{self._layer}`. There is {names}"))
+            names = some_of(list(layers)[1:])
+            raise refusal(run, f"the model has no layer `{self._layer}`. There is {names}")
         self._seen = _watch(layers[self._layer])
         weights = next(run.model.parameters(), torch.zeros(()))
         self._dtype = torch.float64 if weights.dtype is torch.float64 else torch.float32
@@ -76,7 +72,7 @@ class Probe(Callback):
         try:
             self._score(run, batch, _context(run, False))  # gives a lazy head its size
         except (RuntimeError, IndexError) as error:
-            raise ValueError(refusal(run, f"the head, its loss and the target do not fit: {error}")) from None
+            raise refusal(run, f"the head, its loss and the target do not fit: {error}") from None
         self._initial = copy.deepcopy(self.head.state_dict())
         self._start_over()
 
@@ -92,13 +88,7 @@ class Probe(Callback):
     def finish(self, run: Run) -> None:
         if self._retrain_on is not None:
             self._retrain(run)
-        if run.rank == 0:
-            file = run.run_dir / "probes" / f"{run.callback_name}.pt"
-            try:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                write_tensors(file, snapshot(self.head.state_dict()))
-            except OSError as error:
-                run.warn(f"{file} was not saved: {error.strerror}")
+        run.save(f"probes/{run.callback_name}.pt", self.head.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {"head": self.head.state_dict(), "optimizer": self._optimizer.state_dict()}
@@ -119,9 +109,9 @@ class Probe(Callback):
     def _score(self, run: Run, batch: Any, context: Context) -> dict[str, Tensor]:
         """In training it also adds the batch's gradients, times its count, to the head's."""
         if not self._seen:
-            raise ValueError(refusal(run, f"the layer `{self._layer}` did not run, or gave no tensor"))
+            raise refusal(run, f"the layer `{self._layer}` did not run, or gave no tensor")
         features, target = self._seen.pop().to(run.device, self._dtype), self._target_of(run, batch)
-        with torch.enable_grad() if context.training else evaluating(self.head):
+        with torch.enable_grad() if context.training else run.evaluating(self.head):
             output = self.head(features)
             result = self._loss(output, target, batch, context)
             if context.training:
@@ -135,13 +125,9 @@ class Probe(Callback):
         return scalars
 
     def _target_of(self, run: Run, batch: Any) -> Any:
-        if isinstance(batch, Mapping) and self._target in batch:
-            return batch[self._target]
-        if isinstance(batch, list | tuple) and self._target in range(len(batch)):
-            return batch[int(self._target)]
-        items = batch if isinstance(batch, Mapping) else range(len(batch) * isinstance(batch, list | tuple))
-        there = some_of(map(str, items)) or "no items"
-        raise ValueError(refusal(run, f"`target` is {self._target}, but a batch has {there}"))
+        if self._target not in (items := items_of(batch) or {}):
+            raise refusal(run, f"`target` is {self._target}, but a batch has {some_of(items) or 'no items'}")
+        return items[self._target]
 
     def _join_ranks(self, run: Run) -> None:
         """All ranks get the sum of the gradients, and the leader's buffers."""
@@ -190,10 +176,6 @@ def _context(run: Run, training: bool) -> Context:
     """For the head's loss, on batches that are none of the run's."""
     split = "train" if training else "val"
     return Context(run.step, run.epoch, training, split, 0, run.device, run.run_dir, None, run.model)
-
-
-def _is_dataset(value: Any) -> bool:
-    return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
 
 
 def _watch(layer: nn.Module) -> list[Tensor]:

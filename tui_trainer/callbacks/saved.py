@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.checkpoints.snapshot import snapshot
-from tui_trainer.errors import Refusal
+from tui_trainer import Callback
 
 
 class Saved(Callback):
@@ -26,10 +24,6 @@ class Saved(Callback):
         for name, one in objects.items():
             if hasattr(one, "state_dict") and not hasattr(one, "load_state_dict"):
                 raise ValueError(f"{name} has state_dict, but no load_state_dict")
-        try:
-            snapshot(self.state_dict())
-        except Refusal as refusal:
-            raise ValueError(str(refusal).removeprefix("state.")) from None
 
     def state_dict(self) -> dict[str, Any]:
         return {

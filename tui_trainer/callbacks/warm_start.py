@@ -1,14 +1,14 @@
 """A new run that begins with earlier weights."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from torch import Tensor, nn
+
+from tui_trainer import Callback, Refusal, Run
 from tui_trainer.builtin.arguments import flag
 from tui_trainer.callbacks.arguments import refusal, some_of
-from tui_trainer.callbacks.overlap import Overlap
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.callbacks.run import Run
-from tui_trainer.engine.checkpoints.weights import find_weights
-from tui_trainer.errors import Refusal
 
 
 class WarmStart(Callback):
@@ -34,22 +34,56 @@ class WarmStart(Callback):
         if not run.fresh:
             return
         try:
-            weights = find_weights(self._path, self._which, bare=True)
+            weights, source = run.read_weights(self._path, self._which)
         except Refusal as error:
-            raise ValueError(refusal(run, str(error))) from None
-        renamed = {
-            self._add_prefix + str(name).removeprefix(self._strip_prefix): value
-            for name, value in weights.state.items()
-        }
-        fit = Overlap.of(renamed, run.model)
+            raise refusal(run, str(error)) from None
+        names = (self._add_prefix + str(name).removeprefix(self._strip_prefix) for name in weights)
+        fit = WeightsMatch(dict(zip(names, weights.values(), strict=True)), run.model)
         if not fit.loadable or (self._strict and fit.flaws()):
             advice = (
                 "`strict: false` loads the rest" if fit.loadable else "strip_prefix or add_prefix may help"
             )
-            reason = f"{self._path} does not fit the model: {'; '.join(fit.flaws())}. {advice}"
-            raise ValueError(refusal(run, reason))
-        fit.load_into(run.model)
-        source = f"{weights.folder} ({weights})" if weights.folder else self._path
+            raise refusal(run, f"{self._path} does not fit the model: {'; '.join(fit.flaws())}. {advice}")
+        run.model.load_state_dict(fit.loadable, strict=False)
         run.log_text(f"warm start from {source}: {len(fit.loadable)} loaded: {some_of(fit.loadable)}")
         for flaw in fit.flaws(whole=True):
             run.warn(f"warm start: {flaw}")
+
+
+class WeightsMatch:
+    """How saved weights fit a model, by the model's keys."""
+
+    def __init__(self, weights: Mapping[str, Any], model: nn.Module) -> None:
+        own = model.state_dict(keep_vars=True)
+        self.loadable: dict[str, Any] = {}
+        mismatched, unknown = [], []
+        for saved_name, value in weights.items():
+            name = saved_name if saved_name in own else _unwrapped(str(saved_name))
+            if name not in own:
+                unknown.append(str(saved_name))
+            elif (shapes := _unequal_shapes(value, own[name])) is not None:
+                mismatched.append(f"{name} ({shapes})")
+                del own[name]
+            else:
+                self.loadable[name] = value
+        # A file may hold tied weights under one of their names only.
+        loaded = {id(own[name]) for name in self.loadable if isinstance(own[name], Tensor)}
+        missing = [name for name in own if name not in self.loadable and id(own[name]) not in loaded]
+        self._flaws = {"mismatched": mismatched, "missing": missing, "unknown": unknown}
+
+    def flaws(self, *, whole: bool = False) -> list[str]:
+        """Long lists are cut short, unless `whole`."""
+        listed = ", ".join if whole else some_of
+        return [f"{len(names)} {kind}: {listed(names)}" for kind, names in self._flaws.items() if names]
+
+
+def _unwrapped(name: str) -> str:
+    """Without the prefixes that DDP and torch.compile add."""
+    return name.replace("_orig_mod.", "").removeprefix("module.")
+
+
+def _unequal_shapes(saved: Any, own: Any) -> str | None:
+    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+        return None
+    shape = list(saved.shape) if isinstance(saved, Tensor) else type(saved).__name__
+    return None if shape == list(own.shape) else f"{shape} in the file, {list(own.shape)} in the model"

@@ -1,7 +1,6 @@
 """`eval`: scores saved weights, and changes nothing in their run."""
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +12,6 @@ from tui_trainer.config import Config, diff
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.checkpoints.weights import Weights, find_weights
 from tui_trainer.engine.data.feed import Feed
-from tui_trainer.engine.data.sets import make_feed
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve.matching import edited_sources
 from tui_trainer.launch.scratch import Transcript, scratch_job
@@ -84,9 +82,7 @@ def _chosen_feeds(job: Job, names: Sequence[str]) -> dict[str, Feed]:
 
 def _whole_training_set(job: Job) -> Feed:
     """Each sample once, whatever the sampler would draw."""
-    feed = job.data.train
-    loading = dataclasses.replace(feed.loading, shuffle=False, drop_last=False, repeat=True, sampler=None)
-    return make_feed(feed.dataset, loading, lambda _: None)
+    return job.data.train.like(shuffle=False, drop_last=False, repeat=True, sampler=None)
 
 
 def _as_table(weights: Weights, values: dict[str, float]) -> str:

@@ -17,7 +17,7 @@ from tui_trainer.engine.callbacks.run import Run
 from tui_trainer.engine.compute.hardware import Hardware, choose_device
 from tui_trainer.engine.compute.modes import start_training
 from tui_trainer.engine.compute.seeding import Seeder
-from tui_trainer.engine.data.sets import Data, DataBuilder, first_batch
+from tui_trainer.engine.data.sets import Data, DataBuilder
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.evaluation.evaluator import Evaluator
@@ -207,15 +207,17 @@ def _build_task(site: Site, environment: Environment, progress: Progress) -> Tas
 
 
 def _build_metrics(site: Site, environment: Environment) -> Metrics:
-    specs = enumerate(site.config.settings.metrics)
-    return Metrics(
-        site.config, [_build_part(site, environment, spec, f"metrics.{index}") for index, spec in specs]
-    )
+    specs = site.config.settings.metrics
+    built = [_build_part(site, environment, spec, f"metrics.{index}") for index, spec in enumerate(specs)]
+    try:
+        return Metrics(built, specs)
+    except ValueError as error:
+        raise site.config.error("metrics", str(error)) from None
 
 
 def _materialise_lazy_layers(task: Task, data: Data, environment: Environment) -> None:
     if any(map(nn.parameter.is_lazy, [*task.forward.parameters(), *task.forward.buffers()])):
-        batch = environment.hardware.place_batch(first_batch(data.train))
+        batch = environment.hardware.place_batch(data.train.first_batch())
         environment.seeder.reseed("build", "lazy layers")
         task.evaluate(batch)
 

@@ -10,7 +10,7 @@ from tui_trainer.config.errors import ConfigError
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.data.feed import Feed
-from tui_trainer.engine.data.sets import Data, preview
+from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.evaluation.evaluator import Evaluator
 from tui_trainer.engine.evaluation.metrics import Metrics
 from tui_trainer.engine.evaluation.monitor import Monitor
@@ -114,7 +114,7 @@ class Epochs:
                 if value is not None and self.monitor.compete(value, self.progress.step):
                     self._announce_best(value)
             case "quick":
-                self.evaluate("quick", {"quick": preview(next(iter(self.data.val.values())))})
+                self.evaluate("quick", {"quick": next(iter(self.data.val.values())).preview()})
             case "schedule":
                 self._row |= self.evaluate("schedule", self.data.val)
                 self._consult_monitor(config)

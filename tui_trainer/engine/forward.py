@@ -1,6 +1,5 @@
 """One batch through the model and the loss, the same in training, evaluation and diagnosis."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from tui_trainer.engine.compute.hardware import Hardware
-from tui_trainer.engine.compute.nested import is_graph, map_tensors
 from tui_trainer.engine.data.collating import Size, size_of
 from tui_trainer.engine.data.feed import Draw
 from tui_trainer.errors import Refusal
-from tui_trainer.losses import RESERVED_KEYS, TARGET_KEYS, AdaptedLoss
-
-_NO_LABEL = -100
+from tui_trainer.losses import NO_LABEL, RESERVED_KEYS, TARGET_KEYS, AdaptedLoss, ModelCall
+from tui_trainer.nested import map_tensors
 
 
 @dataclass(slots=True)
@@ -53,15 +50,10 @@ class Forward(nn.Module):
     """Holds all that has parameters, so that DDP sees one call a batch whatever the step function does."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        step: StepFunction,
-        loss: Any,
-        hardware: Hardware,
-        warn: Callable[[str], None] | None = None,
+        self, model: nn.Module, step: StepFunction, loss: Any, hardware: Hardware, warn: Callable[[str], None]
     ) -> None:
         super().__init__()
-        self._warn = warn
+        self._warn: Callable[[str], None] | None = warn  # until it has done so once
         self.parts = nn.ModuleList(part for part in (model, step, loss) if isinstance(part, nn.Module))
         self._calls = (model, step, hardware)  # in a tuple, so as not to register the modules twice
 
@@ -102,8 +94,7 @@ def read_result(
 
 def detached(result: BatchResult) -> BatchResult:
     """For metrics and callbacks, which must not keep the graph alive."""
-    output = result.output
-    output = output.detach() if isinstance(output, Tensor) else map_tensors(output, _detach)
+    output = map_tensors(result.output, _detach)
     loss = None if result.loss is None else result.loss.detach()
     return BatchResult(loss, result.count, result.samples, output, result.target, result.scalars)
 
@@ -130,51 +121,25 @@ class DefaultStep:
     """`loss(model(x), y)`, or the loss that the model returns itself."""
 
     def __init__(self, module: nn.Module, loss: AdaptedLoss | None, model_input: str) -> None:
-        self._loss = loss
-        self._model_input = model_input
-        parameters = inspect.signature(module.forward).parameters
-        self._names = set(parameters)
-        required = [
-            name
-            for name, one in parameters.items()
-            if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD
-        ]
-        self._takes_several = len(required) > 1
-        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._loss, self._call = loss, ModelCall(module, model_input)
 
     def __call__(self, model: Any, batch: Any, context: Context) -> dict[str, Any]:
-        output, target = self._call_model(model, batch)
-        if self._loss is not None:
-            scores = _scores(output)
-            return {"output": scores, "target": target} | self._loss(scores, target, batch, context)
-        return _with_own_loss(output, target, context.module)
-
-    def _call_model(self, model: Any, batch: Any) -> tuple[Any, Any]:
-        how = self._model_input
+        target, keys = batch, []
         if isinstance(batch, list | tuple):
             target = batch[1] if len(batch) > 1 else batch[0]
-            return model(batch if how == "batch" else batch[0]), target
-        if is_graph(batch) and (how == "kwargs" or (how == "auto" and self._takes_several)):
-            return model(**{name: batch[name] for name in self._names if name in batch}), batch
-        if not isinstance(batch, Mapping):
-            return model(batch), batch
-        target_key = next((key for key in TARGET_KEYS if key in batch), None)
-        target = None if target_key is None else batch[target_key]
-        if how == "first":
-            return model(next(iter(batch.values()))), target
-        # A loss of ours needs the target, and the model then does not.
-        inputs = {key: item for key, item in batch.items() if self._loss is None or key != target_key}
-        if how == "kwargs" or (how == "auto" and (self._takes_any or inputs.keys() <= self._names)):
-            return model(**inputs), target
-        return model(batch), target
+        elif isinstance(batch, Mapping):
+            keys = [key for key in TARGET_KEYS if key in batch][:1]
+            target = batch[keys[0]] if keys else None
+        if self._loss is None:
+            return _with_own_loss(self._call(model, batch), target, context.module)
+        scores = _scores(self._call(model, batch, hidden=keys))
+        return {"output": scores, "target": target} | self._loss(scores, target, batch, context)
 
 
 def _scores(output: Any) -> Any:
     """Hugging Face models wrap their scores in an object."""
-    logits = (
-        None if isinstance(output, Tensor) or hasattr(output, "_fields") else getattr(output, "logits", None)
-    )
-    return output if logits is None else logits
+    is_plain = isinstance(output, Tensor) or hasattr(output, "_fields")
+    return output if is_plain or getattr(output, "logits", None) is None else output.logits
 
 
 def _with_own_loss(output: Any, labels: Any, module: nn.Module) -> dict[str, Any]:
@@ -194,7 +159,7 @@ def _with_own_loss(output: Any, labels: Any, module: nn.Module) -> dict[str, Any
     if _scores_tokens(scores, labels):
         if _predicts_next_token(module, output):
             scores, labels = scores[:, :-1], labels[:, 1:]
-        count = (labels != _NO_LABEL).count_nonzero()
+        count = (labels != NO_LABEL).count_nonzero()
         # With nothing to count the model gives 0/0, which would pass for a diverging run.
         result = {"loss": loss.masked_fill(count == 0, 0), "output": scores, "target": labels, "count": count}
     if isinstance(output, Mapping):

@@ -8,7 +8,7 @@ from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.control.replay import Replay
 from tui_trainer.engine.control.serving import Control
 from tui_trainer.engine.control.timeline import Timeline
-from tui_trainer.engine.data.window import Window
+from tui_trainer.engine.data.feed import Window
 from tui_trainer.engine.epochs import is_due
 from tui_trainer.engine.health.guard import Trouble
 from tui_trainer.engine.health.histograms import histograms_of

@@ -3,7 +3,6 @@
 import contextlib
 
 from tui_trainer.engine.build import Job
-from tui_trainer.engine.data.sets import preview
 from tui_trainer.engine.epochs import missing_monitor
 from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.losses import is_torch_loss
@@ -38,6 +37,6 @@ def _check_monitor(job: Job) -> None:
         if may_add_names or any(name.startswith(f"{prefix}/") for prefix in known):
             return
     with contextlib.suppress(Interrupted):
-        logged = job.evaluator({split: preview(feed) for split, feed in job.data.val.items()})
+        logged = job.evaluator({split: feed.preview() for split, feed in job.data.val.items()})
         if name not in logged:
             raise missing_monitor(config, name, dict.fromkeys(known, 0.0) | logged)

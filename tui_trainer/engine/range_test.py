@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tui_trainer.engine.build import Job
-from tui_trainer.engine.data.window import Window
+from tui_trainer.engine.data.feed import Window
 from tui_trainer.engine.optim.rate import NO_RATE
 from tui_trainer.errors import Refusal
 

@@ -152,7 +152,7 @@ class JobState:
             raise self.overrides.config.error(name, f"does not fit the checkpoint: {error}") from None
 
     def check_batch_size(self, checkpoint: Checkpoint) -> None:
-        saved, now, ranks = checkpoint["global_batch"], self._global_batch(), self.data.train.loading.ranks
+        saved, now, ranks = checkpoint["global_batch"], self._global_batch(), self.data.train.options.ranks
         if saved != now and self.data.train.has_own_batches:
             raise self.overrides.config.error(
                 "devices",
@@ -178,4 +178,4 @@ class JobState:
 
     def _global_batch(self) -> int:
         feed = self.data.train
-        return (1 if feed.has_own_batches else feed.loading.batch_size or 1) * feed.loading.ranks
+        return (1 if feed.has_own_batches else feed.options.batch_size or 1) * feed.options.ranks

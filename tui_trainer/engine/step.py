@@ -13,12 +13,11 @@ from torch import Tensor
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.compute.buffers import BufferBackup
-from tui_trainer.engine.data.feed import Draw
+from tui_trainer.engine.data.feed import Draw, Window
 from tui_trainer.engine.data.sets import Data
-from tui_trainer.engine.data.window import Window
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.metrics import Metrics
-from tui_trainer.engine.evaluation.totals import Totals, Unread, combined
+from tui_trainer.engine.evaluation.totals import Pending, Totals, combined
 from tui_trainer.engine.forward import BatchResult, Context, detached
 from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.optim.gradients import LossScale, total_norm
@@ -92,13 +91,13 @@ class Step:
     def _train(self, learner: Learner, window: Window) -> Outcome:
         learner.begin_step(self.progress.current_step)
         self._buffers.take()
-        unread = Unread(self.metrics.training)
+        pending = Pending(self.metrics.training)
         with self.hooks.around_step():
-            nominal = self._forward_and_backward(learner, window, unread)
+            nominal = self._forward_and_backward(learner, window, pending)
 
         gradients = learner.gradients()
         norm: Any = total_norm(gradients, self._hardware.device)
-        totals, grad_norm, correction = self._read(unread, norm, nominal, learner.scale)
+        totals, grad_norm, correction = self._read(pending, norm, nominal, learner.scale)
         loss = totals.means["loss"][0]
         skipped = learner.judge(loss, grad_norm) if totals.count else None
         if skipped or not totals.count:
@@ -116,7 +115,7 @@ class Step:
         return Outcome(window, totals, loss, grad_norm, rate, None, True)
 
     def _forward_and_backward(
-        self, learner: Learner, window: Window, unread: Unread, nominal: Any = None, *, quiet: bool = False
+        self, learner: Learner, window: Window, pending: Pending, nominal: Any = None, *, quiet: bool = False
     ) -> Any:
         """Each batch's gradient weighs count / nominal, as the true total is known only after the last."""
         learner.zero_grad()
@@ -132,7 +131,7 @@ class Step:
             if not draw.padding:
                 if not quiet:
                     self.hooks.after_batch(batch, result, context)
-                unread.add(result)
+                pending.add(result)
         return nominal
 
     def forward(
@@ -144,16 +143,18 @@ class Step:
         self._seeder.reseed("forward", context.step, index, rank)
         return batch, context, self.task.forward.read(model(batch, context), draw, context)
 
-    def _read(self, unread: Unread, norm: Any, nominal: Any, scale: LossScale) -> tuple[Totals, float, float]:
+    def _read(
+        self, pending: Pending, norm: Any, nominal: Any, scale: LossScale
+    ) -> tuple[Totals, float, float]:
         """The step's one read from the device, and its one collective besides the gradients'.
 
         Returns the totals, the true gradient norm, and the factor that makes the gradients true.
         """
         totals, ranks = Totals(), self._ranks
         if isinstance(nominal, Tensor):
-            grad_norm, nominal = unread.read_into(totals, norm, nominal)
+            grad_norm, nominal = pending.read_into(totals, norm, nominal)
         else:
-            (grad_norm,) = unread.read_into(totals, norm)
+            (grad_norm,) = pending.read_into(totals, norm)
         if ranks.size > 1:
             ranks.samples += totals.samples
             parts, norms = zip(*self.inbox.exchange((totals, grad_norm)), strict=True)
@@ -176,10 +177,10 @@ class Step:
 
     def _repeat(self, learner: Learner, window: Window, nominal: Any, correction: float) -> float:
         """For an optimizer that runs the step's batches again, as LBFGS does."""
-        totals, unread = Totals(), Unread(())
-        self._forward_and_backward(learner, window, unread, nominal, quiet=True)
+        totals, pending = Totals(), Pending(())
+        self._forward_and_backward(learner, window, pending, nominal, quiet=True)
         torch._foreach_mul_(learner.gradients(), correction)
-        unread.read_into(totals)
+        pending.read_into(totals)
         return combined(self._ranks.gather(totals), ()).means["loss"][0]
 
     def _follow_freezing(self) -> None:

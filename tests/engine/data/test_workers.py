@@ -174,7 +174,7 @@ def test_a_worker_outlasts_the_signals_that_make_the_trainer_save():
 
 
 def test_closing_kills_a_busy_worker_rather_than_ask_it():
-    batches = workers.mapped(Indexed(lambda seconds: time.sleep(seconds)), [0, 600], 1)
+    batches = workers.mapped(Indexed(lambda seconds: time.sleep(seconds)), [0, 600], 1, False)
     next(batches)
     (worker,) = multiprocessing.active_children()
     batches.close()

@@ -1,11 +1,11 @@
 """Downloads a file once, however many processes ask, and lets it appear only whole and verified."""
 
 import hashlib
+import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
@@ -29,25 +29,17 @@ def download(path: Path, mirrors: Sequence[str], md5: str) -> None:
     """Fetches `path.name` from the first mirror that serves it intact, unless `path` is there by then."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(path):
+        lock = FileLock(path.with_name(f".{path.name}.lock"))
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            _say(f"Waiting for another process to download {path.name}")
+            held = lock.acquire()
+        with held:
             if not path.exists():
                 _try_mirrors(path, mirrors, md5)
     except OSError as error:
         raise Refusal(f"Cannot write {path}: {error.strerror or error}. Choose another `root`.") from None
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        _say(f"Waiting for another process to download {path.name}")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _try_mirrors(path: Path, mirrors: Sequence[str], md5: str) -> None:
@@ -71,48 +63,38 @@ def _try_mirrors(path: Path, mirrors: Sequence[str], md5: str) -> None:
 
 
 def _fetch(url: str, destination: Path, md5: str) -> None:
-    digest = hashlib.md5(usedforsecurity=False)
-    with destination.open("wb") as file, _progress() as show:
-        for chunk in _chunks(url, show):
-            digest.update(chunk)
-            file.write(chunk)
-        file.flush()
-        os.fsync(file.fileno())
+    digest, received, drawn = hashlib.md5(usedforsecurity=False), 0, -math.inf
+    try:
+        with destination.open("wb") as file:
+            for chunk, size in _chunks(url):
+                digest.update(chunk)
+                received += file.write(chunk)
+                # Also where stderr is no terminal: a run catches it, and knows where a bar can be shown.
+                if received == size or time.monotonic() - drawn >= _REDRAW_SECONDS:
+                    drawn = time.monotonic()
+                    _say(f"\r{_bar(received, size)}", end="")
+            file.flush()
+            os.fsync(file.fileno())
+    finally:
+        if received:
+            _say("")
     if digest.hexdigest() != md5:
         raise _MirrorFailed(f"its MD5 checksum is {digest.hexdigest()}, not {md5}")
 
 
-def _chunks(url: str, show: Callable[[int, int | None], None]) -> Iterator[bytes]:
+def _chunks(url: str) -> Iterator[tuple[bytes, int | None]]:
+    """Each with the size of the whole. A fault in writing them is none of the mirror's."""
     received = 0
     try:
         with urlopen(url, timeout=STALL_SECONDS) as response:
             size = int(response.headers.get("Content-Length", 0)) or None
             while chunk := response.read(CHUNK_BYTES):
                 received += len(chunk)
-                show(received, size)
-                yield chunk
+                yield chunk, size
     except (OSError, HTTPException, ValueError) as error:
         raise _MirrorFailed(error) from None
     if size is not None and received < size:
         raise _MirrorFailed(f"the connection closed after {received:,} of {size:,} bytes")
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int | None], None]]:
-    """Drawn also where stderr is no terminal: a run catches it, and knows where a bar can be shown."""
-    drawn: float | None = None
-
-    def show(received: int, size: int | None) -> None:
-        nonlocal drawn
-        if drawn is None or received == size or time.monotonic() - drawn >= _REDRAW_SECONDS:
-            drawn = time.monotonic()
-            print(f"\r{_bar(received, size)}", end="", file=sys.stderr, flush=True)
-
-    try:
-        yield show
-    finally:
-        if drawn is not None:
-            _say("")
 
 
 def _bar(received: int, size: int | None) -> str:
@@ -124,5 +106,5 @@ def _bar(received: int, size: int | None) -> str:
     return f"downloading {bar} {received / unit:.1f}/{size / unit:.1f} {suffix}"
 
 
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def _say(line: str, end: str = "\n") -> None:
+    print(line, end=end, file=sys.stderr, flush=True)

@@ -1,19 +1,26 @@
 """MNIST and Fashion-MNIST, from IDX files that are found on this machine or downloaded."""
 
+import gzip
+import math
 import os
+import struct
+import zlib
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from platformdirs import user_cache_path
 from torch.utils.data import TensorDataset
 
 from tui_trainer.builtin.arguments import one_of
 from tui_trainer.builtin.data.download import download
-from tui_trainer.builtin.data.idx import read_idx
 from tui_trainer.errors import Refusal
 
+GZIP_MAGIC = b"\x1f\x8b"
+UNSIGNED_BYTES = b"\x00\x00\x08"
+REMEDY = "Replace it, or delete it to have it downloaded."
 FILE_NAMES = {
     "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
     "test": ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
@@ -69,6 +76,32 @@ class IdxImages(TensorDataset):
             )
         pixels = torch.from_numpy(images.astype(np.float32)).div_(255)
         return pixels.unsqueeze(1), torch.from_numpy(labels.astype(np.int64))
+
+
+def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    """The read-only array in a file, gzipped or plain whatever its name says."""
+    content = _content(path)
+    header_size = 4 + 4 * dimensions
+    if len(content) < header_size or content[:4] != UNSIGNED_BYTES + bytes([dimensions]):
+        raise Refusal(f"{path} is not an IDX file of bytes in {dimensions} dimension(s). {REMEDY}")
+    shape = struct.unpack_from(f">{dimensions}I", content, 4)
+    promised, held = math.prod(shape), len(content) - header_size
+    if held != promised:
+        fault = "truncated" if held < promised else "corrupt"
+        raise Refusal(f"{path} is {fault}: its header gives {promised:,} values, it holds {held:,}. {REMEDY}")
+    return np.frombuffer(content, np.uint8, offset=header_size).reshape(shape)
+
+
+def _content(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+        return gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
+    except EOFError:
+        raise Refusal(f"{path} is truncated. {REMEDY}") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise Refusal(f"{path} is corrupt ({error}). {REMEDY}") from None
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _existing(gzipped: Path) -> Path | None:

@@ -11,7 +11,6 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import trial, warner
 from tui_trainer.config import Config, load_config
 from tui_trainer.engine.build import built_job
-from tui_trainer.engine.data.sets import first_batch
 from tui_trainer.engine.preflight import check_job
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.scratch import scratch_site
@@ -58,7 +57,7 @@ def _check(config: Config, steps: int | None, samples: Path | None, sample_rate:
         with built_job(rehearsal.site, fresh=True) as job:
             make_sinks(site.config, rehearsal.site.builder, site.folder)  # without events they write nothing
             section("Data", describing.data_lines(job))
-            batch = first_batch(job.data.train)
+            batch = job.data.train.first_batch()
             section("First batch", describing.batch_lines(batch))
             if samples is not None:
                 rate = sample_rate or getattr(job.data.whole, "sample_rate", None)

@@ -15,9 +15,9 @@ from tui_trainer.config.flat import leaves
 from tui_trainer.config.keys import DEFAULTS, SETTINGS_BY_KEY
 from tui_trainer.config.schema import GroupSettings
 from tui_trainer.engine.build import Job
-from tui_trainer.engine.compute.nested import named_tensors
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.health.layers import summarise
+from tui_trainer.nested import named_tensors
 from tui_trainer.run import text
 
 _MOST_MODULES = 40
@@ -64,7 +64,7 @@ def _size(feed: Feed) -> str:
     if (batches := feed.batches_per_pass()) is None:
         return "a stream of unknown length"
     counted = f"{batches:,} batch{'' if batches == 1 else 'es'}"
-    has_samples = isinstance(feed.dataset, Sized) and feed.loading.batch_size is not None
+    has_samples = isinstance(feed.dataset, Sized) and feed.options.batch_size is not None
     return f"{text.plural(len(feed.dataset), 'sample')}, {counted}" if has_samples else counted
 
 

@@ -13,12 +13,12 @@ from torch import nn
 
 from tui_trainer.engine.build import Job, Site
 from tui_trainer.engine.checkpoints.file import read_checkpoint
-from tui_trainer.engine.data.digest import digest
 from tui_trainer.engine.origin import Origin
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.training import make_loop, open_store, train
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.scratch import Transcript
+from tui_trainer.nested import digest
 from tui_trainer.run import text
 from tui_trainer.run.commands import Command
 from tui_trainer.run.outcome import Ending

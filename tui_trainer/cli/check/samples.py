@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tui_trainer.engine.callbacks.images import png_of
-from tui_trainer.engine.compute.nested import named_tensors
 from tui_trainer.errors import Refusal
+from tui_trainer.nested import named_tensors
 from tui_trainer.run import text
 from tui_trainer.run.files import write_whole
 

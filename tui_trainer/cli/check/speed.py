@@ -1,7 +1,6 @@
 """Times the loader, the step and the evaluation apart, and estimates the run's length from them."""
 
 import contextlib
-import dataclasses
 import math
 import statistics
 import time
@@ -13,8 +12,7 @@ from torch.utils.data import DataLoader
 
 from tui_trainer.cli.check.describing import table
 from tui_trainer.engine.build import Job
-from tui_trainer.engine.data.sets import make_feed, preview
-from tui_trainer.engine.data.window import Window
+from tui_trainer.engine.data.feed import Window
 from tui_trainer.run import text
 
 EVALUATED_BATCHES = 10
@@ -34,13 +32,12 @@ def evaluate_briefly(job: Job) -> Scored:
     for name, feed in job.data.val.items():
         batches = feed.batches_per_pass()
         taken = min(batches or EVALUATED_BATCHES, EVALUATED_BATCHES)
-        loading = dataclasses.replace(feed.loading, max_batches=taken)
-        with contextlib.closing(make_feed(feed.dataset, loading, lambda _: None)) as shortened:
+        with contextlib.closing(feed.like(max_batches=taken)) as shortened:
             began = time.perf_counter()
             values |= job.evaluator({name: shortened})
             seconds = time.perf_counter() - began
         whole = None if whole is None or batches is None else whole + seconds * batches / taken
-    job.evaluator({name: preview(feed) for name, feed in job.data.test.items()})
+    job.evaluator({name: feed.preview() for name, feed in job.data.test.items()})
     return Scored(values, whole)
 
 
@@ -68,13 +65,13 @@ def speed_lines(job: Job, in_loop: float | None, evaluating: float | None) -> li
 def _time_loader(job: Job) -> float:
     """Workers deliver in bursts, so only a mean over whole rounds of them tells their pace."""
     feed = job.data.train
-    per_round = max(1, feed.loading.workers)
+    per_round = max(1, feed.options.workers)
 
     def draw(batches: int) -> None:
         for _ in range(batches):
             Window(feed, 1, cycle=True)
 
-    draw(1 + _PREFETCHED_PER_WORKER * feed.loading.workers)
+    draw(1 + _PREFETCHED_PER_WORKER * feed.options.workers)
     return statistics.fmean(_timings(lambda: draw(per_round))) / per_round * job.settings.train.accumulate
 
 

@@ -16,7 +16,7 @@ from tui_trainer.engine.checkpoints.file import write_tensors
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
 from tui_trainer.engine.checkpoints.weights import find_weights
 from tui_trainer.engine.compute.modes import evaluating
-from tui_trainer.engine.data.sets import Data, first_batch, make_feed
+from tui_trainer.engine.data.sets import Data, make_feed
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult
 from tui_trainer.engine.inbox import Inbox
@@ -123,12 +123,12 @@ class Run:
 
     def example_batch(self) -> Any:
         """The training set's first batch, on the device. Training's position in the data stays."""
-        return self._environment.hardware.place_batch(first_batch(self._data.train))
+        return self._environment.hardware.place_batch(self._data.train.first_batch())
 
     def batches(self, dataset: Any, passes: int = 1) -> Iterator[Any]:
         """A data set, shuffled and collated as in training, on the device. Each rank gets all of it."""
-        train = self._data.train.loading
-        loading = dataclasses.replace(
+        train = self._data.train.options
+        options = dataclasses.replace(
             train,
             key=f"callbacks.{self.callback_name}",
             batch_size=train.batch_size and train.batch_size * train.ranks,
@@ -137,9 +137,9 @@ class Run:
             rank=0,
             ranks=1,
         )
-        with contextlib.closing(make_feed(dataset, loading, self.warn)) as feed:
+        with contextlib.closing(make_feed(dataset, options, self.warn)) as feed:
             for _ in range(passes):
-                for draw in iter(feed.draw, None):
+                for draw in feed:
                     yield self._environment.hardware.place_batch(draw.batch)
                 feed.next_pass()
 

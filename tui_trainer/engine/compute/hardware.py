@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tui_trainer.config import Config
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.compute import cuda
-from tui_trainer.engine.compute.nested import map_tensors
+from tui_trainer.nested import map_tensors
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_CONTEXT = contextlib.nullcontext()

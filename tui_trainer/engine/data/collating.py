@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from tui_trainer.engine.compute.nested import is_graph, items_of, leaves, named_tensors
+from tui_trainer.nested import is_graph, items_of, leaves, named_tensors
 
 
 class Size(NamedTuple):

@@ -1,16 +1,17 @@
 """What the loop asks of a source of batches."""
 
+import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torch.utils.data import DataLoader
 
 from tui_trainer.engine.data.collating import Size
-
-Gather = Callable[[Any], list[Any]]
+from tui_trainer.errors import Refusal
 
 
 class Draw(NamedTuple):
@@ -23,13 +24,13 @@ class Draw(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loading:
+class LoaderOptions:
     key: str  # of the config, such as `data.val`
     seed: int
     batch_size: int | None
     shuffle: bool = False
     drop_last: bool = False
-    repeat: bool = False  # every pass is the same, as in evaluation
+    repeat: bool = False  # every pass is the first again, as in evaluation
     max_batches: int | None = None
     is_preview: bool = False
     collate: Callable[..., Any] | None = None
@@ -40,29 +41,63 @@ class Loading:
     rank: int = 0
     ranks: int = 1
 
-    def of_first_batch(self) -> "Loading":
-        """By a worker if there are any: they would all share a file that was opened in this process."""
-        return replace(self, max_batches=1, workers=min(1, self.workers), repeat=True, is_preview=True)
-
 
 class Feed(ABC):
     """Hands out a data set's batches, pass after pass. Prefetching never moves its position."""
 
-    def __init__(self, dataset: Any, loading: Loading, gather: Gather | None = None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        options: LoaderOptions,
+        warn: Callable[[str], None] = lambda _: None,
+        gather: Callable[[Any], list[Any]] | None = None,
+    ) -> None:
         """With `gather`, the ranks compare their data at the first draw."""
-        self._gather = gather if loading.ranks > 1 else None
-        self.dataset = dataset
-        self.loading = loading
+        self.dataset, self.options, self._warn = dataset, options, warn
+        self._gather = gather if options.ranks > 1 else None
+
+    def __iter__(self) -> Iterator[Draw]:
+        """The rest of this pass."""
+        return iter(self.draw, None)
+
+    def draw(self) -> Draw | None:
+        """The next batch of this pass. None when the pass is over."""
+        try:
+            return self._draw()
+        except StopIteration as stop:  # a loop over the batches would take it for their end
+            raise RuntimeError(f"{self.options.key} raised StopIteration") from stop
 
     @property
     def has_own_batches(self) -> bool:
         """Whether something other than `batch_size` forms them."""
-        loading = self.loading
-        return (
-            loading.batch_size is None
-            or loading.batch_sampler is not None
-            or isinstance(self.dataset, DataLoader)
-        )
+        is_loader = isinstance(self.dataset, DataLoader)
+        return is_loader or self.options.batch_size is None or self.options.batch_sampler is not None
+
+    def like(self, **changes: Any) -> Self:
+        """A new feed of the same data set, with other options."""
+        return type(self)(self.dataset, replace(self.options, **changes))
+
+    def preview(self) -> "Feed":
+        """The first batch alone, without moving this feed, which also closes it."""
+        return self._first_only()
+
+    def first_batch(self) -> Any:
+        with closing(self._first_only()) as first:
+            if (draw := first.draw()) is None:
+                raise Refusal(f"{self.options.key}: the data set is empty")
+            return draw.batch
+
+    def _first_only(self) -> Self:
+        """By a worker if there are any: they would all share a file that was opened in this process."""
+        return self.like(max_batches=1, workers=min(1, self.options.workers), repeat=True, is_preview=True)
+
+    def _differs_by_rank(self, fingerprint: Any) -> bool:
+        """Each rank takes its part of the same data, so data that is split by rank would be split twice."""
+        gather, self._gather = self._gather, None
+        return gather is not None and len(set(gather(fingerprint))) > 1
+
+    @abstractmethod
+    def _draw(self) -> Draw | None: ...
 
     @abstractmethod
     def batches_per_pass(self) -> int | None: ...
@@ -71,29 +106,6 @@ class Feed(ABC):
     @abstractmethod
     def pass_is_over(self) -> bool:
         """A stream learns this only when `draw` finds it empty."""
-
-    def draw(self) -> Draw | None:
-        """The next batch of this pass. None when the pass is over."""
-        try:
-            return self._draw()
-        except StopIteration as stop:  # a loop over the batches would take it for their end
-            raise RuntimeError(f"{self.loading.key} raised StopIteration") from stop
-
-    @abstractmethod
-    def _draw(self) -> Draw | None: ...
-
-    def _differs_by_rank(self, fingerprint: Callable[[], Any]) -> bool:
-        """Each rank takes its part of the same data, so data that is split by rank would be split twice."""
-        gather, self._gather = self._gather, None
-        return gather is not None and len(set(gather(fingerprint()))) > 1
-
-    @abstractmethod
-    def first_only(self) -> "Feed":
-        """A new feed of the same data set's first batch alone, which does not move this one."""
-
-    def preview(self) -> "Feed":
-        """Likewise, but this feed closes it, and may keep it for the next time."""
-        return self.first_only()
 
     @abstractmethod
     def next_pass(self) -> None: ...
@@ -111,6 +123,39 @@ class Feed(ABC):
     @abstractmethod
     def close(self) -> None:
         """End the loader workers. They start again when next needed."""
+
+
+class Window:
+    """Draws each batch one ahead of its use, so that the last is known as such while loading overlaps."""
+
+    __slots__ = ("_cycle", "_feed", "_size", "draws", "waited")
+
+    def __init__(self, feed: Feed, size: int, *, cycle: bool) -> None:
+        """Without `cycle`, it ends with the pass, and is empty if a stream turns out to be over."""
+        self._feed, self._size, self._cycle = feed, size, cycle
+        self.draws: list[Draw] = []
+        self.waited = 0.0  # seconds
+        self._draw()
+
+    def __iter__(self) -> Iterator[tuple[int, Draw, bool]]:
+        """Each batch with its place, and whether it is the last."""
+        index = 0
+        while index < len(self.draws):
+            if len(self.draws) == index + 1 < self._size:
+                self._draw()
+            yield index, self.draws[index], len(self.draws) == index + 1
+            index += 1
+
+    def _draw(self) -> None:
+        began = time.perf_counter()
+        draw = self._feed.draw()
+        if draw is None and self._cycle:
+            self._feed.next_pass()
+            if (draw := self._feed.draw()) is None:
+                raise Refusal("data.train: the data set gives no batch")
+        if draw is not None:
+            self.draws.append(draw)
+        self.waited += time.perf_counter() - began
 
 
 def to_its_end(items: Iterator[Any]) -> Iterator[Any]:

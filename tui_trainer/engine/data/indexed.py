@@ -1,103 +1,183 @@
 """Batches from a data set that has a length and can be indexed."""
 
-from collections import deque
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate, default_convert
 
+from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
-from tui_trainer.engine.data.feed import Draw, Feed, Gather, Loading
-from tui_trainer.engine.data.fetch import Fetcher
-from tui_trainer.engine.data.order import Cursor, Order, Ticket
+from tui_trainer.engine.data.collating import Collate, Collated, Size
+from tui_trainer.engine.data.feed import Draw, Feed, LoaderOptions
+from tui_trainer.engine.data.sampling import BatchIndices, Position, Sampling
 from tui_trainer.errors import Refusal
 
 
 class IndexedFeed(Feed):
-    def __init__(self, dataset: Any, loading: Loading, gather: Gather | None = None) -> None:
-        super().__init__(dataset, loading, gather)
-        self._order = Order(dataset, loading)
-        self._fetcher = Fetcher(dataset, loading)
-        self._cursor = self._order.begin(0)
-        self._end = self._order.end(self._cursor)
-        self._prefetched: workers.Batches | None = None
-        self._issued: deque[Ticket] = deque()
+    _position: Position
+    _end: int  # the offset at which its pass ends
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._sampling = Sampling(self.dataset, self.options)
+        self._fetcher = _Fetcher(self.dataset, self.options)
+        self._workers: workers.Batches | None = None
+        self._issued: Iterator[BatchIndices] = iter(())  # what the workers were asked for
         self._preview: Feed | None = None
+        self._move_to(self._sampling.begin(0))
 
     def batches_per_pass(self) -> int:
-        return self._order.batches(self._cursor)
+        return math.ceil(self._end / self._sampling.stride)
 
     @property
     def pass_is_over(self) -> bool:
-        return self._cursor.offset >= self._end
+        return self._position.offset >= self._end
 
     def _draw(self) -> Draw | None:
-        if self._cursor.offset >= self._end:
+        if self._position.offset >= self._end:
             return None
-        if self._gather and self._differs_by_rank(lambda: self._order.fingerprint(self._cursor)):
+        if self._gather and self._differs_by_rank(self._sampling.fingerprint(self._position.passes)):
             raise Refusal(
-                f"the sampler of {self.loading.key} gives an order that differs by rank. It must give the "
+                f"the sampler of {self.options.key} gives an order that differs by rank. It must give the "
                 "whole pass, the same on each rank, and the trainer deals that out"
             )
-        if self.loading.workers and self._fetcher.suits_workers:
-            if self._prefetched is None:
-                self._prefetched = self._start_workers()
-            (batch, size), ticket = next(self._prefetched), self._issued.popleft()
+        if self.options.workers and self._fetcher.suits_workers:
+            self._workers = self._workers or self._start_workers()
+            (batch, size), wanted = next(self._workers), next(self._issued)
         else:
-            ticket = self._order.ticket(self._cursor)
-            batch, size = self._fetcher[ticket]
-        self._cursor = ticket.after
-        return Draw(batch, ticket.indices, ticket.padding, size)
-
-    def first_only(self) -> Feed:
-        return IndexedFeed(self.dataset, self.loading.of_first_batch())
+            wanted = self._sampling.batch_at(self._position)
+            batch, size = self._fetcher[wanted]
+        self._position = wanted.after
+        return Draw(batch, wanted.indices, wanted.padding, size)
 
     def preview(self) -> Feed:
-        if self._preview is None or not self.loading.workers:  # starting a worker takes longer than a step
-            self._preview = self.first_only()
+        if self._preview is None or not self.options.workers:  # starting a worker takes longer than a step
+            self._preview = self._first_only()
         return self._preview
 
     def next_pass(self) -> None:
         if not self.pass_is_over:
             self.close()
-        self._move_to(self._order.begin(self._cursor.passes + 1))
+        self._move_to(self._sampling.next_pass(self._position))
 
     def data_changed(self) -> None:
         self.close()
         if self._preview is not None:
             self._preview.data_changed()
-        self._order.forget()
-        self._fetcher = Fetcher(self.dataset, self.loading)
-        if self._cursor.offset == 0:
-            self._move_to(self._order.begin(self._cursor.passes))
+        self._sampling.forget()
+        self._fetcher = _Fetcher(self.dataset, self.options)
+        if self._position.offset == 0:
+            self._move_to(self._sampling.begin(self._position.passes))
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._cursor._asdict(), "samples": len(self.dataset), **self._order.state_at(self._cursor)}
+        sampler = self._sampling.state_at(self._position.passes)
+        return {**self._position._asdict(), "samples": len(self.dataset), "sampler": sampler}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.data_changed()
-        self._move_to(Cursor(state["passes"], state["offset"], state["length"]))
-        self._order.load_state(self._cursor, state)
+        self._move_to(Position(state["passes"], state["offset"], state["length"]))
+        if state.get("sampler") is not None:
+            self._sampling.load_state(state["passes"], state["sampler"])
 
     def close(self) -> None:
-        if self._prefetched is not None:
-            self._prefetched.close()
-        if self._preview is not None:
-            self._preview.close()
-        self._prefetched = None
-        self._issued.clear()
+        for part in (self._workers, self._preview):
+            if part is not None:
+                part.close()
+        self._workers = None
 
-    def _move_to(self, cursor: Cursor) -> None:
-        self._cursor, self._end = cursor, self._order.end(cursor)
-        self._order.forget(before=cursor.passes)
+    def _move_to(self, position: Position) -> None:
+        self._position, self._end = position, self._sampling.end(position)
+        self._sampling.forget(before=position.passes)
 
     def _start_workers(self) -> workers.Batches:
-        """They last across passes, since the tickets never run out."""
+        """They last across passes, since the indices never run out."""
+        ahead, self._issued = itertools.tee(self._sampling.batches_from(self._position))
+        # A tensor would travel to a worker through shared memory, with all of the pass's order.
+        keys = (one._replace(indices=_as_numbers(one.indices)) for one in ahead)
+        return workers.mapped(self._fetcher, keys, self.options.workers, self.options.pin_memory)
 
-        def tickets() -> Iterator[Ticket]:
-            for ticket in self._order.tickets(self._cursor):
-                self._issued.append(ticket)
-                indices = ticket.indices
-                yield ticket._replace(indices=indices.tolist()) if torch.is_tensor(indices) else ticket
 
-        return workers.mapped(self._fetcher, tickets(), self.loading.workers, self.loading.pin_memory)
+class Split(Subset[Any]):
+    """A part of a data set, which still offers the whole's attributes, such as `num_classes`.
+
+    Of one with an item for each sample, such as `targets`, it offers its own samples' items.
+    """
+
+    dataset: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "dataset":
+            raise AttributeError(name)
+        whole = getattr(self.dataset, name)
+        has_rows = isinstance(whole, list) or (isinstance(whole, Tensor | np.ndarray) and whole.ndim)
+        if not has_rows or len(whole) != len(self.dataset):
+            return whole
+        known = vars(self).setdefault("_parts", {})
+        if name not in known or known[name][0] is not whole:
+            part = (
+                [whole[index] for index in self.indices] if isinstance(whole, list) else whole[self.indices]
+            )
+            known[name] = whole, part
+        return known[name][1]
+
+
+class _Fetcher:
+    """Makes a batch, in the training process or in a loader worker."""
+
+    def __init__(self, dataset: Any, options: LoaderOptions) -> None:
+        self._dataset = dataset
+        self._one_item = options.batch_size is None and options.batch_sampler is None
+        default = default_convert if self._one_item else default_collate
+        self._collate = Collate(options.collate or default, of_samples=not self._one_item)
+        # Whole batches by one lookup, but only where that gives what `__getitem__` and collating would.
+        self._whole, self._rows = (None, None) if options.collate or self._one_item else _tensor_rows(dataset)
+
+    @property
+    def suits_workers(self) -> bool:
+        """One lookup is quicker without them, and a forked process cannot use a GPU."""
+        held = tensor_dataset(self._dataset)
+        return self._whole is None and (held is None or all(tensor.is_cpu for tensor in held.tensors))
+
+    def __getitem__(self, wanted: BatchIndices) -> Collated:
+        indices = wanted.indices
+        if self._whole is not None:
+            rows = indices if isinstance(indices, Tensor) else torch.tensor(indices)
+            rows = rows if self._rows is None else self._rows.index_select(0, rows)
+            tensors = self._whole.tensors
+            batch = [each.index_select(0, rows if each.is_cpu else rows.to(each.device)) for each in tensors]
+            return Collated(batch, Size(rows.shape[0]))
+        seed_host(derive(*wanted.purpose))
+        indices = _as_numbers(indices)
+        if self._one_item:
+            return self._collate(self._dataset[indices[0]])
+        if callable(getattr(self._dataset, "__getitems__", None)):
+            return self._collate(self._dataset.__getitems__(indices))
+        return self._collate([self._dataset[index] for index in indices])
+
+
+def _as_numbers(indices: Any) -> Any:
+    return indices.tolist() if isinstance(indices, Tensor) else indices
+
+
+def tensor_dataset(dataset: Any) -> TensorDataset | None:
+    """The tensors behind a data set that does nothing but index them."""
+    while type(dataset) in (Subset, Split):
+        dataset = dataset.dataset
+    is_plain = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
+    if not is_plain or hasattr(dataset, "__getitems__"):
+        return None
+    plain: TensorDataset = dataset
+    return plain if all(tensor.layout is torch.strided for tensor in plain.tensors) else None
+
+
+def _tensor_rows(dataset: Any) -> tuple[TensorDataset | None, Tensor | None]:
+    whole, rows = tensor_dataset(dataset), None
+    while whole is not None and dataset is not whole:
+        outer = torch.as_tensor(dataset.indices, dtype=torch.int64) % max(1, len(dataset.dataset))
+        rows, dataset = outer if rows is None else outer[rows], dataset.dataset
+    return whole, rows

@@ -4,15 +4,15 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
 from tui_trainer.engine.data.collating import Collate, Collated, size_of
-from tui_trainer.engine.data.digest import Seen, digest
-from tui_trainer.engine.data.feed import Draw, Feed, Gather, Loading, to_its_end
+from tui_trainer.engine.data.feed import Draw, Feed, to_its_end
+from tui_trainer.nested import digest, named_tensors
 
 
 class StreamFeed(Feed):
@@ -21,85 +21,84 @@ class StreamFeed(Feed):
     It resumes through the stream's own state if there is one in this process, or else by skipping ahead.
     """
 
-    def __init__(
-        self, dataset: Any, loading: Loading, warn: Callable[[str], None], gather: Gather | None = None
-    ) -> None:
-        super().__init__(dataset, loading, gather)
-        self._warn = warn
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        dataset, options = self.dataset, self.options
         self._loader = dataset if isinstance(dataset, DataLoader) else self._new_loader()
         self._source = dataset.dataset if isinstance(dataset, DataLoader) else dataset
         self._is_iterable = isinstance(self._loader.dataset, IterableDataset)
-        self._keeper = self._find_keeper()
+        # What has the stream's state. With workers, a data set's own lives in other processes.
+        owners: list[Any] = [dataset] if isinstance(dataset, DataLoader) else []
+        owners += [self._source] if self._is_iterable and not self._loader.num_workers else []
+        self._stateful: Any = next((one for one in owners if hasattr(one, "load_state_dict")), None)
         # A stream that keeps its place would otherwise go on from wherever an evaluation left it.
-        self._at_first = copy.deepcopy(self._own_state()) if loading.repeat and self._is_iterable else None
+        self._at_first = copy.deepcopy(self._own_state()) if options.repeat and self._is_iterable else None
         self._samplers = _samplers(self._loader)
-        parts: list[Any] = [self._loader, *self._samplers]
-        self._generators = [part.generator for part in parts if _has_generator(part)]
+        generators: list[Any] = [getattr(part, "generator", None) for part in (self._loader, *self._samplers)]
+        self._generators = [each for each in generators if hasattr(each, "get_state")]
         self._generators_at_start = self._generator_states()
         self._passes = self._offset = 0
         self._over = self._resumed_by_state = self._resumed_blind = False
         self._iterator: workers.Batches | None = None
-        self._newest: Seen | None = None
-        self._expected_digest: str | None = None
-        self._first_digest: str | None = None
-        self._looks_for_twins = self._is_iterable and self._loader.num_workers > 1
+        self._newest_digest: Callable[[], str | None] = _unknown
+        self._first_digests: list[str] = []
 
     def batches_per_pass(self) -> int | None:
         try:
-            batches = math.ceil(len(self._loader) / self.loading.ranks)
+            batches = math.ceil(len(self._loader) / self.options.ranks)
         except TypeError:
-            return self.loading.max_batches
-        return min(batches, self.loading.max_batches or batches)
+            return self.options.max_batches
+        return min(batches, self.options.max_batches or batches)
 
     @property
     def pass_is_over(self) -> bool:
         return self._over
 
     def _draw(self) -> Draw | None:
-        loading = self.loading
-        if self._offset >= (loading.max_batches or math.inf) * loading.ranks:
+        options = self.options
+        if self._offset >= (options.max_batches or math.inf) * options.ranks:
             self._over = True
         if self._over:
             return None
         if self._iterator is None:
             self._open()
-        turn = [batch for _ in range(loading.ranks) if (batch := self._next()) is not None]
-        if self._gather and self._differs_by_rank(lambda: digest([one.batch for one in turn[:1]])):
+        turn = [batch for _ in range(options.ranks) if (batch := self._next()) is not None]
+        if self._gather and self._differs_by_rank(digest([one.batch for one in turn[:1]])):
             self._warn(
-                f"{loading.key} gives other samples on each rank. If it splits itself by rank, most are "
+                f"{options.key} gives other samples on each rank. If it splits itself by rank, most are "
                 "never seen: each rank must read the whole stream, and the trainer deals it out."
             )
         if not turn:
             return None
-        padding = loading.rank >= len(turn)
-        batch, size = turn[0 if padding else loading.rank]
+        padding = options.rank >= len(turn)
+        batch, size = turn[0 if padding else options.rank]
         return Draw(batch, None, padding, size)
 
-    def first_only(self) -> Feed:
-        first = StreamFeed(self.dataset, self.loading.of_first_batch(), lambda _: None)
+    def _first_only(self) -> Self:
+        first = super()._first_only()
         if isinstance(first._loader.dataset, _AsDataset):
             first._loader.dataset.borrows_from = self._loader.dataset
         return first
 
     def next_pass(self) -> None:
         self.close()
-        self._passes, self._offset, self._over = self._passes + 1, 0, False
-        self._newest = self._expected_digest = None
+        self._passes = 0 if self.options.repeat else self._passes + 1
+        self._offset, self._over, self._newest_digest = 0, False, _unknown
         self._generators_at_start = self._generator_states()
 
     def data_changed(self) -> None:
         """A stream in this process sees a change at once. Workers must start again, and skip ahead."""
-        if self._loader.num_workers and self._keeper is None:
+        if self._loader.num_workers and self._stateful is None:
             self.close()
-            self._newest = self._expected_digest = None
+            self._newest_digest = _unknown
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "passes": self._passes,
             "offset": self._offset,
-            "ranks": self.loading.ranks,
+            "ranks": self.options.ranks,
             "over": self._over,
-            "digest": self._expected_digest if self._newest is None else self._newest.digest(),
+            "digest": self._newest_digest(),
             "generators": self._generator_states() if self._over else self._generators_at_start,
             "own": self._own_state(),
         }
@@ -107,19 +106,19 @@ class StreamFeed(Feed):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
         self._passes, self._offset, self._over = state["passes"], state["offset"], state["over"]
-        self._newest, self._expected_digest = None, state["digest"]
-        if (ranks := self.loading.ranks) != state["ranks"]:  # the global batch is the same, in other pieces
-            self._offset, self._expected_digest = math.ceil(self._offset / state["ranks"]) * ranks, None
+        self._newest_digest = lambda: state["digest"]
+        if (ranks := self.options.ranks) != state["ranks"]:  # the global batch is the same, in other pieces
+            self._offset, self._newest_digest = math.ceil(self._offset / state["ranks"]) * ranks, _unknown
             if self._offset and self._loader.num_workers > 1 and not self._over:
                 self._warn(
-                    f"{self.loading.key}: workers take turns by the batch, so with another batch size "
+                    f"{self.options.key}: workers take turns by the batch, so with another batch size "
                     "this pass may repeat or leave out some samples"
                 )
         self._generators_at_start = state["generators"]
         self._restore_generators()
-        self._resumed_by_state = self._keeper is not None and state["own"] is not None
+        self._resumed_by_state = self._stateful is not None and state["own"] is not None
         if self._resumed_by_state:
-            self._keeper.load_state_dict(state["own"])
+            self._stateful.load_state_dict(state["own"])
         # Workers begin each pass with a new copy of the stream, which remembers nothing.
         self._resumed_blind = self._is_iterable and not (self._resumed_by_state or self._loader.num_workers)
 
@@ -128,30 +127,24 @@ class StreamFeed(Feed):
             return
         self._iterator.close()
         self._iterator = None
-        if self.loading.repeat:
+        if self.options.repeat:
             self._restore_generators()
             if self._at_first is not None:
-                self._keeper.load_state_dict(copy.deepcopy(self._at_first))
+                self._stateful.load_state_dict(copy.deepcopy(self._at_first))
 
     def _new_loader(self) -> DataLoader[Any]:
-        loading, dataset = self.loading, self.dataset
+        options, dataset = self.options, self.dataset
         return DataLoader(
             dataset if isinstance(dataset, IterDataPipe) else _AsDataset(dataset),
-            batch_size=loading.batch_size,
-            drop_last=loading.drop_last and loading.batch_size is not None,
-            collate_fn=loading.collate,
-            num_workers=loading.workers,
-            pin_memory=loading.pin_memory,
+            batch_size=options.batch_size,
+            drop_last=options.drop_last and options.batch_size is not None,
+            collate_fn=options.collate,
+            num_workers=options.workers,
+            pin_memory=options.pin_memory,
         )
 
-    def _find_keeper(self) -> Any:
-        """What has the stream's state. With workers, a data set's own lives in other processes."""
-        candidates: list[Any] = [self.dataset] if isinstance(self.dataset, DataLoader) else []
-        candidates += [self._source] if self._is_iterable and not self._loader.num_workers else []
-        return next((one for one in candidates if hasattr(one, "load_state_dict")), None)
-
     def _own_state(self) -> Any:
-        return None if self._keeper is None else self._keeper.state_dict()
+        return None if self._stateful is None else self._stateful.state_dict()
 
     def _generator_states(self) -> list[Any]:
         return [generator.get_state() for generator in self._generators]
@@ -161,11 +154,10 @@ class StreamFeed(Feed):
             generator.set_state(state)
 
     def _seed(self, *parts: object) -> None:
-        loading = self.loading
-        seed_host(derive(loading.seed, "stream", loading.key, 0 if loading.repeat else self._passes, *parts))
+        seed_host(derive(self.options.seed, "stream", self.options.key, self._passes, *parts))
 
     def _begin(self) -> None:
-        if self.loading.repeat:  # `close` puts them back, as the training loader may share them
+        if self.options.repeat:  # `close` puts them back, as the training loader may share them
             self._generators_at_start = self._generator_states()
         else:
             self._restore_generators()
@@ -179,12 +171,11 @@ class StreamFeed(Feed):
         self._begin()
         if self._resumed_by_state:
             return
-        key, target, blind = self.loading.key, self._offset, self._resumed_blind
-        self._offset, self._resumed_blind = 0, False
+        key, target, blind = self.options.key, self._offset, self._resumed_blind
+        self._offset, self._resumed_blind, expected = 0, False, self._newest_digest()
         while self._offset < target and self._next() is not None:
             pass
-        found = None if self._newest is None else self._newest.digest()
-        if self._offset < target or self._expected_digest not in (None, found):
+        if self._offset < target or (expected is not None and expected != self._newest_digest()):
             self._warn(
                 f"{key} gave other samples than before when {target} batches were skipped, "
                 "so this resume is not exact. Keep data.workers as it was, draw from the global random "
@@ -208,20 +199,17 @@ class StreamFeed(Feed):
         self._over = collated is None or self._iterator.ran_out
         if collated is not None:
             self._offset += 1
-            self._newest = Seen(collated.batch) if self._keeper is None else None
-            if self._looks_for_twins:
+            self._newest_digest = _digest_later(collated.batch) if self._stateful is None else _unknown
+            if self._is_iterable and self._loader.num_workers > 1 and len(self._first_digests) < 2:
                 self._look_for_twins(collated.batch)
         return collated
 
     def _look_for_twins(self, batch: Any) -> None:
         """Workers take turns, so the first two batches come from two of them."""
-        if self._first_digest is None:
-            self._first_digest = digest(batch)
-            return
-        self._looks_for_twins = False
-        if self._offset == 2 and digest(batch) == self._first_digest:
+        self._first_digests.append(digest(batch))
+        if self._offset == 2 and self._first_digests[:1] == self._first_digests[1:]:
             self._warn(
-                f"{self.loading.key}: two loader workers gave the same batch, so each sample probably comes "
+                f"{self.options.key}: two loader workers gave the same batch, so each sample probably comes "
                 f"{self._loader.num_workers} times a pass. Split the stream by "
                 "torch.utils.data.get_worker_info(), or use at most one worker."
             )
@@ -253,13 +241,20 @@ class _AsDataset(IterableDataset[Any]):
         return len(self._samples)
 
 
+def _digest_later(batch: Any) -> Callable[[], str | None]:
+    """Hashing takes time, so it waits until a checkpoint asks. A step may change the batch meanwhile."""
+    tensors = [tensor for _, tensor in named_tensors(batch) if not tensor.is_inference()]
+    versions = [tensor._version for tensor in tensors]
+    return lambda: digest(batch) if versions == [tensor._version for tensor in tensors] else None
+
+
+def _unknown() -> None:
+    return None
+
+
 def _samplers(loader: DataLoader[Any]) -> list[Iterable[Any]]:
     found = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
-
-
-def _has_generator(part: Any) -> bool:
-    return hasattr(getattr(part, "generator", None), "get_state")
 
 
 def _for_one_pass(loader: DataLoader[Any]) -> DataLoader[Any]:

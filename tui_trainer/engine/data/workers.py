@@ -8,7 +8,7 @@ import copy
 import functools
 import multiprocessing
 import multiprocessing.util  # its exit hook must be registered before ours, so that it runs later
-import os
+import operator
 import signal
 import traceback
 import weakref
@@ -19,11 +19,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from tui_trainer.run import signals
 from tui_trainer.run.parenting import die_with_parent
 
-_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1)
-_RESET = (signal.SIGCONT, signal.SIGTSTP, signal.SIGWINCH)  # the dashboard's handlers would kill a worker
-_HELD = (*_IGNORED, *_RESET, signal.SIGTERM)
 _GRACE_SECONDS = 0.5
 
 _started: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -68,76 +66,51 @@ def prepared(loader: DataLoader[Any]) -> DataLoader[Any]:
     return own
 
 
-def mapped(dataset: Any, keys: Iterable[Any], workers: int, pin_memory: bool = False) -> Batches:
-    """`dataset[key]` for each key, from workers."""
+def _as_it_is(item: Any) -> Any:
+    return item
+
+
+def mapped(dataset: Any, keys: Iterable[Any], workers: int, pin: bool, then: Any = _as_it_is) -> Batches:
+    """`then(dataset[key])` for each key, from workers."""
+    generator = torch.Generator()  # or it would draw from the global one
     loader = DataLoader(
-        dataset,
-        batch_size=None,
-        sampler=keys,
-        collate_fn=_as_it_is,
-        num_workers=workers,
-        pin_memory=pin_memory,
-        generator=torch.Generator(),  # or it would draw from the global one
+        dataset, None, sampler=keys, collate_fn=then, num_workers=workers, pin_memory=pin, generator=generator
     )
     return Batches(prepared(loader))
 
 
 def call(function: Callable[[], Any]) -> Any:
     """In a worker of its own, so that files which it opens are not handed down to other workers."""
-    with closing(mapped(_Calling(function), [0], 1)) as results:
+    with closing(mapped([function], [0], 1, False, then=operator.call)) as results:
         return next(results)
 
 
-class _Calling:
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self._function = function
-
-    def __getitem__(self, _: int) -> Any:
-        return self._function()
-
-
-def _as_it_is(item: Any) -> Any:
-    return item
-
-
 def _start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
-    """They inherit the mask, so that no signal reaches one before it is prepared."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
     others = set(multiprocessing.active_children())
-    try:
-        return iter(loader)
-    finally:
-        _started.update(set(multiprocessing.active_children()) - others)  # also if we were interrupted
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with signals.blocked(
+        signals.TO_THE_RUN
+    ):  # they inherit that, so no signal reaches one that is unprepared
+        try:
+            return iter(loader)
+        finally:
+            _started.update(set(multiprocessing.active_children()) - others)  # also if we were interrupted
 
 
 def _prepare_worker(their_init: Callable[[int], None] | None, worker: int) -> None:
-    for number in _IGNORED:
-        signal.signal(number, signal.SIG_IGN)
-    for number in _RESET:
-        signal.signal(number, signal.SIG_DFL)
-    _allow_children()
+    # A data set may start processes, which SIGTERM must end. They would inherit SIG_IGN, but not a handler.
+    multiprocessing.current_process().daemon = False
+    for number in signals.TO_THE_RUN:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+    signals.handle([signal.SIGTERM], lambda *_: None)
+    signal.siginterrupt(signal.SIGTERM, False)
     signal.set_wakeup_fd(-1)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.TO_THE_RUN)
     trainer = multiprocessing.parent_process()
     is_its_child = trainer is not None and multiprocessing.get_start_method() != "forkserver"
     # Elsewhere than on Linux, torch's own watch ends an orphan within seconds.
     die_with_parent(True, trainer.pid if trainer and is_its_child else None)
     if their_init is not None:
         their_init(worker)
-
-
-def _allow_children() -> None:
-    """A data set may start processes, which SIGTERM must end though it does nothing to the worker."""
-    multiprocessing.current_process().daemon = False
-    signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, a handler does not outlast `exec`
-    signal.siginterrupt(signal.SIGTERM, False)
-    block, unblock = (
-        functools.partial(signal.pthread_sigmask, how, [signal.SIGTERM])
-        for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
-    )
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
 
 
 def _join_briefly(worker: Any, timeout: float | None = None) -> None:

@@ -13,9 +13,8 @@ from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.environment import Environment
-from tui_trainer.engine.evaluation.metrics import Metrics
-from tui_trainer.engine.evaluation.stateful_tally import StatefulTally
-from tui_trainer.engine.evaluation.totals import Totals, Unread, combined
+from tui_trainer.engine.evaluation.metrics import Metrics, StatefulTally
+from tui_trainer.engine.evaluation.totals import Pending, Totals, combined
 from tui_trainer.engine.forward import BatchResult, Context, detached
 from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.optim.learner import Learner, at_eval_point
@@ -57,17 +56,17 @@ class Evaluator:
 
     def _score(self, feed: Feed, split: str, prefix: str, model: nn.Module | None) -> dict[str, float]:
         metrics, (hardware, ranks, _) = self.metrics, self.environment
-        tally = StatefulTally(metrics.stateful, ranks, hardware)
+        tally = StatefulTally(metrics.stateful, ranks, hardware.device)
         try:
             totals = self._run_batches(feed, split, model, tally)
         finally:
             feed.next_pass()
         totals = combined(ranks.gather(totals), metrics.evaluation)
         if not totals.samples:
-            raise Refusal(f"{feed.loading.key}: the data set is empty")
+            raise Refusal(f"{feed.options.key}: the data set is empty")
         values = totals.values(prefix, metrics.evaluation)
         values |= {f"{prefix}/{name}": value for name, value in tally.values().items()}
-        if not feed.loading.is_preview:
+        if not feed.options.is_preview:
             for name, curve in tally.curves.items():
                 self._save_curve(f"{prefix}/{name}", curve)
         for metric in metrics.evaluation:
@@ -94,20 +93,20 @@ class Evaluator:
 
     def _run_batches(self, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Totals:
         forward, (hardware, ranks, seeder) = self.task.forward, self.environment
-        totals, unread = Totals(), Unread(self.metrics.evaluation)
-        for index, draw in enumerate(iter(feed.draw, None)):
+        totals, pending = Totals(), Pending(self.metrics.evaluation)
+        for index, draw in enumerate(feed):
             self.inbox.give_way_to_quit()
             if draw.padding:
                 tally.add(None)
                 continue
             batch, context = hardware.place_batch(draw.batch), self.task.context(split, index, model)
-            seeder.reseed("evaluation", feed.loading.key, index, ranks.rank)
+            seeder.reseed("evaluation", feed.options.key, index, ranks.rank)
             result = detached(forward.read(forward.forward(batch, context, model), draw, context))
             if model is None:
                 self.after_batch(batch, result, context)
-            unread.add(result)
+            pending.add(result)
             tally.add(result)
-            if len(unread) == _BATCHES_PER_READ:
-                unread.read_into(totals)
-        unread.read_into(totals)
+            if len(pending) == _BATCHES_PER_READ:
+                pending.read_into(totals)
+        pending.read_into(totals)
         return totals

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tui_trainer.engine.compute.nested import read_numbers
 from tui_trainer.engine.forward import BatchResult
 from tui_trainer.errors import Refusal
+from tui_trainer.nested import read_numbers
 
 
 class Totals:
@@ -73,7 +73,7 @@ def combined(parts: Sequence[Totals], metrics: Sequence[Any]) -> Totals:
     return totals
 
 
-class Unread:
+class Pending:
     """Batches' figures that are still on the device, to be fetched together."""
 
     __slots__ = ("_batches", "_metrics")

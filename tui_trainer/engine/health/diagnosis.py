@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
 from tui_trainer.engine.compute.buffers import BufferBackup
-from tui_trainer.engine.compute.nested import batch_length, map_tensors, named_tensors
 from tui_trainer.engine.data.feed import Draw
 from tui_trainer.engine.health.probing import (
     Finding,
@@ -24,6 +23,7 @@ from tui_trainer.engine.health.probing import (
 )
 from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
+from tui_trainer.nested import batch_length, map_tensors, named_tensors
 
 TRIES = 48  # passes over parts of a batch, to find the samples
 

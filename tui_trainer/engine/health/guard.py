@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tui_trainer.config.schema import NanSettings
 from tui_trainer.engine.data.feed import Draw, Feed
-from tui_trainer.engine.data.fetch import Share
+from tui_trainer.engine.data.indexed import Split
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.health import saved_batch
 from tui_trainer.engine.health.diagnosis import TRIES, Examiner
@@ -118,11 +118,11 @@ class Guard:
     def _samples(self, draw: Draw) -> list[int]:
         """A batch's indexes into the data set as the user built it. Empty where rows are not samples."""
         feed = self.feed
-        if draw.indices is None or (feed.loading.batch_size is None and feed.loading.batch_sampler is None):
+        if draw.indices is None or (feed.options.batch_size is None and feed.options.batch_sampler is None):
             return []
         indices = [int(index) for index in draw.indices if hasattr(index, "__index__")]
         return (
             [int(feed.dataset.indices[index]) for index in indices]
-            if isinstance(feed.dataset, Share)
+            if isinstance(feed.dataset, Split)
             else indices
         )

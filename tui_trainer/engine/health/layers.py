@@ -10,9 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from tui_trainer.engine.compute.nested import named_tensors, read_numbers
 from tui_trainer.engine.optim.gradients import LossScale
 from tui_trainer.engine.progress import Progress
+from tui_trainer.nested import named_tensors, read_numbers
 from tui_trainer.run.events import LayerReading, LayerStats, ModelSummary, ModuleInfo
 from tui_trainer.run.write.reporter import Reporter
 

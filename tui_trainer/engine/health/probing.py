@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from tui_trainer.engine.compute.nested import named_tensors
 from tui_trainer.engine.optim.gradients import gradients_of, total_norm
+from tui_trainer.nested import named_tensors
 
 Place = Literal["input", "weights", "module", "loss", "gradient", "unknown"]
 

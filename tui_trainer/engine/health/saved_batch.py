@@ -8,12 +8,11 @@ import torch
 
 from tui_trainer.engine.checkpoints.file import read_tensors
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
-from tui_trainer.engine.compute.nested import map_tensors
 from tui_trainer.engine.data.feed import Feed
-from tui_trainer.engine.data.sets import first_batch
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
+from tui_trainer.nested import map_tensors
 from tui_trainer.run.events import FORMAT
 from tui_trainer.run.files import replacing
 from tui_trainer.run.folder import require_known_format
@@ -67,7 +66,7 @@ def unpack(saved: SavedBatch, feed: Feed) -> Any:
     """The batch. `feed` gives the form of one that was saved as its tensors alone."""
     if "batch" in saved:
         return restored(saved["batch"])
-    template = first_batch(feed)
+    template = feed.first_batch()
     if len(_tensors(template)) != len(saved["tensors"]):
         raise Refusal("the saved batch does not have the form of this config's batches")
     tensors = iter(saved["tensors"])

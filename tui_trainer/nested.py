@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -69,6 +71,19 @@ def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
         else:
             object.__setattr__(value, key, item)  # a dataclass may be frozen
     return value
+
+
+def digest(batch: Any) -> str:
+    """Tells whether two batches are the same."""
+    hashed = hashlib.blake2b(digest_size=8)
+    for _, leaf in leaves(batch):
+        if isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
+            hashed.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            hashed.update(leaf.tobytes())
+        elif isinstance(leaf, str | bytes | int | float):
+            hashed.update(ascii(leaf).encode())
+    return hashed.hexdigest()
 
 
 def batch_length(batch: Any) -> int | None:

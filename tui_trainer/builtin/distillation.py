@@ -1,23 +1,18 @@
 """A student that learns from a frozen teacher as well as from the labels."""
 
-import copy
-import inspect
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map
 
-from tui_trainer.builtin.arguments import by_step, finite_number, whole_number
-from tui_trainer.builtin.losses.wrapping import built_loss
-from tui_trainer.builtin.metrics.base import widened
-from tui_trainer.losses import TARGET_KEYS, Loss, adapt_loss
-
-_PADDING = -100
+from tui_trainer.builtin.arguments import ByStep, built_loss, by_step, positive_number, whole_number
+from tui_trainer.builtin.metrics import widened
+from tui_trainer.losses import NO_LABEL, TARGET_KEYS, Loss, ModelCall, adapt_loss
+from tui_trainer.nested import map_tensors
 
 
 class Distillation(nn.Module):
@@ -31,7 +26,7 @@ class Distillation(nn.Module):
         self,
         teacher: nn.Module,
         loss: Loss | None = None,
-        blend: float | Callable[[int], float] = 0.5,
+        blend: ByStep = 0.5,
         temperature: float = 2.0,
         class_dim: int = 1,
         soft_loss: Loss | None = None,
@@ -47,9 +42,7 @@ class Distillation(nn.Module):
         self._hard = adapt_loss(self.loss)
         self._soft = None if self.soft_loss is None else adapt_loss(self.soft_loss)
         self._blend_at = by_step("blend", blend, minimum=0, maximum=1)
-        self._temperature = finite_number("temperature", temperature)
-        if self._temperature <= 0:
-            raise ValueError(f"temperature must be above 0, not {temperature!r}")
+        self._temperature = positive_number("temperature", temperature)
         self._class_dim = whole_number("class_dim", class_dim, minimum=None)
         self._teacher = _Teacher(teacher, device)
 
@@ -66,12 +59,8 @@ class Distillation(nn.Module):
         else:
             soft = self._soft(student, taught.to(student.dtype), batch, context)["loss"]
         hard, blend = result["loss"], self._blend_at(context.step)
-        return result | {
-            "loss": (1 - blend) * hard + blend * soft,
-            "hard": hard,
-            "soft": soft,
-            "blend": blend,
-        }
+        loss = (1 - blend) * hard + blend * soft
+        return result | {"loss": loss, "hard": hard, "soft": soft, "blend": blend}
 
     def get_extra_state(self) -> int:
         return self._teacher.checksum
@@ -98,7 +87,7 @@ class Distillation(nn.Module):
         each = functional.kl_div(learnt.masked_fill(taught == 0, 0), taught, reduction="none").sum(dim)
         is_padded = isinstance(target, Tensor) and target.ndim > 1 and target.shape == each.shape
         if is_padded and not target.is_floating_point():
-            counted = target != getattr(self.loss, "ignore_index", _PADDING)
+            counted = target != getattr(self.loss, "ignore_index", NO_LABEL)
             mean: Tensor = (each * counted).sum() / counted.count_nonzero().clamp(min=1)
             return temperature**2 * mean
         return temperature**2 * each.mean()
@@ -115,26 +104,18 @@ class _Teacher:
                 raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8)
                 self.checksum = zlib.crc32(raw.numpy().data, self.checksum)
         self._device = None if device is None else _usable(device)
-        self._is_placed = False
-        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
-        parameters = inspect.signature(model.forward).parameters
-        self._names = set(parameters)
-        self._required = [
-            one
-            for one in parameters.values()
-            if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD
-        ]
-        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._call = ModelCall(model)
+        self._buffers: list[tuple[nn.Module, str, Tensor]] | None = None  # once it is on its device
 
     @torch.no_grad()
     def output_for(self, batch: Any, student: Tensor) -> Tensor:
         device = self._device or student.device
-        if not self._is_placed:
+        if self._buffers is None:
             self._model.to(device, torch.float64 if student.dtype is torch.float64 else None)
-            self._is_placed, self._buffers = True, _changeable_buffers(self._model)
-        batch = batch[0] if isinstance(batch, list | tuple) else batch
-        batch = dict(batch) if isinstance(batch, Mapping) else batch
-        output = self._call(tree_map(lambda item: _moved(item, device), batch))
+            self._buffers = _changeable_buffers(self._model)
+        if isinstance(batch, list | tuple):
+            batch = batch[0] if isinstance(batch[0], Mapping) else batch[:1]
+        output = self._call(self._model, map_tensors(batch, lambda each: each.to(device)), TARGET_KEYS)
         for layer, name, buffer in self._buffers:
             setattr(layer, name, buffer.clone())
         output = getattr(output, "logits", output)
@@ -142,21 +123,6 @@ class _Teacher:
         if not isinstance(output, Tensor):
             raise ValueError(f"the teacher must give a tensor, not {type(output).__name__}")
         return output.to(student.device)
-
-    def _call(self, inputs: Any) -> Any:
-        if isinstance(inputs, dict):
-            named = {key: item for key, item in inputs.items() if key not in TARGET_KEYS}
-            if self._takes_any or named.keys() <= self._names:
-                return self._model(**named)
-        if hasattr(inputs, "edge_stores") and len(self._required) > 1:  # a batch of graphs
-            return self._model(**{name: inputs[name] for name in self._names if name in inputs})
-        return self._model(inputs)
-
-
-def _moved(item: Any, device: torch.device) -> Any:
-    if isinstance(item, Tensor):
-        return item.to(device)
-    return copy.copy(item).to(device) if hasattr(item, "edge_stores") else item
 
 
 def _changeable_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:

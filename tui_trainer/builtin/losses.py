@@ -1,0 +1,291 @@
+"""Losses that wrap other losses, and `Ramp`, a weight that moves with the step."""
+
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tui_trainer.builtin.arguments import (
+    ByStep,
+    as_list,
+    built_loss,
+    finite_number,
+    flag,
+    one_of,
+    whole_number,
+)
+from tui_trainer.losses import RESERVED_KEYS, Loss, LossCall, adapt_loss, is_torch_loss, named_scalars
+
+_UNNAMED = ""  # stands for the one loss that names all the terms itself
+
+
+class WeightedLoss(nn.Module):
+    """Logs each term unweighted as NAME, and its weight as weight/NAME. A weight that is not given is 1.
+
+    `terms` maps names to losses, or is one loss that returns named terms. The first loss decides the batch's
+    count and what the metrics see.
+    """
+
+    def __init__(self, terms: Mapping[str, Loss] | Loss, weights: Mapping[str, ByStep] | None = None) -> None:
+        super().__init__()
+        losses = _losses_by_name(terms)
+        self._calls = {name: LossCall(loss, padded=True) for name, loss in losses.items()}
+        for name, loss in losses.items():
+            if isinstance(loss, nn.Module):
+                self.add_module(f"term_{name}", loss)  # a bare name may be one of a module's own attributes
+        if not isinstance(weights, Mapping | None):
+            raise ValueError(f"weights must map the terms' names to numbers, not {weights!r}")
+        self._weights = {name: _weight(name, weight) for name, weight in (weights or {}).items()}
+        self._live_weights: dict[str, float] = {}
+        # The user's losses may name terms of their own, which only a training step reveals.
+        self._names: Collection[str] | None = None
+        if all(map(is_torch_loss, losses.values())):
+            self._learn_names(list(losses))
+
+    def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
+        results = {name: call(output, target, batch, context) for name, call in self._calls.items()}
+        sheet = _Terms(lambda name: self._weight_at(name, context.step))
+        terms = {name: sheet.term(name, result) for name, result in results.items()}
+        total = terms[_UNNAMED] if _UNNAMED in terms else sheet.weighted_sum(terms)
+        if self._names is None and context.training:
+            self._learn_names(sheet.weighted)
+        first = next(iter(results.values()))
+        return {key: first[key] for key in RESERVED_KEYS & first.keys()} | sheet.logged | {"loss": total}
+
+    def set_weight(self, name: str, value: ByStep) -> None:
+        """Replaces a weight from the next call on. A number set here is part of the state dict."""
+        if self._names is not None:
+            _require_terms([name], self._names)
+        weight = _weight(name, value)
+        if callable(weight):
+            self._weights[name] = weight
+            self._live_weights.pop(name, None)
+        else:
+            self._live_weights[name] = weight
+
+    def get_extra_state(self) -> dict[str, float]:
+        return dict(self._live_weights)
+
+    def set_extra_state(self, state: Mapping[str, float]) -> None:
+        self._live_weights = dict(state)
+
+    def _weight_at(self, name: str, step: int) -> float:
+        weight = self._live_weights.get(name, self._weights.get(name, 1.0))
+        return finite_number(f"weights.{name} at step {step}", weight(step)) if callable(weight) else weight
+
+    def _learn_names(self, names: list[str]) -> None:
+        _require_terms(self._weights, names)
+        self._names = names
+
+
+class _Terms:
+    """Adds up one batch's terms, and notes what is to be logged."""
+
+    def __init__(self, weight_of: Callable[[str], float]) -> None:
+        self._weight_of = weight_of
+        self.logged: dict[str, Any] = {}
+        self.weighted: list[str] = []
+
+    def term(self, name: str, result: dict[str, Any]) -> Any:
+        if "loss" not in result:
+            return self.weighted_sum(named_scalars(result))
+        if name == _UNNAMED:
+            raise ValueError("a single loss as `terms` must return a dict of named terms, without `loss`")
+        for key, value in named_scalars(result).items():
+            self._log(key, value)
+        return result["loss"]
+
+    def weighted_sum(self, terms: dict[str, Any]) -> Any:
+        parts = []
+        for name, term in terms.items():
+            weight = self._weight_of(name)
+            self.weighted.append(name)
+            self._log(name, term)
+            self._log(f"weight/{name}", weight)
+            parts.append(term if weight == 1 else term * weight)
+        return reduce(operator.add, parts)
+
+    def _log(self, name: str, value: Any) -> None:
+        if name in self.logged:
+            raise ValueError(f"two of the loss's terms are named {name!r}")
+        self.logged[name] = value
+
+
+def _losses_by_name(terms: Any) -> dict[str, Loss]:
+    if isinstance(terms, nn.ModuleDict):
+        terms = dict(terms.items())
+    if callable(terms) and not is_torch_loss(terms):
+        return {_UNNAMED: built_loss("terms", terms)}
+    if not isinstance(terms, Mapping) or not terms:
+        raise ValueError(f"terms must map names to losses, as in {{fit: {{_target_: MSELoss}}}}: {terms!r}")
+    for name in terms:
+        if not isinstance(name, str) or not name or "." in name or name in RESERVED_KEYS:
+            taken = ", ".join(sorted(RESERVED_KEYS))
+            raise ValueError(f"a term cannot be named {name!r}: use text without a dot, and none of {taken}")
+    return {name: built_loss(f"terms.{name}", loss) for name, loss in terms.items()}
+
+
+def _weight(name: str, weight: ByStep) -> ByStep:
+    if callable(weight) and not isinstance(weight, type):
+        return weight
+    return finite_number(f"weights.{name}", weight)
+
+
+def _require_terms(weighted: Iterable[str], names: Collection[str]) -> None:
+    for name in weighted:
+        if name not in names:
+            raise ValueError(f"weights.{name} belongs to no term. The terms are: {', '.join(names)}")
+
+
+class Ramp:
+    """`initial` up to step `after`, then on its way to `final`, which it reaches `steps` later and keeps."""
+
+    def __init__(
+        self, initial: float = 0.0, final: float = 1.0, *, steps: int, after: int = 0, shape: str = "linear"
+    ) -> None:
+        self.initial = finite_number("initial", initial)
+        self.final = finite_number("final", final)
+        self.steps = whole_number("steps", steps)
+        self.after = whole_number("after", after, minimum=0)
+        self.shape = one_of("shape", shape, "linear", "cosine", "geometric")
+        if shape == "geometric" and min(self.initial, self.final) <= 0:
+            raise ValueError(f"a geometric ramp needs initial and final above 0, not {initial} and {final}")
+
+    def __call__(self, step: int) -> float:
+        progress = (step - self.after) / self.steps
+        if progress <= 0:
+            return self.initial
+        if progress >= 1:
+            return self.final
+        if self.shape == "geometric":
+            return self.initial * math.pow(self.final / self.initial, progress)
+        if self.shape == "cosine":
+            progress = (1 - math.cos(math.pi * progress)) / 2
+        return self.initial + (self.final - self.initial) * progress
+
+
+class AuxiliaryLoss(nn.Module):
+    """Adds the other heads' losses to the first one's, in training only. Metrics see the first head.
+
+    `weight` scales the other heads: one number for all of them, or one for each.
+    """
+
+    def __init__(self, loss: Loss, weight: float | Sequence[float] = 1.0) -> None:
+        super().__init__()
+        self.loss = built_loss("loss", loss)
+        self._call = adapt_loss(self.loss, padded=True)
+        self._weights = [finite_number("weight", each, minimum=0) for each in as_list(weight)]
+        self._is_one_weight = not isinstance(weight, list | tuple)
+
+    def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
+        first, *others = _heads(output)
+        result = {"output": first} | self._call(first, target, batch, context)
+        if not context.training or not others:
+            return result
+        weights = self._weights * len(others) if self._is_one_weight else self._weights
+        if len(weights) != len(others):
+            raise ValueError(
+                f"weight has {len(weights)} number(s), but there are {len(others)} head(s) after the first"
+            )
+        result["head_0"] = result["loss"]
+        for index, (head, weight) in enumerate(zip(others, weights, strict=True), 1):
+            if head is not None:  # a head that is switched off, as in torchvision's Inception
+                loss = result[f"head_{index}"] = self._call(head, target, batch, context)["loss"]
+                result["loss"] = result["loss"] + weight * loss
+        return result
+
+
+def _heads(output: Any) -> list[Any]:
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    heads = list(output) if isinstance(output, list | tuple) else [output]
+    if not heads or heads[0] is None:
+        raise ValueError("the model returned no first head")
+    return heads
+
+
+class SequenceLoss(nn.Module):
+    """The sum of `loss` over the output's slices along `time_dim`.
+
+    The target has a time axis too, or is the same for each slice; then metrics see the last slice. The shapes
+    tell which, unless `same_target` does.
+    """
+
+    def __init__(self, loss: Loss, time_dim: int = 1, same_target: bool | None = None) -> None:
+        super().__init__()
+        self.loss = built_loss("loss", loss)
+        self.time_dim = whole_number("time_dim", time_dim, minimum=None)
+        self.same_target = None if same_target is None else flag("same_target", same_target)
+        self._call = adapt_loss(self.loss, padded=True)  # late slices may hold nothing but padding
+        self._needs_classes = any(isinstance(one, nn.CrossEntropyLoss | nn.NLLLoss) for one in self.modules())
+
+    def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
+        dim = self._time_dim_of(output)
+        slices = output.unbind(dim)
+        same = _suits_one_slice(target, slices[0]) if self.same_target is None else self.same_target
+        targets = [target] * len(slices) if same else _target_slices(target, output, dim)
+        if output.ndim == 2 and dim == 1 and self._needs_classes:
+            raise ValueError(_without_time(output))
+        try:
+            results = [self._call(*pair, batch, context) for pair in zip(slices, targets, strict=True)]
+        except (RuntimeError, IndexError) as error:
+            if output.ndim > 2 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(f"{_without_time(output)} The loss said: {error}") from error
+        last = results[-1]
+        summed = {key: _sum_over_time(results, key) for key in ("loss", *named_scalars(last))}
+        summed["count"] = len(slices[0]) if slices[0].ndim else 1
+        if same:
+            summed |= {"output": last.get("output", slices[-1]), "target": last.get("target", target)}
+        else:
+            summed |= {key: _restacked(results, key, dim) for key in ("output", "target") if key in last}
+        return summed
+
+    def _time_dim_of(self, output: Any) -> int:
+        if not isinstance(output, Tensor):
+            raise ValueError(f"SequenceLoss needs one tensor from the model, but got {type(output).__name__}")
+        if not -output.ndim <= self.time_dim < output.ndim or not output.shape[self.time_dim]:
+            raise ValueError(f"an output of shape {list(output.shape)} has no slices along {self.time_dim}")
+        return self.time_dim % output.ndim
+
+
+def _without_time(output: Tensor) -> str:
+    return (
+        f"SequenceLoss needs a time axis, as in [N, T, C], but the model's output has the shape "
+        f"{list(output.shape)}. For one output a sample, use the loss without SequenceLoss."
+    )
+
+
+def _suits_one_slice(target: Any, one_slice: Tensor) -> bool:
+    if not isinstance(target, Tensor) or target.ndim < one_slice.ndim:
+        return True
+    # With as many dimensions as a slice, whole numbers are class indexes over time, whatever the sizes.
+    return target.shape == one_slice.shape and (target.is_floating_point() or target.ndim <= 1)
+
+
+def _target_slices(target: Any, output: Tensor, dim: int) -> Sequence[Tensor]:
+    if not isinstance(target, Tensor):
+        raise ValueError(f"SequenceLoss can slice only a tensor, but the target is {type(target).__name__}")
+    # Class indexes lack the dimension that follows the batch's in each slice.
+    target_dim = dim - 1 if target.ndim < output.ndim and dim > 1 else dim
+    if target_dim >= target.ndim or target.shape[target_dim] != output.shape[dim]:
+        raise ValueError(
+            f"an output of shape {list(output.shape)} has {output.shape[dim]} slices along {dim}, but a "
+            f"target of shape {list(target.shape)} has not. Check time_dim, or set same_target: true."
+        )
+    return target.unbind(target_dim)
+
+
+def _restacked(results: list[dict[str, Any]], key: str, dim: int) -> Tensor:
+    parts = [result[key] for result in results]
+    return torch.stack(parts, min(dim, parts[0].ndim))
+
+
+def _sum_over_time(results: list[dict[str, Any]], key: str) -> Any:
+    if not isinstance(results[-1][key], Tensor):  # a plain number is a setting, such as a weight
+        return results[-1][key]
+    return torch.stack([result[key] for result in results if key in result]).sum()

@@ -1,1 +1,0 @@
-"""Losses that combine other losses."""

@@ -1,1 +1,0 @@
-"""Metrics that pool exactly: each batch gives a tally, and a value comes from the tallies' total."""
