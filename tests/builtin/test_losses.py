@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from tui_trainer.builtin.losses import AuxiliaryLoss, Ramp, SequenceLoss, WeightedLoss
+from tui_trainer.builtin.losses import AuxiliaryLoss, SequenceLoss, WeightedLoss
+from tui_trainer.builtin.schedules import Ramp
 from tui_trainer.losses import adapt_loss
 
 

@@ -1,13 +1,13 @@
-"""Data sets, small models, metrics, losses, samplers and a schedule, which configs reach by short name."""
+"""Data sets, small models, metrics, losses, samplers and schedules, which configs reach by short name."""
 
 _CLASSES = {
     "data.digits": ["Digits"],
     "data.mnist": ["MNIST", "FashionMNIST"],
     "models": ["MLP", "ConvNet"],
-    "losses": ["WeightedLoss", "Ramp", "AuxiliaryLoss", "SequenceLoss"],
+    "losses": ["WeightedLoss", "AuxiliaryLoss", "SequenceLoss"],
     "distillation": ["Distillation"],
     "samplers": ["Balanced", "Weighted", "SubsetSampler", "WithReplacement"],
-    "rate_table": ["RateTable"],
+    "schedules": ["Ramp", "RateTable"],
 }
 _METRICS = {
     "accuracy": "class_metrics:Accuracy",

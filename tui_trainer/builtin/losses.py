@@ -1,6 +1,5 @@
-"""Losses that wrap other losses, and `Ramp`, a weight that moves with the step."""
+"""Losses that wrap other losses."""
 
-import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import reduce
@@ -13,9 +12,9 @@ from tui_trainer.builtin.arguments import (
     ByStep,
     as_list,
     built_loss,
+    by_step,
     finite_number,
     flag,
-    one_of,
     whole_number,
 )
 from tui_trainer.losses import RESERVED_KEYS, Loss, LossCall, adapt_loss, is_torch_loss, named_scalars
@@ -39,7 +38,7 @@ class WeightedLoss(nn.Module):
                 self.add_module(f"term_{name}", loss)  # a bare name may be one of a module's own attributes
         if not isinstance(weights, Mapping | None):
             raise ValueError(f"weights must map the terms' names to numbers, not {weights!r}")
-        self._weights = {name: _weight(name, weight) for name, weight in (weights or {}).items()}
+        self._weights = {name: by_step(f"weights.{name}", weight) for name, weight in (weights or {}).items()}
         self._live_weights: dict[str, float] = {}
         # The user's losses may name terms of their own, which only a training step reveals.
         self._names: Collection[str] | None = None
@@ -48,24 +47,23 @@ class WeightedLoss(nn.Module):
 
     def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
         results = {name: call(output, target, batch, context) for name, call in self._calls.items()}
-        sheet = _Terms(lambda name: self._weight_at(name, context.step))
-        terms = {name: sheet.term(name, result) for name, result in results.items()}
-        total = terms[_UNNAMED] if _UNNAMED in terms else sheet.weighted_sum(terms)
+        tally = _Terms(lambda name: self._weight_at(name, context.step))
+        terms = {name: tally.term(name, result) for name, result in results.items()}
+        total = terms[_UNNAMED] if _UNNAMED in terms else tally.weighted_sum(terms)
         if self._names is None and context.training:
-            self._learn_names(sheet.weighted)
+            self._learn_names(tally.weighted)
         first = next(iter(results.values()))
-        return {key: first[key] for key in RESERVED_KEYS & first.keys()} | sheet.logged | {"loss": total}
+        return {key: first[key] for key in RESERVED_KEYS & first.keys()} | tally.logged | {"loss": total}
 
     def set_weight(self, name: str, value: ByStep) -> None:
         """Replaces a weight from the next call on. A number set here is part of the state dict."""
         if self._names is not None:
             _require_terms([name], self._names)
-        weight = _weight(name, value)
-        if callable(weight):
-            self._weights[name] = weight
+        if callable(value):
+            self._weights[name] = by_step(f"weights.{name}", value)
             self._live_weights.pop(name, None)
         else:
-            self._live_weights[name] = weight
+            self._live_weights[name] = finite_number(f"weights.{name}", value)
 
     def get_extra_state(self) -> dict[str, float]:
         return dict(self._live_weights)
@@ -74,8 +72,8 @@ class WeightedLoss(nn.Module):
         self._live_weights = dict(state)
 
     def _weight_at(self, name: str, step: int) -> float:
-        weight = self._live_weights.get(name, self._weights.get(name, 1.0))
-        return finite_number(f"weights.{name} at step {step}", weight(step)) if callable(weight) else weight
+        is_scheduled = name in self._weights and name not in self._live_weights
+        return self._weights[name](step) if is_scheduled else self._live_weights.get(name, 1.0)
 
     def _learn_names(self, names: list[str]) -> None:
         _require_terms(self._weights, names)
@@ -129,43 +127,10 @@ def _losses_by_name(terms: Any) -> dict[str, Loss]:
     return {name: built_loss(f"terms.{name}", loss) for name, loss in terms.items()}
 
 
-def _weight(name: str, weight: ByStep) -> ByStep:
-    if callable(weight) and not isinstance(weight, type):
-        return weight
-    return finite_number(f"weights.{name}", weight)
-
-
 def _require_terms(weighted: Iterable[str], names: Collection[str]) -> None:
     for name in weighted:
         if name not in names:
             raise ValueError(f"weights.{name} belongs to no term. The terms are: {', '.join(names)}")
-
-
-class Ramp:
-    """`initial` up to step `after`, then on its way to `final`, which it reaches `steps` later and keeps."""
-
-    def __init__(
-        self, initial: float = 0.0, final: float = 1.0, *, steps: int, after: int = 0, shape: str = "linear"
-    ) -> None:
-        self.initial = finite_number("initial", initial)
-        self.final = finite_number("final", final)
-        self.steps = whole_number("steps", steps)
-        self.after = whole_number("after", after, minimum=0)
-        self.shape = one_of("shape", shape, "linear", "cosine", "geometric")
-        if shape == "geometric" and min(self.initial, self.final) <= 0:
-            raise ValueError(f"a geometric ramp needs initial and final above 0, not {initial} and {final}")
-
-    def __call__(self, step: int) -> float:
-        progress = (step - self.after) / self.steps
-        if progress <= 0:
-            return self.initial
-        if progress >= 1:
-            return self.final
-        if self.shape == "geometric":
-            return self.initial * math.pow(self.final / self.initial, progress)
-        if self.shape == "cosine":
-            progress = (1 - math.cos(math.pi * progress)) / 2
-        return self.initial + (self.final - self.initial) * progress
 
 
 class AuxiliaryLoss(nn.Module):
@@ -182,7 +147,9 @@ class AuxiliaryLoss(nn.Module):
         self._is_one_weight = not isinstance(weight, list | tuple)
 
     def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
-        first, *others = _heads(output)
+        first, *others = as_list([*output.values()] if isinstance(output, Mapping) else output) or [None]
+        if first is None:
+            raise ValueError("the model returned no first head")
         result = {"output": first} | self._call(first, target, batch, context)
         if not context.training or not others:
             return result
@@ -197,15 +164,6 @@ class AuxiliaryLoss(nn.Module):
                 loss = result[f"head_{index}"] = self._call(head, target, batch, context)["loss"]
                 result["loss"] = result["loss"] + weight * loss
         return result
-
-
-def _heads(output: Any) -> list[Any]:
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    heads = list(output) if isinstance(output, list | tuple) else [output]
-    if not heads or heads[0] is None:
-        raise ValueError("the model returned no first head")
-    return heads
 
 
 class SequenceLoss(nn.Module):

@@ -7,8 +7,7 @@ _CLASSES = {
     "curriculum": ["Curriculum"],
     "periodic": ["Periodic"],
     "saved": ["Saved"],
-    "initialise": ["Initialise"],
-    "warm_start": ["WarmStart"],
+    "starting_weights": ["Initialise", "WarmStart"],
 }
 
 SHORT_NAMES = {name: f"{__name__}.{module}:{name}" for module, names in _CLASSES.items() for name in names}

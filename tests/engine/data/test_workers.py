@@ -186,6 +186,14 @@ def test_it_is_known_when_a_stream_ends_within_a_batch():
     assert [next(batches) and batches.ran_out for _ in range(2)] == [False, True]
 
 
+def test_a_loader_that_works_on_its_batches_gets_them_as_they_were_collated():
+    class Filtering(DataLoader):  # as torch_geometric's NeighborLoader is
+        def _get_iterator(self):
+            return ([inputs, labels.long()] for inputs, labels in super()._get_iterator())
+
+    assert_identical(train(plain_job(data={"train": Filtering(SAMPLES, 4)})[0]), train(plain_job()[0]))
+
+
 def test_a_loaders_persistent_workers_are_not_reused():
     loader = DataLoader(Indexed(lambda _: os.getpid()), None, num_workers=1, persistent_workers=True)
     theirs = next(iter(loader))

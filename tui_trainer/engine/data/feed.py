@@ -42,19 +42,14 @@ class LoaderOptions:
     ranks: int = 1
 
 
+@dataclass(eq=False)
 class Feed(ABC):
     """Hands out a data set's batches, pass after pass. Prefetching never moves its position."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        options: LoaderOptions,
-        warn: Callable[[str], None] = lambda _: None,
-        gather: Callable[[Any], list[Any]] | None = None,
-    ) -> None:
-        """With `gather`, the ranks compare their data at the first draw."""
-        self.dataset, self.options, self._warn = dataset, options, warn
-        self._gather = gather if options.ranks > 1 else None
+    dataset: Any
+    options: LoaderOptions
+    _warn: Callable[[str], None] = lambda _: None
+    _gather: Callable[[Any], list[Any]] | None = None  # if given, the ranks compare their data at first draw
 
     def __iter__(self) -> Iterator[Draw]:
         """The rest of this pass."""

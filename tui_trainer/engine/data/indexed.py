@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,18 +19,19 @@ from tui_trainer.engine.data.sampling import BatchIndices, Position, Sampling
 from tui_trainer.errors import Refusal
 
 
+@dataclass(eq=False)
 class IndexedFeed(Feed):
-    _position: Position
-    _end: int  # the offset at which its pass ends
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
         self._sampling = Sampling(self.dataset, self.options)
         self._fetcher = _Fetcher(self.dataset, self.options)
         self._workers: workers.Batches | None = None
         self._issued: Iterator[BatchIndices] = iter(())  # what the workers were asked for
         self._preview: Feed | None = None
         self._move_to(self._sampling.begin(0))
+
+    def _move_to(self, position: Position) -> None:
+        self._position, self._end = position, self._sampling.end(position)
+        self._sampling.forget(before=position.passes)
 
     def batches_per_pass(self) -> int:
         return math.ceil(self._end / self._sampling.stride)
@@ -89,10 +91,6 @@ class IndexedFeed(Feed):
             if part is not None:
                 part.close()
         self._workers = None
-
-    def _move_to(self, position: Position) -> None:
-        self._position, self._end = position, self._sampling.end(position)
-        self._sampling.forget(before=position.passes)
 
     def _start_workers(self) -> workers.Batches:
         """They last across passes, since the indices never run out."""

@@ -134,11 +134,10 @@ class Sampling:
         if self._sampler is None:
             chosen = torch.arange(start, stop) if order is None else order[start:stop]
             return chosen if len(self._dataset) >= length else chosen % len(self._dataset)
-        available = len(order) if self._is_listed else self._sampler.length(self._dataset)
-        if stop <= available:
+        if stop <= len(order):
             chosen = order[start:stop]
             return chosen if isinstance(chosen, Tensor) else _as_list(chosen)
-        places = (place % available for place in range(start, stop))
+        places = (place % len(order) for place in range(start, stop))
         return [_as_list(order[place : place + 1])[0] for place in places]
 
     def _check_sampler(self) -> None:

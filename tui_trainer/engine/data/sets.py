@@ -171,7 +171,7 @@ class DataBuilder:
             raise self.config.error(options.key, reason)
         if not is_stream(dataset) and not len(dataset):
             raise self.config.error(options.key, "the data set is empty")
-        feed = make_feed(dataset, options, self.warn, self.ranks.gather)
+        feed = make_feed(dataset, options, self.warn, self.ranks.gather if options.ranks > 1 else None)
         if feed.batches_per_pass() == 0:
             cause = "smaller than one batch, and data.drop_last is set" if options.drop_last else "empty"
             raise self.config.error(options.key, f"the data set gives no batch: it is {cause}")
@@ -179,6 +179,7 @@ class DataBuilder:
 
 
 def make_feed(dataset: Any, options: LoaderOptions, *more: Any) -> Feed:
+    """With the arguments of `Feed`."""
     return (StreamFeed if is_stream(dataset) else IndexedFeed)(dataset, options, *more)
 
 

@@ -3,7 +3,8 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Self
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -15,14 +16,14 @@ from tui_trainer.engine.data.feed import Draw, Feed, to_its_end
 from tui_trainer.nested import digest, named_tensors
 
 
+@dataclass(eq=False)
 class StreamFeed(Feed):
     """Every rank reads the whole stream and keeps its turn's batch, so all know where it ends.
 
     It resumes through the stream's own state if there is one in this process, or else by skipping ahead.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
         dataset, options = self.dataset, self.options
         self._loader = dataset if isinstance(dataset, DataLoader) else self._new_loader()
         self._source = dataset.dataset if isinstance(dataset, DataLoader) else dataset
@@ -33,8 +34,10 @@ class StreamFeed(Feed):
         self._stateful: Any = next((one for one in owners if hasattr(one, "load_state_dict")), None)
         # A stream that keeps its place would otherwise go on from wherever an evaluation left it.
         self._at_first = copy.deepcopy(self._own_state()) if options.repeat and self._is_iterable else None
-        self._samplers = _samplers(self._loader)
-        generators: list[Any] = [getattr(part, "generator", None) for part in (self._loader, *self._samplers)]
+        loader = self._loader
+        found = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+        self._samplers: list[Any] = list({id(sampler): sampler for sampler in found}.values())
+        generators: list[Any] = [getattr(part, "generator", None) for part in (loader, *self._samplers)]
         self._generators = [each for each in generators if hasattr(each, "get_state")]
         self._generators_at_start = self._generator_states()
         self._passes = self._offset = 0
@@ -56,8 +59,7 @@ class StreamFeed(Feed):
 
     def _draw(self) -> Draw | None:
         options = self.options
-        if self._offset >= (options.max_batches or math.inf) * options.ranks:
-            self._over = True
+        self._over |= self._offset >= (options.max_batches or math.inf) * options.ranks
         if self._over:
             return None
         if self._iterator is None:
@@ -252,14 +254,9 @@ def _unknown() -> None:
     return None
 
 
-def _samplers(loader: DataLoader[Any]) -> list[Iterable[Any]]:
-    found = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
-    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
-
-
 def _for_one_pass(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A subclass may keep a state, or look at its batches, and is then left as it is."""
-    is_plain = type(loader).__iter__ is DataLoader.__iter__
+    is_plain = workers.is_plain(loader)
     if hasattr(loader, "load_state_dict") or not (is_plain or loader.num_workers):
         return loader
     own = workers.prepared(loader)

@@ -58,6 +58,13 @@ class Batches:
                 self._iterator._shutdown_workers()
 
 
+def is_plain(loader: DataLoader[Any]) -> bool:
+    """Whether it hands out what its collate function made, unseen. A subclass may work on that further."""
+    return all(
+        getattr(type(loader), name) is getattr(DataLoader, name) for name in ("__iter__", "_get_iterator")
+    )
+
+
 def prepared(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A copy whose workers outlast a signal, and are seeded anew for each pass."""
     own = copy.copy(loader)

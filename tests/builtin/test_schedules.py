@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tui_trainer.builtin.rate_table import RateTable
+from tui_trainer.builtin.schedules import RateTable
 
 
 def table(rates, own=(0.5, 0.05)):
