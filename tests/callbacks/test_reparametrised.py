@@ -1,5 +1,7 @@
 """The built-in techniques on layers that compute their weights, move them, or stay in eval mode."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -32,7 +34,9 @@ class Moving(nn.Module):
 
 
 def keeping_a_result(layer):
-    layer.register_forward_hook(lambda layer, inputs, output: setattr(layer, "seen", {"all": [output]}))
+    layer.register_forward_hook(
+        lambda layer, inputs, output: setattr(layer, "seen", SimpleNamespace(all=[output]))
+    )
     layer(torch.ones(4))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tui_trainer import Callback, Run
 from tui_trainer.builtin.arguments import as_list, finite_number, flag
-from tui_trainer.nested import named_tensors
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -113,7 +113,9 @@ class _Average:
 
     @torch.no_grad()
     def _copy_model(self, earlier: dict[Tensor, Tensor]) -> None:
-        self._model, sources = _copy_of(self._live), _averaged(self._live)
+        with _Detaching():
+            self._model, sources = copy.deepcopy(self._live), _averaged(self._live)
+        self._model.requires_grad_(False).zero_grad()
         # The copy's own tensors, and no aliases: an RNN on CUDA moves its weights to new storage.
         # In half precision a small update would round away, so those get a wider twin.
         self._values: dict[str, Tensor] = {
@@ -129,13 +131,13 @@ class _Average:
         self._widens = any(source.dtype != self._values[name].dtype for name, source in sources.items())
 
 
-def _copy_of(model: nn.Module) -> nn.Module:
+class _Detaching(TorchFunctionMode):
     """`deepcopy` refuses a tensor that was computed from parameters, as the weight of a pruned layer is."""
-    attributes = named_tensors([vars(layer) for layer in model.modules()])
-    computed = (tensor for _, tensor in attributes if not tensor.is_leaf)
-    twin = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
-    twin.zero_grad()
-    return twin.requires_grad_(False)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def _averaged(model: nn.Module) -> dict[str, Tensor]:
