@@ -13,7 +13,7 @@ import yaml
 
 from tests.support.training import train
 from tui_trainer.cli.main import app
-from tui_trainer.config.scalars import read_scalar
+from tui_trainer.config.values import read_scalar
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import PurePath
+from types import NoneType
 from typing import Any
 
 from tui_trainer.config.config import Config, is_under
 from tui_trainer.config.errors import ConfigError, did_you_mean
-from tui_trainer.config.fields import TARGET, as_list
-from tui_trainer.config.keys import SETTINGS_BY_KEY
 from tui_trainer.config.reading.interpolation import without_digests
 from tui_trainer.config.reading.paths import FOLDER_TARGET, PATH_ARGUMENT
-from tui_trainer.config.scalars import Scalar, read_flag, read_number, read_scalar
+from tui_trainer.config.schema import SETTINGS_BY_KEY
+from tui_trainer.config.values import TARGET, Scalar, as_list, read_flag, read_number, read_scalar
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,19 @@ def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
             return True
         # To a component, an argument that is null is not the same as one left out.
         target = f"{key.rpartition('.')[0]}.{TARGET}"
-        is_opened = any(other.startswith(f"{key}.") for other in keys)
-        return (key in old) != (key in new) and target in old and target in new and not is_opened
+        is_argument = (key in old) != (key in new) and target in old and target in new
+        return is_argument and not any(other.startswith(f"{key}.") for other in (*old, *new))
 
-    keys = [*{**old, **new}]
-    candidates = (key for key in keys if key not in old or key not in new or old[key] != new[key])
-    return [Change(key, old.get(key), new.get(key)) for key in candidates if differs(key)]
+    return [Change(key, old.get(key), new.get(key)) for key in {**old, **new} if differs(key)]
 
 
 def reach(change: Change) -> Reach:
     key, values = change.key, (change.old, change.new)
-    are_numbers = all(value is None or _is_number(value) for value in values)
-    if key.endswith("_lr"):  # a variable's value is hidden, but here it can only be a number
-        are_numbers = all(_is_number(value) or "${env:" in str(value) or value is None for value in values)
+    # A variable's value is hidden, but as a rate it can only be a number.
+    are_numbers = all(
+        type(value) in (int, float, NoneType) or (key.endswith("_lr") and "${env:" in str(value))
+        for value in values
+    )
     if key in _LIVE_KEYS or (_LIVE_NUMBER.fullmatch(key) and are_numbers):
         return Reach.LIVE
     if key == "scheduler.mode" and all(value in (None, "min", "max") for value in values):
@@ -104,10 +104,6 @@ def _metrics(flat: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
         namesakes[name] += 1
         metric["number"] = namesakes[name]
     return metrics
-
-
-def _is_number(value: object) -> bool:
-    return not isinstance(value, str) and read_number(value) is not None
 
 
 def _is_move(change: Change) -> bool:
@@ -146,11 +142,9 @@ def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
         if not (key and equals and text):
             raise ConfigError(f"{pair!r} must be KEY=VALUE")
         if key not in _LIVE_KEYS and not _LIVE_NUMBER.fullmatch(key):
-            is_known = key in SETTINGS_BY_KEY or is_under(key, ("model", "loss", "scheduler", "data"))
-            fault = (
-                "cannot change while the run is training" if is_known else "is no key that can change live"
-            )
-            raise ConfigError(f"{key}: {fault}{'' if is_known else did_you_mean(key, _LIVE_KEYS)}")
+            if key in SETTINGS_BY_KEY or is_under(key, ("model", "loss", "scheduler", "data")):
+                raise ConfigError(f"{key}: cannot change while the run is training")
+            raise ConfigError(f"{key}: is no key that can change live{did_you_mean(key, _LIVE_KEYS)}")
         settings[key] = _live_value(key, text)
     return settings
 

@@ -2,27 +2,24 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from tui_trainer.config.errors import ConfigError, Location
-from tui_trainer.config.flat import flatten, leaves, masks
-from tui_trainer.config.keys import DEFAULTS
-from tui_trainer.config.reading import syntax
-from tui_trainer.config.reading.interpolation import Resolver
+from tui_trainer.config.reading.interpolation import Resolver, without_digests
 from tui_trainer.config.reading.merge import apply_override, assign, key_parts, merge
-from tui_trainer.config.reading.paths import absolute, anchor, file_name
-from tui_trainer.config.reading.reader import Reader
-from tui_trainer.config.reading.tree import KeyPath, Live, Node, escape, from_python, locate, long_form
-from tui_trainer.config.scalars import is_scalar, read_number
-from tui_trainer.config.source_names import SourceNames
+from tui_trainer.config.reading.paths import SourceNames, absolute, anchor, file_name
+from tui_trainer.config.reading.reader import Reader, dump
+from tui_trainer.config.reading.tree import Live, Node, escape, from_python, locate, long_form
+from tui_trainer.config.schema import DEFAULTS, EvalSet, Section
 from tui_trainer.config.validation import validate
+from tui_trainer.config.values import REF, KeyPath, as_list, dotted, is_spec, items_of, read_number, walk
 
 _NOT_IDENTIFYING = ("device", "data.workers", "tags", "log", "checkpoint", "quit_after_minutes")
-_FLAT_DEFAULTS = list(leaves(DEFAULTS))
 # Shorter values are no secrets, and replacing them would garble every message.
 _SHORTEST_SECRET = 4
 _SHORTEST_SECRET_NUMBER = 6
@@ -32,20 +29,20 @@ class Config:
     """Immutable. `settings` holds the values, and the rest remembers how they were written."""
 
     def __init__(self, root: Node) -> None:
-        root = _with_long_classes(_with_text_labels(root))
-        root = anchor(_with_identity(root), Resolver(root, DEFAULTS).value)
+        root = _as_meant(root)
+        self._root = root = anchor(_with_identity(root), Resolver(root, DEFAULTS))
         resolver = Resolver(root, DEFAULTS)
-        self._root = root
         values = resolver.value(root, ())
         self.redact = _redactor(resolver.variables)  # no method, so that a log does not keep a live model
-        self._lives = {id(node.value.object) for _, node in root.walk() if isinstance(node.value, Live)}
+        self._lives = {id(value.object) for _, value in walk(values) if isinstance(value, Live)}
         try:
             self.settings = validate(values, root)
         except ConfigError as error:
             raise ConfigError(self.redact(str(error))) from None
-        masked = Resolver(root, DEFAULTS, masked=True).value(root, ()) if resolver.variables else values
-        self._flat = flatten(self.settings, values, masked, self._lives, resolver.referenced)
-        self.source_names = SourceNames((value, mask) for _, value, mask in masks(values, masked))
+        masked = Resolver(root, DEFAULTS, masked=True).value(root, ())
+        self._flat = _without_spent_vars(self._as_data(self.settings, masked), resolver.referenced)
+        pairs = zip(walk(values), walk(masked), strict=True)
+        self.source_names = SourceNames((value, mask) for (_, value), (_, mask) in pairs if _is_masked(mask))
 
     @property
     def has_live_objects(self) -> bool:
@@ -66,10 +63,11 @@ class Config:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for configs that mean the same run. Defaults are left out, so a new setting changes none."""
+        defaults = list(leaves(DEFAULTS))
         identifying = {
             key: int(value) if isinstance(value, float) and value.is_integer() else value
             for key, value in self._flat.items()
-            if not is_under(key, _NOT_IDENTIFYING) and (key, value) not in _FLAT_DEFAULTS
+            if not is_under(key, _NOT_IDENTIFYING) and (key, value) not in defaults
         }
         return hashlib.sha256(json.dumps(identifying, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -79,7 +77,7 @@ class Config:
     def to_yaml(self) -> str:
         """One file that gives this config from any folder. `${a.b}` and `${env:NAME}` stay as they are."""
         identity = {"name": escape(self.settings.name), "seed": self.settings.seed}
-        return syntax.dump(identity | self._root.plain() | identity)
+        return dump(identity | self._root.plain() | identity)
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """A copy with these values by dotted key. Text is taken literally."""
@@ -92,6 +90,23 @@ class Config:
     def with_overrides(self, overrides: Sequence[str]) -> "Config":
         return _combined(self._root, [], overrides, Reader())
 
+    def _as_data(self, setting: Any, written: Any) -> Any:
+        """As JSON data, with the masks that it has as `written`, which may be in a short form."""
+        if _is_masked(written):
+            return written
+        if self.is_live(setting):
+            return f"<live {Live.of(setting).label}>"
+        if not isinstance(setting, Section | dict | list):
+            return str(setting) if isinstance(setting, float) and not math.isfinite(setting) else setting
+        if isinstance(setting, list):
+            items = dict(enumerate(as_list(written)))
+            return [self._as_data(item, items.get(index)) for index, item in enumerate(setting)]
+        if isinstance(setting, EvalSet) and is_spec(written):
+            written = {"dataset": written}
+        entries = {str(key): item for key, item in items_of(written)}
+        data = {str(key): self._as_data(item, entries.get(str(key))) for key, item in dict(setting).items()}
+        return _short_set(**data) if isinstance(setting, EvalSet) else data
+
 
 def load_config(sources: Sequence[Path | Mapping[str, Any]], overrides: Sequence[str] = ()) -> Config:
     """Later sources win over earlier ones, and overrides over all of them."""
@@ -103,7 +118,7 @@ def load_config(sources: Sequence[Path | Mapping[str, Any]], overrides: Sequence
             layers += reader.layers(from_python(source, Location("config", Path.cwd())))
         else:
             files.append(absolute(source, Path.cwd()) if str(source).startswith("~") else Path(source))
-            layers += reader.file_layers(files[-1])
+            layers += reader.layers(reader.read(files[-1], Location("", Path.cwd())))
     if files and not overrides and not any(layer.value for layer in layers):
         raise ConfigError(f"{files[0]} is empty; a config needs at least data.train and model")
     return _combined(_base(files[0] if files else None), layers, overrides, reader)
@@ -111,15 +126,44 @@ def load_config(sources: Sequence[Path | Mapping[str, Any]], overrides: Sequence
 
 def load_config_text(text: str, path: Path) -> Config:
     """A config that was stored as text, read as if it were the file at `path`."""
-    reader = Reader()
-    root = reader.parse(
-        text.removeprefix("\ufeff"), Location(str(path), absolute(path, Path.cwd()).parent, 1)
-    )
-    return _combined(_base(path), reader.layers(root), (), reader)
+    reader, where = Reader(), Location(str(path), absolute(path, Path.cwd()).parent, 1)
+    return _combined(_base(path), reader.layers(reader.parse(text.removeprefix("\ufeff"), where)), (), reader)
 
 
 def is_under(key: str, sections: Iterable[str]) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[str, Any]]:
+    """A list is one value unless it holds mappings."""
+    is_open_list = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    if not (isinstance(value, dict) or is_open_list):
+        yield dotted(path), value
+        return
+    for key, item in items_of(value):
+        yield from leaves(item, (*path, key))
+
+
+def _is_masked(value: object) -> bool:
+    return isinstance(value, str) and without_digests(value) != value
+
+
+def _short_set(dataset: Any, **options: Any) -> Any:
+    """Under the keys that its short form has: data.val.split, not data.val.dataset.split."""
+    options = {key: value for key, value in options.items() if value is not None}
+    if not isinstance(dataset, dict):
+        return {"dataset": dataset} | options if options else dataset
+    return {f"dataset.{key}" if key in options else key: value for key, value in dataset.items()} | options
+
+
+def _without_spent_vars(data: dict[str, Any], referenced: set[KeyPath]) -> dict[str, Any]:
+    """Flat, and without plain values that act only through `${...}`: they show in the keys that use them."""
+    flat = dict(leaves(data))
+    refs = [str(value) for key, value in flat.items() if key.endswith(f".{REF}")]
+    used = [path[:2] for path in referenced if len(path) > 1 and path[0] == "vars"]
+    plain = [dotted(path) for path in used if not is_spec(data["vars"][str(path[1])])]
+    spent = [key for key in plain if not any(ref == "vars" or is_under(ref, [key]) for ref in refs)]
+    return {key: value for key, value in flat.items() if not is_under(key, spent)}
 
 
 def _redactor(variables: Mapping[str, str]) -> Callable[[str], str]:
@@ -142,9 +186,7 @@ def _base(first_file: Path | None) -> Node:
 
 
 def _combined(base: Node, layers: list[Node], overrides: Sequence[str], reader: Reader) -> Config:
-    root = base
-    for layer in layers:
-        root = merge(root, layer)
+    root = reduce(merge, layers, base)
     for override in overrides:
         root = apply_override(root, override, reader)
     entries = dict(root.value)
@@ -154,22 +196,13 @@ def _combined(base: Node, layers: list[Node], overrides: Sequence[str], reader: 
     return Config(root.holding(entries))
 
 
-def _with_text_labels(root: Node) -> Node:
-    """A name or a tag such as 007 or 1e3 stays as it was typed."""
-
-    def as_text(node: Node) -> Node:
-        if node.spelling and isinstance(node.value, int | float):
-            return node.holding(node.spelling)
-        return node.map(lambda _, child: as_text(child))
-
-    return root.map(lambda key, child: as_text(child) if key in ("name", "tags") else child)
-
-
-def _with_long_classes(node: Node, path: KeyPath = ()) -> Node:
-    """A live class where a component belongs is its target."""
+def _as_meant(node: Node, path: KeyPath = ()) -> Node:
+    """A name or a tag such as 007 stays as it was typed. A live class is the target of its component."""
+    if node.spelling and isinstance(node.value, int | float) and path[0] in ("name", "tags"):
+        return node.holding(node.spelling)
     if isinstance(node.value, Live):
         return long_form(node, path)
-    return node if node.is_spec else node.map(lambda key, child: _with_long_classes(child, (*path, key)))
+    return node if node.is_spec else node.map(lambda key, child: _as_meant(child, (*path, key)))
 
 
 def _with_identity(root: Node) -> Node:
@@ -177,6 +210,6 @@ def _with_identity(root: Node) -> Node:
     entries = dict(root.value)
     resolver = Resolver(root, DEFAULTS)
     for key in entries.keys() & {"name", "seed"}:
-        if is_scalar(value := resolver.value(entries[key], (key,))):
+        if isinstance(value := resolver.value(entries[key], (key,)), str | int | float | None):
             entries[key] = entries[key].holding(escape(value) if isinstance(value, str) else value)
     return root.holding(entries)

@@ -1,9 +1,10 @@
 """The schema as editors want it."""
 
+import json
 from typing import Any
 
-from tui_trainer.config.fields import ARGS, PARTIAL, REF, TARGET
 from tui_trainer.config.schema import Settings
+from tui_trainer.config.values import ARGS, PARTIAL, REF, TARGET
 
 _INTERPOLATED = {"type": "string", "pattern": r"\$\{"}
 _COMPONENT = {
@@ -28,18 +29,14 @@ EXTENDS = {
 
 def json_schema() -> dict[str, Any]:
     """A file may hold any part of a config, so nothing is required. `${...}` fits anywhere."""
-    schema: dict[str, Any] = _for_editors(Settings.model_json_schema())
+    schema: dict[str, Any] = json.loads(json.dumps(Settings.model_json_schema()), object_hook=_for_editors)
     schema["properties"] = {"extends": EXTENDS} | schema["properties"]
     schema["$defs"]["Component"] = _COMPONENT
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tui-trainer config"} | schema
 
 
-def _for_editors(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_for_editors(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    result = {key: _for_editors(item) for key, item in schema.items() if key not in ("title", "required")}
+def _for_editors(schema: dict[str, Any]) -> dict[str, Any]:
+    result = {key: item for key, item in schema.items() if key not in ("title", "required")}
     if result.pop("$comment", None):
         result["$ref"] = "#/$defs/Component"
     if "properties" in result:

@@ -18,6 +18,7 @@ class Location:
     source: str  # a file's path, or words such as "override seed"
     folder: Path  # what relative paths start from
     line: int | None = None
+    within: tuple[Path, ...] = ()  # its file, after those that extend or include it
 
     def at(self, line_from_zero: int) -> Self:
         """An override has no lines."""

@@ -1,30 +1,26 @@
 """Every key of a config, with its type, default and meaning."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic.fields import FieldInfo
 
-from tui_trainer.config import fields
-from tui_trainer.config.fields import (
-    AnyCase,
-    BadEntry,
-    Component,
-    Components,
-    Count,
-    Flag,
-    NonNegative,
-    Number,
-    Optimizer,
-    Positive,
-    Scheduler,
-    Section,
-    Text,
-    Texts,
-    Whole,
-    Wholes,
-)
-from tui_trainer.config.scalars import describe, read_number
+from tui_trainer.config import values
+from tui_trainer.config.values import AnyCase, BadEntry, Component, Count, Flag, Positive, Text, Whole
+
+
+class Section(BaseModel):
+    model_config = {"frozen": True, "extra": "forbid", "defer_build": True, "protected_namespaces": ()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        for key in value if isinstance(value, dict) else ():
+            if key not in cls.model_fields:
+                raise BadEntry(key, "unknown key", known=list(cls.model_fields))
+        return {} if value is None else value
 
 
 def _about(description: str, default: Any = None) -> Any:
@@ -35,17 +31,23 @@ def _section(kind: type[Section], description: str) -> Any:
     return Field(default_factory=kind, description=description)
 
 
+def _shorthand(key: str, accepted: Any) -> BeforeValidator:
+    """Lets a mapping be written as the value of its main key."""
+    return BeforeValidator(
+        lambda value: value if isinstance(value, dict | Section | None) else {key: value}, accepted
+    )
+
+
 def _dataset_or_share(value: Any) -> Any:
-    share = read_number(value)
-    if share is None:
-        return fields.component(value)
+    if (share := values.read_number(value)) is None:
+        return values.component(value)
     if not 0 < share < 1:
         raise ValueError(f"a share of data.train must be above 0 and below 1, not {share}")
     return share
 
 
 class EvalSet(Section):
-    dataset: Annotated[Any, BeforeValidator(_dataset_or_share), fields.COMPONENT_SCHEMA] = Field(
+    dataset: Annotated[Any, BeforeValidator(_dataset_or_share), values.COMPONENT_SCHEMA] = Field(
         description="The data set, or under `data.val` a share of `data.train`."
     )
     batch_size: Count | None = _about("In place of `evaluation.batch_size`.")
@@ -54,22 +56,18 @@ class EvalSet(Section):
     max_batches: Count | None = _about("In place of `evaluation.max_batches`.")
 
 
-def names_sets(value: Any) -> bool:
-    return type(value) is dict and not fields.is_spec(value) and "dataset" not in value
-
-
 def _eval_set(value: Any) -> EvalSet:
-    is_full = isinstance(value, EvalSet) or (type(value) is dict and not fields.is_spec(value))
+    is_full = isinstance(value, EvalSet) or (type(value) is dict and not values.is_spec(value))
     return EvalSet.model_validate(value if is_full else {"dataset": value})
 
 
 def _eval_sets(value: Any) -> EvalSet | dict[str, EvalSet] | None:
-    if not names_sets(value):
+    if type(value) is not dict or values.is_spec(value) or "dataset" in value:
         return None if value is None else _eval_set(value)
     if value.keys() & EvalSet.model_fields.keys():
         raise ValueError("needs a `dataset` beside its options, or a _target_")
     by_name = TypeAdapter(dict[str, Annotated[EvalSet, PlainValidator(_eval_set)]])
-    return by_name.validate_python(fields.named(value)) or None
+    return by_name.validate_python(values.named(value)) or None
 
 
 _OneSet = Component | Annotated[float, Field(gt=0, lt=1)] | EvalSet
@@ -111,16 +109,15 @@ class TrainSettings(Section):
     clip_value: Positive | None = _about("Clamp each element of the gradients to plus or minus this.")
     warmup_steps: Whole = _about("Steps over which the rate rises linearly to its full value.", 0)
     scheduler_interval: Annotated[Literal["auto", "epoch", "step"], AnyCase] = _about(
-        "`auto` is `step` for OneCycleLR, CyclicLR and runs limited by steps alone, else `epoch`.",
-        "auto",
+        "`auto` is `step` for OneCycleLR, CyclicLR and runs limited by steps alone, else `epoch`.", "auto"
     )
 
 
 class StopSettings(Section):
     patience: Count | None = _about("Stop after this many scheduled evaluations without a new best.")
     min_epochs: Whole = _about("Never stop early before this many epochs.", 0)
-    min_lr: NonNegative | None = _about("Stop when the scheduler's own rate has fallen to this.")
-    target: Number | None = _about("Stop when the monitored value reaches this.")
+    min_lr: values.NonNegative | None = _about("Stop when the scheduler's own rate has fallen to this.")
+    target: values.Number | None = _about("Stop when the monitored value reaches this.")
     wait_for: Text | None = _about("The name of a callback that must be done before `target` counts.")
 
 
@@ -136,11 +133,11 @@ class CheckpointSettings(Section):
 class NanSettings(Section):
     max_in_a_row: Count = _about("This many skipped steps in a row end the run as diverged.", 5)
     rollbacks: Whole = _about("How often a diverging run may go back to a healthy checkpoint.", 0)
-    rollback_lr_factor: Annotated[float, Field(gt=0, le=1), BeforeValidator(fields.number)] = _about(
+    rollback_lr_factor: Annotated[float, Field(gt=0, le=1), BeforeValidator(values.number)] = _about(
         "Each rollback multiplies the rate by this.", 0.3
     )
     max_grad_norm: Positive | None = _about("Skip a step whose gradient norm is above this.")
-    spike_factor: Annotated[float, Field(gt=1), BeforeValidator(fields.number)] | None = _about(
+    spike_factor: Annotated[float, Field(gt=1), BeforeValidator(values.number)] | None = _about(
         "Mark a loss this many times its recent level as a spike; null marks none.", 10.0
     )
     rollback_on_spike: Flag = _about("Roll back on a spike too.", False)
@@ -167,13 +164,13 @@ class EvaluationSettings(Section):
 
 
 class GroupSettings(Section):
-    match: Texts = _about("Glob patterns on parameter names.", [])
-    types: Texts = _about("Names of layer classes.", [])
-    ndim: Wholes = _about("Numbers of dimensions.", [])
-    lr: NonNegative | None = _about("The group's own rate.")
-    lr_scale: NonNegative | None = _about("The group's rate as a multiple of the optimizer's.")
-    weight_decay: NonNegative | None = _about("The group's own weight decay.")
-    optimizer: Optimizer | None = _about("The group's own optimizer.")
+    match: values.Texts = _about("Glob patterns on parameter names.", [])
+    types: values.Texts = _about("Names of layer classes.", [])
+    ndim: values.Wholes = _about("Numbers of dimensions.", [])
+    lr: values.NonNegative | None = _about("The group's own rate.")
+    lr_scale: values.NonNegative | None = _about("The group's rate as a multiple of the optimizer's.")
+    weight_decay: values.NonNegative | None = _about("The group's own weight decay.")
+    optimizer: values.Optimizer | None = _about("The group's own optimizer.")
     frozen_until_epoch: Count | None = _about("The group stays frozen until this epoch.")
 
 
@@ -185,10 +182,10 @@ class Monitor(Section):
 
 
 class Folds(Section):
-    k: Annotated[int, Field(ge=2), BeforeValidator(fields.whole_number)] = Field(
+    k: Annotated[int, Field(ge=2), BeforeValidator(values.whole_number)] = Field(
         description="How many folds."
     )
-    only: Wholes | None = _about("Train just these folds, counted from 1.")
+    only: values.Wholes | None = _about("Train just these folds, counted from 1.")
     current: Count | None = _about("Set by the trainer, in each fold's own config.")
 
     @model_validator(mode="after")
@@ -226,29 +223,32 @@ class MlflowSettings(Section):
     experiment: Text | None = _about("The experiment's name.")
 
 
-def _switch(value: Any) -> Any:
-    if value is None or isinstance(value, dict | Section):
-        return value
-    return {} if fields.flag(value) else None
+def _switch(section: type[Section]) -> BeforeValidator:
+    """Lets a section be turned on by `true`."""
+
+    def read(value: Any) -> Any:
+        return value if isinstance(value, dict | Section | None) else {} if values.flag(value) else None
+
+    return BeforeValidator(read, section | bool | None)
 
 
 class LogSettings(Section):
-    tensorboard: Annotated[
-        TensorBoardSettings | None,
-        BeforeValidator(_switch, json_schema_input_type=TensorBoardSettings | bool | None),
-    ] = _about("`true`, or a mapping of options, writes TensorBoard's files.")
-    mlflow: Annotated[
-        MlflowSettings | None, BeforeValidator(_switch, json_schema_input_type=MlflowSettings | bool | None)
-    ] = _about("Also log to an MLflow server.")
-    sinks: Components = _about("Your own readers of the run's events, by name.", {})
+    tensorboard: Annotated[TensorBoardSettings | None, _switch(TensorBoardSettings)] = _about(
+        "`true`, or a mapping of options, writes TensorBoard's files."
+    )
+    mlflow: Annotated[MlflowSettings | None, _switch(MlflowSettings)] = _about(
+        "Also log to an MLflow server."
+    )
+    sinks: values.Components = _about("Your own readers of the run's events, by name.", {})
     layers: Flag = _about("Sample statistics of each layer.", True)
     system: Flag = _about("Sample the load on CPU, memory and GPU.", True)
 
 
-def _device(value: str) -> str:
-    if not re.fullmatch(r"auto|cpu|(cuda|mps)(:[0-9]+)?", value):
-        raise ValueError(f"must be auto, cpu, mps, cuda or a GPU such as cuda:1, not {describe(value)}")
-    return value
+def _device(value: Any) -> str:
+    name = values.text(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu|(cuda|mps)(:[0-9]+)?", name):
+        raise ValueError(f"must be auto, cpu, mps, cuda or a GPU such as cuda:1, not {name!r}")
+    return name
 
 
 def _devices(value: Any) -> int | list[int]:
@@ -261,15 +261,15 @@ def _devices(value: Any) -> int | list[int]:
 
 
 class Settings(Section):
-    name: Annotated[str, BeforeValidator(fields.folder_name)] = _about(
+    name: Annotated[str, BeforeValidator(values.folder_name)] = _about(
         "Runs go to `runs/NAME/`. By default the first file's stem.", "run"
     )
-    tags: Texts = _about("Labels recorded with the run.", [])
+    tags: values.Texts = _about("Labels recorded with the run.", [])
     vars: Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)] = _about(
         "Free values, and components that are built once.", {}
     )
     seed: Whole | None = _about("Every random draw derives from it. Null draws one and records it.", 0)
-    device: Annotated[Text, AnyCase, AfterValidator(_device)] = _about(
+    device: Annotated[str, BeforeValidator(_device)] = _about(
         "`auto` is cuda, else mps, else cpu. Or name one: `cpu`, `cuda:1`.", "auto"
     )
     devices: Annotated[
@@ -288,16 +288,16 @@ class Settings(Section):
     loss: Component | None = _about("Called with the model's output and the target.")
     step: Component | None = _about("Your `step(model, batch, context)`, in place of `loss(model(x), y)`.")
     metrics: Annotated[
-        list[Component], BeforeValidator(fields.as_list, json_schema_input_type=list[Component] | Component)
+        list[Component], BeforeValidator(values.as_list, json_schema_input_type=list[Component] | Component)
     ] = _about("Such as `[accuracy]`.", [])
-    optimizer: Optimizer = _about("Any torch optimizer.", {fields.TARGET: "AdamW"})
-    groups: Annotated[dict[str, GroupSettings], BeforeValidator(fields.named)] = _about(
+    optimizer: values.Optimizer = _about("Any torch optimizer.", {values.TARGET: "AdamW"})
+    groups: Annotated[dict[str, GroupSettings], BeforeValidator(values.named)] = _about(
         "Parameter groups, by name.", {}
     )
-    scheduler: Scheduler | None = _about("Any torch scheduler. ReduceLROnPlateau is fed by `monitor`.")
-    monitor: Annotated[
-        Monitor | None, BeforeValidator(fields.shorthand("name"), json_schema_input_type=Monitor | str | None)
-    ] = _about("The value that picks `best.pt`. By default `val/loss`, or `train/loss` without `data.val`.")
+    scheduler: values.Scheduler | None = _about("Any torch scheduler. ReduceLROnPlateau is fed by `monitor`.")
+    monitor: Annotated[Monitor | None, _shorthand("name", Monitor | str | None)] = _about(
+        "The value that picks `best.pt`. By default `val/loss`, or `train/loss` without `data.val`."
+    )
     final_weights: Annotated[Literal["auto", "best", "last"], AnyCase] = _about(
         "What `model.pt` holds. `auto` is `best` when `stop.patience` is set.", "auto"
     )
@@ -307,13 +307,13 @@ class Settings(Section):
     quit_after_minutes: Positive | None = _about("Save and leave this long after the launch's start.")
     checkpoint: CheckpointSettings = _section(CheckpointSettings, "Saving and keeping.")
     nan: NanSettings = _section(NanSettings, "The guard against non-finite steps.")
-    folds: Annotated[
-        Folds | None, BeforeValidator(fields.shorthand("k"), json_schema_input_type=Folds | int | None)
-    ] = _about("Cross-validation: the number of folds, or a mapping.")
+    folds: Annotated[Folds | None, _shorthand("k", Folds | int | None)] = _about(
+        "Cross-validation: the number of folds, or a mapping."
+    )
     distributed: DistributedSettings = _section(DistributedSettings, "Several ranks.")
     speed: SpeedSettings = _section(SpeedSettings, "Tuning for the hardware.")
     log: LogSettings = _section(LogSettings, "What is recorded, and where.")
-    callbacks: Components = _about("Callbacks, by name. Null drops one.", {})
+    callbacks: values.Components = _about("Callbacks, by name. Null drops one.", {})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -324,3 +324,26 @@ class Settings(Section):
     @property
     def ends_with_best(self) -> bool:
         return self.final_weights == "best" or (self.final_weights == "auto" and bool(self.stop.patience))
+
+
+def _settings(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for inner in get_args(field.annotation) or [field.annotation]:
+            is_by_name = inner in (EvalSet, GroupSettings)
+            if inner in Section.__subclasses__() and not is_by_name:
+                yield from _settings(inner, f"{prefix}{name}.")
+
+
+def _defaults(section: Any) -> dict[str, Any]:
+    defaults = {}
+    for name, field in section.model_fields.items():
+        if field.annotation in Section.__subclasses__():
+            defaults[name] = _defaults(field.annotation)
+        elif not field.is_required():
+            defaults[name] = field.default
+    return defaults
+
+
+SETTINGS_BY_KEY = dict(_settings(Settings))
+DEFAULTS = _defaults(Settings)

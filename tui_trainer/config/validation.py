@@ -1,16 +1,15 @@
 """Checks resolved values against the schema, and words what is wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
+from tui_trainer.config import values
 from tui_trainer.config.errors import ConfigError, nearest
-from tui_trainer.config.fields import ARGS, PARTIAL, RECURSIVE, REF, TARGET, BadEntry, UnknownKey, is_spec
-from tui_trainer.config.keys import SETTINGS_BY_KEY
-from tui_trainer.config.reading.tree import KeyPath, Live, Node, dotted, items_of, locate, map_items
-from tui_trainer.config.scalars import describe, read_flag
-from tui_trainer.config.schema import Settings
+from tui_trainer.config.reading.tree import Live, Node, locate
+from tui_trainer.config.schema import SETTINGS_BY_KEY, Settings
+from tui_trainer.config.values import ARGS, PARTIAL, RECURSIVE, REF, TARGET, KeyPath, describe, dotted
 
 _MOST_ERRORS_SHOWN = 5
 _OPTIMIZER_KEYS = ("optimizer.lr", "optimizer.weight_decay", "optimizer.momentum")
@@ -32,10 +31,11 @@ _WORDING = {
 }
 
 
-def validate(values: dict[str, Any], root: Node) -> Settings:
-    faults = list(_spec_faults(values, ()))
+def validate(resolved: dict[str, Any], root: Node) -> Settings:
+    specs = ((path, value) for path, value in values.walk(resolved) if values.is_spec(value))
+    faults = [(dotted((*path, key)), message) for path, spec in specs for key, message in _spec_faults(spec)]
     try:
-        settings = Settings.model_validate(_unwrapped(values))
+        settings = Settings.model_validate(_unwrapped(resolved))
     except ValidationError as error:
         faults += map(_fault, error.errors())
     if faults:
@@ -45,17 +45,10 @@ def validate(values: dict[str, Any], root: Node) -> Settings:
 
 
 def _unwrapped(value: Any) -> Any:
-    return value.object if isinstance(value, Live) else map_items(value, lambda _, item: _unwrapped(item))
+    return value.object if isinstance(value, Live) else values.map_items(value, lambda _, v: _unwrapped(v))
 
 
-def _spec_faults(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
-    if is_spec(value):
-        yield from ((dotted((*path, key)), message) for key, message in _special_key_faults(value))
-    for key, item in items_of(value):
-        yield from _spec_faults(item, (*path, key))
-
-
-def _special_key_faults(spec: dict[Any, Any]) -> Iterator[tuple[Any, str]]:
+def _spec_faults(spec: dict[Any, Any]) -> Iterator[tuple[Any, str]]:
     if REF in spec:
         if not isinstance(spec[REF], str):
             yield REF, f"must name something built, such as data.train, not {describe(spec[REF])}"
@@ -66,7 +59,7 @@ def _special_key_faults(spec: dict[Any, Any]) -> Iterator[tuple[Any, str]]:
     if not isinstance(spec.get(ARGS, []), list | Live):
         yield ARGS, f"must be a list, not {describe(spec[ARGS])}"
     for key in (PARTIAL, RECURSIVE):
-        if read_flag(spec.get(key, True)) is None:
+        if values.read_flag(spec.get(key, True)) is None:
             yield key, f"must be true or false, not {describe(spec[key])}"
     yield from ((key, "an argument's name must be text") for key in spec if not isinstance(key, str))
 
@@ -74,9 +67,9 @@ def _special_key_faults(spec: dict[Any, Any]) -> Iterator[tuple[Any, str]]:
 def _fault(error: Any) -> tuple[str, str]:
     path, context = error["loc"], error.get("ctx", {})
     cause = context.get("error")
-    if isinstance(cause, UnknownKey):
-        return dotted((*path, cause.key)), f"unknown key{_suggestion(str(cause.key), cause.known, path)}"
-    if isinstance(cause, BadEntry):
+    if isinstance(cause, values.BadEntry):
+        if cause.known:
+            return dotted((*path, cause.key)), f"{cause}{_suggestion(str(cause.key), cause.known, path)}"
         path = (*path, cause.key)
     key = dotted(path)
     if key.startswith(("data.val", "data.test")):
@@ -85,12 +78,11 @@ def _fault(error: Any) -> tuple[str, str]:
         return key, str(cause)
     if path == ("data",) and error["type"] == "missing":
         key = "data.train"
-    return key, _WORDING.get(error["type"], "{msg}").format(
-        msg=error["msg"], found=describe(error["input"]), **context
-    )
+    wording = _WORDING.get(error["type"], "{msg}")
+    return key, wording.format(msg=error["msg"], found=describe(error["input"]), **context)
 
 
-def _suggestion(name: str, siblings: list[str], path: KeyPath) -> str:
+def _suggestion(name: str, siblings: Sequence[str], path: KeyPath) -> str:
     if ":" in name:
         return "; a space must follow the colon"
     if (name in SETTINGS_BY_KEY and "." in name) or name in _OPTIMIZER_KEYS:

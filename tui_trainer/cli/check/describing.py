@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from tui_trainer.config import Config, without_digests
-from tui_trainer.config.flat import leaves
-from tui_trainer.config.keys import DEFAULTS, SETTINGS_BY_KEY
-from tui_trainer.config.schema import GroupSettings
+from tui_trainer.config.config import leaves
+from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY, GroupSettings
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.health.layers import summarise

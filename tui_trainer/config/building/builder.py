@@ -9,25 +9,13 @@ from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
+from tui_trainer.config import values
 from tui_trainer.config.building.arguments import Arguments
-from tui_trainer.config.building.targets import NotFound, Targets
-from tui_trainer.config.building.user_files import LIBRARIES, user_file
+from tui_trainer.config.building.targets import LIBRARIES, NotFound, Targets, user_file
 from tui_trainer.config.config import Config
 from tui_trainer.config.errors import did_you_mean
-from tui_trainer.config.fields import (
-    ARGS,
-    PARTIAL,
-    RECURSIVE,
-    REF,
-    SPECIAL_KEYS,
-    TARGET,
-    BadEntry,
-    Section,
-    is_spec,
-)
-from tui_trainer.config.reading.tree import items_of, map_items
-from tui_trainer.config.scalars import describe, read_flag, read_number
-from tui_trainer.config.schema import EvalSet
+from tui_trainer.config.schema import EvalSet, Section
+from tui_trainer.config.values import ARGS, PARTIAL, RECURSIVE, REF, TARGET, BadEntry, is_spec, read_flag
 
 Injector = Callable[[Any, dict[str, Any]], Mapping[str, Any]]
 
@@ -69,7 +57,9 @@ class Builder:
         except NotFound as error:
             raise self._config.error(key, str(error)) from None
         if not callable(found):
-            raise self._config.error(key, f"its target is {describe(found)}, not a class or a function")
+            raise self._config.error(
+                key, f"its target is {values.describe(found)}, not a class or a function"
+            )
         return found
 
     def build(self, spec: Any, key: str, /, *args: Any, **defaults: Any) -> Any:
@@ -80,8 +70,8 @@ class Builder:
             return self._call(found, key, list(args), {}) if is_deferred else found
         target = self.resolve(spec, key)
         positional, keywords = self._arguments(spec, key, target, args)
-        arguments = Arguments(target)
-        keywords = {k: v for k, v in defaults.items() if arguments.takes(k, len(positional))} | keywords
+        takes = Arguments(target).takes
+        keywords = {k: v for k, v in defaults.items() if takes(k, len(positional))} | keywords
         for injector in self._injectors:
             keywords = dict(injector(target, dict(keywords))) | keywords
         if read_flag(spec.get(PARTIAL)):
@@ -130,7 +120,7 @@ class Builder:
             self._written(value, key, Arguments(self.resolve(value, key)), supplied)
             if not read_flag(value.get(RECURSIVE, True)):
                 return
-        for name, item in value if isinstance(value, Section) else items_of(value):
+        for name, item in value if isinstance(value, Section) else values.items_of(value):
             self._check(item, key if isinstance(value, EvalSet) and name == "dataset" else f"{key}.{name}")
 
     def _written(
@@ -138,7 +128,7 @@ class Builder:
     ) -> tuple[list[Any], dict[str, Any]]:
         """The spec's arguments, checked and read. `supplied` positional ones come before them."""
         own, is_live = spec.get(ARGS, []), self._config.is_live
-        keywords = {name: value for name, value in spec.items() if name not in SPECIAL_KEYS}
+        keywords = {name: value for name, value in spec.items() if name not in values.SPECIAL_KEYS}
         try:
             arguments.check(supplied + len(own), keywords)
             own = own if is_live(own) else arguments.read_positional(supplied, own)
@@ -164,11 +154,11 @@ class Builder:
         if self._config.is_live(value):
             return value
         if is_name and isinstance(value, str):
-            number = read_number(value)
+            number = values.read_number(value)
             return self.build_callable({TARGET: value}, key) if number is None else number
         if is_spec(value):
             return self.build_callable(value, key) if is_function else self.build(value, key)
-        return map_items(value, lambda name, item: self._nested(item, f"{key}.{name}", is_function, is_name))
+        return values.map_items(value, lambda k, item: self._nested(item, f"{key}.{k}", is_function, is_name))
 
     def _call(self, target: Any, key: str, positional: list[Any], keywords: dict[str, Any]) -> Any:
         arguments = Arguments(target)

@@ -1,62 +1,62 @@
-"""Finds the class or function that a `_target_` names."""
+"""Finds the class or function that a `_target_` names, and the user's own files that it comes from."""
 
-import importlib
+import ast
+import contextlib
+import importlib.util
+import pkgutil
 import re
+import site
 import sys
-from collections.abc import Mapping, Sequence
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from tui_trainer.config.building import modules
-from tui_trainer.config.building.user_files import reachable
 from tui_trainer.config.errors import did_you_mean
-from tui_trainer.config.reading.paths import FILE_TARGET, FOLDER_TARGET, absolute, file_name, module_file
-from tui_trainer.config.source_names import SourceNames
+from tui_trainer.config.reading import paths
+
+LIBRARIES = (paths.OWN_PACKAGE, "torch")  # never the user's, even when they run from a checkout
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
+_STANDARD_FOLDERS = map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib"))
+_INSTALLED_FOLDERS = (*_STANDARD_FOLDERS, *site.getsitepackages(), site.getusersitepackages())
 
 
 class NotFound(Exception):
     """The text says why. The builder adds the place."""
 
 
+@dataclass
 class Targets:
-    def __init__(
-        self,
-        short_names: Mapping[str, str],
-        namespaces: Sequence[str],
-        names: SourceNames,
-        source_copies: Path | None,
-    ) -> None:
-        self._short_names = short_names
-        self._namespaces = namespaces
-        self._names, self._copies = names, source_copies
-        self._found: dict[str, Any] = {}
-        self._user_modules: dict[Path, ModuleType] = {}
-        self._has_looked_for_edits = False
+    _short_names: Mapping[str, str]
+    _namespaces: Sequence[str]
+    _names: paths.SourceNames
+    _copies: Path | None
+    _found: dict[str, Any] = field(default_factory=dict)
+    _user_modules: dict[Path, ModuleType] = field(default_factory=dict)
 
     def find(self, target: str) -> Any:
         if target.isidentifier():
             return self._short_name(target)
         if target not in self._found:
-            if not self._has_looked_for_edits:
-                self._has_looked_for_edits = True
+            if not self._found:
                 modules.forget_if_edited()
             before = set(sys.modules)
             module, self._found[target] = self._import(target)
             new = [sys.modules[name] for name in set(sys.modules) - before]
-            self._user_modules |= reachable([module, *new])
+            self._user_modules |= _reachable([module, *new])
         return self._found[target]
 
     def user_files(self) -> list[Path]:
-        self._user_modules |= reachable(self._user_modules.values())  # some import only when called
+        self._user_modules |= _reachable(self._user_modules.values())  # some import only when called
         return sorted(self._user_modules)
 
     def _short_name(self, name: str) -> Any:
         if name in self._short_names:
-            module, _, attribute = self._short_names[name].partition(":")
-            return getattr(importlib.import_module(module), attribute)
+            return pkgutil.resolve_name(self._short_names[name])
         known = list(self._short_names)
         for namespace in map(importlib.import_module, self._namespaces):
             if isinstance(found := getattr(namespace, name, None), type):
@@ -66,18 +66,18 @@ class Targets:
         raise NotFound(f"`{name}` is no built-in or torch class{hint}")
 
     def _import(self, target: str) -> tuple[ModuleType, Any]:
-        if file := FILE_TARGET.fullmatch(target):
-            module = modules.import_file(self._existing(absolute(file[1], Path.cwd())))
+        if file := paths.FILE_TARGET.fullmatch(target):
+            module = modules.import_file(self._existing(paths.absolute(file[1], Path.cwd())))
             return module, _attribute(module, file[2].split("."), file[1])
-        if local := FOLDER_TARGET.fullmatch(target):
-            return self._import_from(Path(file_name(local[1])), local[2])
+        if local := paths.FOLDER_TARGET.fullmatch(target):
+            return self._import_from(Path(paths.file_name(local[1])), local[2])
         if _IMPORT_PATH.fullmatch(target) and not target.endswith(".py"):
             return _import_path(target.replace(":", "."))
         raise NotFound(f"{target!r} is no target; write file.py:name, a dotted import path or a short name")
 
     def _import_from(self, folder: Path, target: str) -> tuple[ModuleType, Any]:
         copy = self._copy_of(folder)
-        start = next((place for place in (folder, copy) if module_file(place, target)), None)
+        start = next((place for place in (folder, copy) if paths.module_file(place, target)), None)
         if start is None:
             raise NotFound(f"{folder} has no file for {target}")
         top, *rest = target.split(".")
@@ -110,26 +110,20 @@ class Targets:
 
 
 def _import_path(target: str) -> tuple[ModuleType, Any]:
-    top, *rest = target.split(".")
-    module = _import_if_there(top)
-    if module is None:
-        raise NotFound(f"there is no module `{top}`; install it, or name your own file as file.py:name")
+    """`pkgutil.resolve_name` would take a module whose own imports fail for one that is not there."""
+    name, *rest = target.split(".")
+    if not _exists(name):
+        raise NotFound(f"there is no module `{name}`; install it, or name your own file as file.py:name")
+    module = importlib.import_module(name)
     # A package may bind a submodule's name to a function, so the last part is an attribute if it can be.
-    while len(rest) > 1 and hasattr(module, "__path__"):
-        inner = _import_if_there(f"{top}.{rest[0]}")
-        if inner is None:
-            break
-        module, top, rest = inner, f"{top}.{rest[0]}", rest[1:]
-    return module, _attribute(module, rest, top)
+    while len(rest) > 1 and hasattr(module, "__path__") and _exists(f"{name}.{rest[0]}"):
+        name += f".{rest.pop(0)}"
+        module = importlib.import_module(name)
+    return module, _attribute(module, rest, name)
 
 
-def _import_if_there(name: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if error.name != name:  # the module is there, and one of its own imports failed
-            raise
-        return None
+def _exists(module: str) -> bool:
+    return module in sys.modules or importlib.util.find_spec(module) is not None
 
 
 def _attribute(holder: Any, names: Sequence[str], where: str) -> Any:
@@ -138,3 +132,50 @@ def _attribute(holder: Any, names: Sequence[str], where: str) -> Any:
             raise NotFound(f"{where} has no `{name}`{did_you_mean(name, dir(holder))}")
         holder, where = getattr(holder, name), name
     return holder
+
+
+def user_file(namespace: dict[str, object]) -> Path | None:
+    """The file of the module that has these globals, if it is the user's own."""
+    name, file = str(namespace.get("__name__")), namespace.get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py"):
+        return None
+    if name.partition(".")[0] in LIBRARIES and not name.startswith(modules.ALIAS_PREFIX):
+        return None
+    path = Path(file).absolute()
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return None if is_installed or any(map(path.is_relative_to, _INSTALLED_FOLDERS)) else path
+
+
+def _reachable(roots: Iterable[ModuleType]) -> dict[Path, ModuleType]:
+    """The user's own among these modules, and among the loaded ones that they import.
+
+    The statements are read, because a module that an earlier config loaded is imported without a trace.
+    """
+    found: dict[Path, ModuleType] = {}
+    waiting = list(roots)
+    while waiting:
+        module = waiting.pop()
+        file = user_file(getattr(module, "__dict__", {}))
+        if file is None or file in found or not file.is_file():
+            continue
+        found[file] = module
+        for name in _imported_names(file, module):
+            parts = name.split(".")
+            packages = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+            waiting += filter(None, map(sys.modules.get, packages))
+    return found
+
+
+def _imported_names(file: Path, module: ModuleType) -> Iterator[str]:
+    yield module.__package__ or ""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # it is being edited
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+                yield from (f"{base}.{alias.name}" for alias in node.names)

@@ -7,18 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tui_trainer.config.errors import did_you_mean
-from tui_trainer.config.reading.tree import (
-    MARKER,
-    MAX_DEPTH,
-    MAX_VALUES,
-    KeyPath,
-    Live,
-    Node,
-    dotted,
-    map_items,
-    match_key,
-)
-from tui_trainer.config.scalars import MISSING, describe, is_scalar, read_scalar
+from tui_trainer.config.reading.tree import MARKER, MAX_DEPTH, MAX_VALUES, Live, Node, match_key
+from tui_trainer.config.values import KeyPath, Scalar, describe, dotted, map_items, read_scalar, walk
+
+MISSING = "???"  # Hydra's mark for a value that is still to be given
 
 _ENVIRONMENT = re.compile(r"(?:oc\.)?env:\s*([^,\s]+)\s*(?:,(.*))?")
 _DIGEST = re.compile(r"(\$\{env:[^}]+\})#[0-9a-f]{1,12}")
@@ -36,17 +28,12 @@ class Resolver:
     `defaults` answers for keys that nobody wrote. With `masked`, a variable gives its name and a digest.
     """
 
-    def __init__(
-        self, root: Node, defaults: Mapping[str, Any] | None = None, *, masked: bool = False
-    ) -> None:
+    def __init__(self, root: Node, defaults: Mapping[str, Any], *, masked: bool = False) -> None:
         self.variables: dict[str, str] = {}  # those read from the environment so far
         self.referenced: set[KeyPath] = set()
-        self._root = root
-        self._defaults = defaults or {}
-        self._masked = masked
+        self._root, self._defaults, self._masked = root, defaults, masked
         self._under_way: list[KeyPath] = []
-        self._values = 0
-        self._characters = 0
+        self._values = self._characters = 0
 
     def value(self, node: Node, path: KeyPath) -> Any:
         self._values += 1
@@ -86,7 +73,7 @@ class Resolver:
             if found[1] is None:
                 raise node.error(path, "a `${` is not closed, or is nested; `\\${` is a literal")
             value = self._evaluate(found[1].strip(), node, path, as_text=True)
-            if not is_scalar(value):
+            if not isinstance(value, Scalar):
                 raise node.error(path, f"{found[0]} is no text or number, so cannot be in text")
             text = value if isinstance(value, str) else describe(value)
             self._characters += len(text)
@@ -113,7 +100,7 @@ class Resolver:
         try:
             return self._look_up(parts)
         except KeyError:
-            hint = did_you_mean(".".join(parts), (dotted(known) for known, _ in self._root.walk()))
+            hint = did_you_mean(".".join(parts), (dotted(known) for known, _ in walk(self._root.plain())))
             raise node.error(path, f"${{{expression}}} names no value{hint}") from None
 
     def _look_up(self, parts: Sequence[str]) -> Any:
@@ -145,8 +132,7 @@ def _typed(text: str) -> Any:
 
 def _descend(value: Any, parts: Sequence[str]) -> Any:
     while parts:
-        found = match_key(value, parts)
-        if found is None:
+        if (found := match_key(value, parts)) is None:
             raise KeyError(parts[0])
         value, parts = value[found[0]], found[1]
     return value

@@ -4,25 +4,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tui_trainer.config.errors import ConfigError, Location, did_you_mean
-from tui_trainer.config.fields import REF, TARGET
-from tui_trainer.config.keys import SETTINGS_BY_KEY, is_section
 from tui_trainer.config.reading.paths import anchored_target
 from tui_trainer.config.reading.reader import Reader
-from tui_trainer.config.reading.tree import MAX_DEPTH, KeyPath, Live, Node, dotted, long_form, match_key
-from tui_trainer.config.scalars import read_scalar
+from tui_trainer.config.reading.tree import MAX_DEPTH, Live, Node, long_form, match_key
+from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY
+from tui_trainer.config.values import REF, TARGET, KeyPath, dotted, items_of, read_scalar, walk
+
+_SECTIONS = {dotted(path) for path, default in walk(DEFAULTS) if isinstance(default, dict)}
 
 
 def merge(old: Node | None, new: Node, path: KeyPath = (), in_spec: bool = False) -> Node:
     if old is None:
         return new
-    if new.spelling == "" and is_section(dotted(path)):  # a heading whose lines are commented out
+    if new.spelling == "" and dotted(path) in _SECTIONS:  # a heading whose lines are commented out
         return old
     below, above = (old, new) if in_spec else (long_form(old, path), long_form(new, path))
     if not (isinstance(below.value, dict) and isinstance(above.value, dict)) or _replaces(below, above, path):
         return new
     in_spec = in_spec or below.is_spec or above.is_spec
     entries = dict(below.value)
-    for key, child in above.children():
+    for key, child in above.value.items():
         entries[key] = merge(entries.get(key), child, (*path, key), in_spec)
     return above.holding(entries)
 
@@ -38,8 +39,7 @@ def _replaces(old: Node, new: Node, path: KeyPath) -> bool:
 
 
 def _target(spec: Node) -> object:
-    target = spec.value.get(TARGET)
-    if target is None:
+    if (target := spec.value.get(TARGET)) is None:
         return object()  # equal to no other
     if isinstance(target.value, Live):
         return id(target.value.object)
@@ -80,24 +80,18 @@ def assign(
         raise value.error((*path, *parts), f"{dotted(path)} is a live object, which has no keys")
     if node is None or not isinstance(node.value, dict | list):
         node = value.holding({})
-    key, rest = match_key(node.value, parts) or (_new_key(node, parts, path, value.where), parts[1:])
-    children = dict(node.children())
+    found = match_key(node.value, parts)
+    if found is None and isinstance(node.value, list):
+        raise value.error((*path, *parts), f"{dotted(path)} is a list of {len(node.value)}, numbered from 0")
+    key, rest = found or (read_scalar(parts[0]) if parts[0].isdecimal() else parts[0], parts[1:])
+    children = dict(items_of(node.value))
     children[key] = assign(children.get(key), rest, value, (*path, key), in_spec or node.is_spec)
     return node.with_children(children)
 
 
-def _new_key(node: Node, parts: Sequence[str], path: KeyPath, where: Location) -> object:
-    if isinstance(node.value, list):
-        raise where.error(
-            dotted((*path, *parts)), f"{dotted(path)} is a list of {len(node.value)}, numbered from 0"
-        )
-    return read_scalar(parts[0]) if parts[0].isdecimal() else parts[0]
-
-
 def _delete(node: Node, parts: Sequence[str], path: KeyPath, where: Location) -> Node:
-    children = dict(node.children())
-    found = match_key(node.value, parts)
-    if found is None:
+    children = dict(items_of(node.value))
+    if (found := match_key(node.value, parts)) is None:
         key = dotted((*path, *parts))
         if key in SETTINGS_BY_KEY:
             return node

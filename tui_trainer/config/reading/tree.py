@@ -1,9 +1,8 @@
 """A config as it was written: values that remember where they came from."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path, PurePath
@@ -11,27 +10,26 @@ from types import FunctionType
 from typing import Any, Self
 
 from tui_trainer.config.errors import ConfigError, Location
-from tui_trainer.config.fields import TARGET, is_spec
-from tui_trainer.config.scalars import is_scalar, read_number
-
-KeyPath = tuple[Any, ...]
+from tui_trainer.config.values import (
+    TARGET,
+    KeyPath,
+    Scalar,
+    dotted,
+    is_spec,
+    items_of,
+    map_items,
+    read_number,
+)
 
 MARKER = re.compile(r"\\\$\{|\$\{([^{}]*)\}|\$\{")  # an escaped `${`, a whole `${...}`, or an open one
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 _LONGEST_PLAIN_LIST = 1_000  # from Python, a longer one is data and is passed on untouched
 
-_EVAL_SETS = ("data/val", "data/test", "data/val/*", "data/test/*")
-_SET_PARTS = ("dataset", "collate", "sampler")
-_COMPONENT_KEYS = [
-    pattern.split("/")
-    for pattern in (
-        *("model", "loss", "step", "optimizer", "scheduler", "metrics/*", "callbacks/*", "log/sinks/*"),
-        *("data/train", "data/collate", "data/sampler", "data/batch_sampler", "groups/*/optimizer"),
-        *_EVAL_SETS,
-        *(f"data/{split}/*/{part}" for split in ("val", "test") for part in _SET_PARTS),
-    )
-]
+_COMPONENT_KEY = re.compile(
+    r"model|loss|step|optimizer|scheduler|(metrics|callbacks|log/sinks)/[^/]*|groups/[^/]*/optimizer"
+    r"|data/(train|collate|sampler|batch_sampler)|data/(val|test)(/[^/]*(/dataset|/collate|/sampler)?)?"
+)
 _SHORTHANDS: dict[KeyPath, str] = {("monitor",): "name", ("folds",): "k"}
 
 
@@ -54,8 +52,8 @@ class Node:
     where: Location
     spelling: str | None = None  # of an unquoted scalar
 
-    def holding(self, value: Any) -> Self:
-        return replace(self, value=value, spelling=None)
+    def holding(self, value: Any) -> "Node":
+        return Node(value, self.where)
 
     @property
     def is_spec(self) -> bool:
@@ -64,39 +62,15 @@ class Node:
     def error(self, path: KeyPath, message: str) -> ConfigError:
         return self.where.error(dotted(path), message)
 
-    def children(self) -> Iterable[tuple[Any, "Node"]]:
-        return items_of(self.value)
-
-    def map(self, change: Callable[[Any, "Node"], "Node"]) -> Self:
+    def map(self, change: Callable[[Any, "Node"], "Node"]) -> "Node":
         """With `change(key, child)` in place of each child."""
         return self.holding(map_items(self.value, change)) if isinstance(self.value, dict | list) else self
 
-    def with_children(self, children: dict[Any, "Node"]) -> Self:
+    def with_children(self, children: dict[Any, "Node"]) -> "Node":
         return self.holding(list(children.values()) if isinstance(self.value, list) else children)
 
     def plain(self) -> Any:
         return map_items(self.value, lambda _, child: child.plain())
-
-    def walk(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, "Node"]]:
-        yield path, self
-        for key, child in self.children():
-            yield from child.walk((*path, key))
-
-
-def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
-    """A mapping's or a list's, by key or index. Anything else has none."""
-    return value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ())
-
-
-def map_items(value: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """A new mapping or list of `change(key, item)`. Anything else is returned as it is."""
-    if isinstance(value, dict):
-        return {key: change(key, item) for key, item in value.items()}
-    return [change(*pair) for pair in enumerate(value)] if isinstance(value, list) else value
-
-
-def dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path))
 
 
 def match_key(container: Any, parts: Sequence[str]) -> tuple[Any, Sequence[str]] | None:
@@ -125,15 +99,12 @@ def locate(root: Node, key: str) -> Location:
 
 def is_component_key(path: KeyPath) -> bool:
     """Whether a component belongs there, given that no key above it holds one."""
-    return any(
-        len(pattern) == len(path) and all(map(fnmatchcase, map(str, path), pattern))
-        for pattern in _COMPONENT_KEYS
-    )
+    return bool(_COMPONENT_KEY.fullmatch("/".join(str(key).replace("/", "-") for key in path)))
 
 
 def long_form(node: Node, path: KeyPath) -> Node:
     """The mapping that a bare value stands for at this key, so that others can be merged into it."""
-    if path in _SHORTHANDS and node.value is not None and is_scalar(node.value):
+    if path in _SHORTHANDS and isinstance(node.value, str | int | float):
         return node.holding({_SHORTHANDS[path]: node})
     is_name = isinstance(node.value, str) and node.value.strip() and read_number(node.value) is None
     live = node.value.object if isinstance(node.value, Live) else None
@@ -156,7 +127,9 @@ def from_python(value: Any, where: Location, path: KeyPath = (), *, literal: boo
         if len(path) > MAX_DEPTH:
             raise where.error(dotted(path[:3]), f"is nested more than {MAX_DEPTH} deep, or contains itself")
         holds_component = not in_component and is_component_key(path)
-        if _is_plain_mapping(value, may_be_data=in_component or holds_component):
+        may_be_data = (in_component or holds_component) and type(value) is not dict
+        is_mapping = isinstance(value, Mapping) and (not may_be_data or TARGET in value)
+        if is_mapping and all(isinstance(key, Scalar) for key in value):
             inside = in_component or TARGET in value or path == ("vars",)
             return Node({key: convert(item, (*path, key), inside) for key, item in value.items()}, where)
         if type(value) in (list, tuple) and not holds_component and len(value) <= _LONGEST_PLAIN_LIST:
@@ -164,12 +137,6 @@ def from_python(value: Any, where: Location, path: KeyPath = (), *, literal: boo
         return Node(_leaf(value, literal, where.folder), where)
 
     return convert(value, path, False)
-
-
-def _is_plain_mapping(value: Any, may_be_data: bool) -> bool:
-    if not isinstance(value, Mapping):
-        return False
-    return (type(value) is dict or not may_be_data or TARGET in value) and all(map(is_scalar, value))
 
 
 def _leaf(value: Any, literal: bool, folder: Path) -> Any:

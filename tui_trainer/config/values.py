@@ -1,14 +1,15 @@
-"""The kinds of value that settings have, each with the spellings that it accepts."""
+"""The kinds of value that a config holds, and the spellings that each accepts."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from tui_trainer.config.scalars import describe, is_scalar, read_flag, read_number
+KeyPath = tuple[Any, ...]
+Scalar = str | int | float | bool | None
 
 TARGET = "_target_"
 REF = "_ref_"
@@ -19,34 +20,49 @@ RECURSIVE = "_recursive_"
 SPECIAL_KEYS = (TARGET, ARGS, PARTIAL, RECURSIVE, "_convert_")
 
 _LONGEST_NAME_BYTES = 200
+_LONGEST_NUMBER = 250  # longer ones overflow a float
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+# YAML 1.2's core schema, plus `1_000`.
+_SCALARS: dict[str, Callable[[str], Scalar]] = {
+    r"|~|null|Null|NULL": lambda _: None,
+    r"true|True|TRUE": lambda _: True,
+    r"false|False|FALSE": lambda _: False,
+    rf"[-+]?{_DIGITS}": int,
+    r"0x[0-9a-fA-F]+|0o[0-7]+": lambda text: int(text, 0),
+    rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?": float,
+    r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)": lambda text: float(text.replace(".", "")),
+}
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 class BadEntry(ValueError):
-    """A fault in one entry of the mapping that is being checked."""
+    """A fault in one entry of the mapping that is being checked. An unknown key comes with the known ones."""
 
-    def __init__(self, key: object, message: str) -> None:
+    def __init__(self, key: object, message: str, known: Sequence[str] = ()) -> None:
         super().__init__(message)
-        self.key = key
+        self.key, self.known = key, known
 
 
-class UnknownKey(BadEntry):
-    def __init__(self, key: object, known: list[str]) -> None:
-        super().__init__(key, "unknown key")
-        self.known = known
+def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """A mapping's or a list's, by key or index. Anything else has none."""
+    return value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ())
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
+def map_items(value: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """A new mapping or list of `change(key, item)`. Anything else is returned as it is."""
+    if isinstance(value, dict):
+        return {key: change(key, item) for key, item in value.items()}
+    return [change(*pair) for pair in enumerate(value)] if isinstance(value, list) else value
 
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return {} if value is None else value
-        for key in value:
-            if key not in cls.model_fields:
-                raise UnknownKey(key, list(cls.model_fields))
-        return value
+
+def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    yield path, value
+    for key, item in items_of(value):
+        yield from walk(item, (*path, key))
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
 
 
 def is_spec(value: object) -> bool:
@@ -54,9 +70,36 @@ def is_spec(value: object) -> bool:
     return isinstance(value, dict) and (TARGET in value or REF in value)
 
 
+def describe(value: object) -> str:
+    """A value as an error message shows it."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, Scalar):
+        return repr(value)
+    return "a mapping" if isinstance(value, dict) else f"a {type(value).__name__}"
+
+
+def read_scalar(text: str) -> Scalar:
+    """The value of an unquoted scalar."""
+    for pattern, read in _SCALARS.items():
+        if len(text) <= _LONGEST_NUMBER and re.fullmatch(pattern, text):
+            return read(text)
+    return text
+
+
+def read_number(value: object) -> int | float | None:
+    """The number that `value` is or spells, if any."""
+    number = read_scalar(value.strip()) if isinstance(value, str) else value
+    return number if isinstance(number, int | float) and not isinstance(number, bool) else None
+
+
+def read_flag(value: object) -> bool | None:
+    """The flag that `value` is or spells, if any."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int) else None
+
+
 def number(value: Any) -> int | float:
-    found = read_number(value)
-    if found is None:
+    if (found := read_number(value)) is None:
         has_comma = isinstance(value, str) and re.fullmatch(r"[-+\d.eE]*\d,\d[\d,.eE+-]*", value)
         hint = " (write 0.5 for a half and 1000 or 1_000 for a thousand)" if has_comma else ""
         raise ValueError(f"must be a number, not {describe(value)}{hint}")
@@ -73,14 +116,13 @@ def whole_number(value: Any) -> int:
 
 
 def flag(value: Any) -> bool:
-    found = read_flag(value)
-    if found is None:
+    if (found := read_flag(value)) is None:
         raise ValueError(f"must be true or false, not {describe(value)}")
     return found
 
 
 def text(value: Any) -> str:
-    if value is None or not is_scalar(value):
+    if not isinstance(value, str | int | float):
         raise ValueError(f"must be text, not {describe(value)}")
     return value if isinstance(value, str) else describe(value)
 
@@ -97,27 +139,12 @@ def component(value: Any) -> Any:
     """A spec, or a live object as it is."""
     if isinstance(value, str) and value.strip():
         return {TARGET: value.strip()}
-    if is_scalar(value):
+    if isinstance(value, Scalar):
         raise ValueError(f"must be a target's name or a mapping with {TARGET}, not {describe(value)}")
     if type(value) is dict and not is_spec(value):
         near = [key for key in value if str(key).strip("_").lower() == "target"]
         raise ValueError(f"needs a {TARGET}" + (f" (it has `{near[0]}`)" if near else ""))
     return value
-
-
-def optimizer(value: Any) -> Any:
-    spec = called_at_once(value)
-    if not is_spec(spec):
-        return spec
-    for key in ("lr", "weight_decay"):
-        if key in spec and is_scalar(spec[key]):
-            try:
-                spec[key] = float(number(spec[key]))
-            except ValueError as error:
-                raise BadEntry(key, str(error)) from None
-            if spec[key] < 0:
-                raise BadEntry(key, f"must be at least 0, not {spec[key]}")
-    return spec
 
 
 def called_at_once(value: Any) -> Any:
@@ -126,8 +153,17 @@ def called_at_once(value: Any) -> Any:
     return {key: item for key, item in spec.items() if key != PARTIAL} if is_spec(spec) else spec
 
 
-def lower_case(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+def optimizer(value: Any) -> Any:
+    spec = called_at_once(value)
+    for key in ("lr", "weight_decay"):
+        if is_spec(spec) and key in spec and isinstance(spec[key], Scalar):
+            try:
+                spec[key] = float(number(spec[key]))
+            except ValueError as error:
+                raise BadEntry(key, str(error)) from None
+            if spec[key] < 0:
+                raise BadEntry(key, f"must be at least 0, not {spec[key]}")
+    return spec
 
 
 def as_list(value: Any) -> Any:
@@ -145,11 +181,6 @@ def named(value: Any) -> Any:
     return {str(name): item for name, item in value.items() if item is not None}
 
 
-def shorthand(key: str) -> Callable[[Any], Any]:
-    """Lets a mapping be written as the value of its main key."""
-    return lambda value: value if value is None or isinstance(value, dict | Section) else {key: value}
-
-
 COMPONENT_SCHEMA = WithJsonSchema({"$comment": "component"})  # filled in by json_schema()
 
 Flag = Annotated[bool, BeforeValidator(flag)]
@@ -165,4 +196,4 @@ Component = Annotated[Any, BeforeValidator(component), COMPONENT_SCHEMA]
 Optimizer = Annotated[Any, BeforeValidator(optimizer), COMPONENT_SCHEMA]
 Scheduler = Annotated[Any, BeforeValidator(called_at_once), COMPONENT_SCHEMA]
 Components = Annotated[dict[str, Component | None], BeforeValidator(named)]
-AnyCase = BeforeValidator(lower_case)
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
