@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from tui_trainer.callbacks.overlap import Overlap
+from tui_trainer.callbacks.starting_weights import WeightsMatch
+from tui_trainer.engine.checkpoints.snapshot import restored
 from tui_trainer.engine.checkpoints.weights import Weights, find_weights
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
@@ -22,10 +23,10 @@ def pretrained(
     model = _built_as_in_its_run(found) if model is None else model
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, as in {{_target_: file.py:Net}}, not {model!r}")
-    fit = Overlap.of(found.state, model)
+    fit = WeightsMatch(restored(found.state), model)
     if fit.flaws():
         raise ValueError(f"{path} does not fit the model: {'; '.join(fit.flaws())}")
-    fit.load_into(model)
+    model.load_state_dict(fit.loadable, strict=False)
     return model
 
 
