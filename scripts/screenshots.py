@@ -42,8 +42,7 @@ class Camera:
             view.changed()  # live charts take turns, and a still picture should show them at one moment
             await self.until(lambda: not view.drawing)
         await self.pilot.pause()
-        rows = self.app.screen._compositor.render_strips()
-        svg = terminal_svg(rows, self.app.current_theme.background)
+        svg = terminal_svg(self.app.rows(), self.app.current_theme.background)
         (SCREENSHOTS / f"{name}.svg").write_text(svg, encoding="utf-8")
         print(f"screenshots/{name}.svg")
 

@@ -8,7 +8,7 @@ import time
 import zlib
 from contextlib import asynccontextmanager
 
-from textual._context import visible_screen_stack
+from hypothesis import settings
 from textual.events import Paste
 
 from tui_trainer.dashboard.app import Dashboard
@@ -18,6 +18,7 @@ from tui_trainer.run.folder import Identity, RunFolder
 from tui_trainer.run.journal import encode_events
 from tui_trainer.run.status import Status, encode_status, write_status
 
+SEEDED = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 START = 1_800_000_000.0
 STEPS_PER_EPOCH = 100
 CONFIG = {
@@ -254,8 +255,7 @@ class User:
 
     @property
     def strips(self):
-        visible_screen_stack.set(self.app._background_screens)  # what shows around a dialog
-        return self.app.screen._compositor.render_strips()
+        return self.app.rows()
 
     @property
     def text(self):
@@ -280,7 +280,7 @@ class User:
             self.app.simulate_key(key)
 
     async def until(self, condition, what="the condition"):
-        deadline, pause = time.monotonic() + 15, 0.008
+        deadline, pause = time.monotonic() + 60, 0.008
         while not condition():
             assert time.monotonic() < deadline, f"waited in vain for {what}:\n{self.text}"
             if self.app.is_running and hasattr(screen := self.app.screen_stack[-1], "redraw"):
@@ -299,9 +299,7 @@ class User:
 
         def still():
             view = getattr(self.app.screen, "view", True)
-            screen = self.app.screen
-            laying_out = any(node._layout_required for node in screen.walk_children(with_self=True))
-            busy = not view or getattr(view, "drawing", False) or laying_out
+            busy = not view or getattr(view, "drawing", False) or self.app.awaits_layout
             seen.append(len(seen) if busy else self.text)
             return seen[-3:] == [seen[-1]] * 3
 

@@ -1,19 +1,19 @@
 """The configs, runs and checkpoints that lie around the working directory."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from tui_trainer.dashboard.lines import Line, Span, gap, joined, tail
+from tui_trainer.dashboard.session import Run
 from tui_trainer.dashboard.widgets.bars import STATE_ROLES
 from tui_trainer.dashboard.widgets.table import Column
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.liveness import Watch
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import number
 
@@ -24,12 +24,6 @@ _MOST_FOLDERS = 3000  # the working directory may be a home, or hold a data set 
 _MOST_ENTRIES = 2000
 _DEPTH = 4
 _CONFIG_KEY = re.compile(rb"^(extends|model|data)\s*:", re.MULTILINE)
-
-
-class Run(NamedTuple):
-    folder: RunFolder
-    watch: Watch
-    status: Status
 
 
 def shown(path: Path) -> str:
@@ -77,10 +71,10 @@ def runs(also: Sequence[RunFolder] = (), beside: RunFolder | None = None) -> lis
     folders = [RunFolder(path) for root in roots for path in _walk(root) if path.is_dir()]
     found = []
     for folder in dict.fromkeys([*also, *folders]):
-        try:
-            found.append(Run(folder, watch := Watch(folder), watch.status()))
-        except (Refusal, OSError):
-            continue
+        with contextlib.suppress(Refusal, OSError):
+            run = Run(folder)
+            run.status = run.watch.status()
+            found.append(run)
     return sorted(found, key=lambda run: (not run.status.live, 0 if run.status.live else -run.status.updated))
 
 

@@ -11,7 +11,7 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from tui_trainer.run.text import printable
+from tui_trainer.run.text import duration, printable
 
 _CONSOLE = Console()  # never printed to: wrapping asks for one
 _NARROW = re.compile("[ -~\u2500-\u25fc\u2800-\u28ff]*")
@@ -82,6 +82,18 @@ def as_yaml(value: Any) -> str:
     return {"Infinity": ".inf", "-Infinity": "-.inf", "NaN": ".nan"}.get(text, text)
 
 
+def three_digits(speed: float) -> str:
+    """Further ones only flicker."""
+    return f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else f"{speed:.3g}"
+
+
+def age(seconds: float) -> str:
+    """In coarse steps, so that a paused dashboard has next to nothing to send."""
+    if seconds < 60:
+        return f"{seconds // 5 * 5:.0f}s ago" if seconds >= 5 else "just now"
+    return f"{seconds // 60:.0f}m ago" if seconds < 3600 else f"{duration(seconds)} ago"
+
+
 def in_the_middle(lines: Sequence[Line], width: int, height: int) -> list[Line]:
     centred = [fit([gap((width - width_of(line)) // 2), *line], width) for line in lines]
     return [[] for _ in range((height - len(lines)) // 2)] + centred
@@ -135,6 +147,10 @@ def _part(line: Line, start: int, end: int) -> Line:
 def note(text: str, width: int, height: int) -> list[Line]:
     """A quiet message in the middle of an area that has nothing to show."""
     return in_the_middle(wrapped(text, min(width, 64), "muted"), width, height)
+
+
+def key_hint(key: str, text: str) -> Line:
+    return [Span(key, "bold accent", key), Span(f" {text}", "muted", key)]
 
 
 def meter(share: float, width: int, role: str = "accent") -> Line:

@@ -1,14 +1,14 @@
-"""One run as the dashboard holds it: status, history, the runs laid over it, and what we asked of it."""
+"""The runs that the dashboard looks at, what it asks of one, and the line that tells the answer."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tui_trainer.dashboard.actions import Action
-from tui_trainer.dashboard.notices import Notices
+from tui_trainer.dashboard.lines import Line, Span
 from tui_trainer.errors import Refusal
-from tui_trainer.run.commands import parse_command
+from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import Launched
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.link import Link
@@ -17,55 +17,111 @@ from tui_trainer.run.status import Status
 
 if TYPE_CHECKING:
     from tui_trainer.dashboard.data.history import History
+_SHOWN_SECONDS = 6.0
+_EAGER_SECONDS = 2.0
 
 
-def label_of(folder: RunFolder) -> str:
-    """`runs/demo/003` is `demo/003`."""
-    path = folder.path
-    return f"{path.parent.name}/{path.name}" if path.name.removeprefix("fold-").isdecimal() else path.name
+class Notices:
+    """The line that answers a key: first that something was asked for, and then what happened."""
+
+    def __init__(self) -> None:
+        self.pending: dict[str, Command] = {}
+        self._latest: Line = []
+        self._until = self._asked = 0.0
+
+    def ask(self, command: Command) -> None:
+        self.pending[command.id] = command
+        self._latest, self._asked = [], time.monotonic()
+
+    def tell(self, text: str, seconds: float = _SHOWN_SECONDS) -> None:
+        self._show([Span("• ", "accent"), Span(text)] if text else [], seconds)
+
+    def refuse(self, text: str) -> None:
+        self._show([Span("✗ ", "bold bad"), Span(text, "bad")])
+
+    def settle(self, status: Status) -> None:
+        for answer in status.answers:
+            if self.pending.pop(answer.id, None) is None:
+                continue
+            if answer.ok:
+                self._show([Span("✓ ", "bold good"), Span(answer.text or answer.command, "good")])
+            else:
+                self.refuse(f"{answer.command}: {answer.text}")
+        if self.pending and not status.live:
+            self.refuse(f"{self._waiting()}: not carried out, as the run is {status.state}")
+            self.pending.clear()
+
+    @property
+    def eager(self) -> bool:
+        """Whether an answer is likely at any moment, and worth looking for often."""
+        return bool(self.pending) and time.monotonic() - self._asked < _EAGER_SECONDS
+
+    def line(self) -> Line:
+        if self._latest and time.monotonic() < self._until:
+            return self._latest
+        if self.pending:
+            return [Span("○ ", "warning"), Span(f"asked: {self._waiting()} …", "warning")]
+        return []
+
+    def _waiting(self) -> str:
+        return ", ".join(map(str, self.pending.values()))
+
+    def _show(self, line: Line, seconds: float = _SHOWN_SECONDS) -> None:
+        self._latest, self._until = line, time.monotonic() + seconds
 
 
-def _history_of(folder: RunFolder) -> "History":
-    from tui_trainer.dashboard.data.history import History  # NumPy waits until the first frame is out
+class Run:
+    """A run that is looked at. Its status is read by `poll`, and its journal only once a view asks."""
 
-    return History(folder)
-
-
-class Overlay:
     def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
-        self.label = label_of(folder)
+        self.folder, self.status = folder, Status()
         self.watch = Watch(folder)
-        self.status = Status()  # read only while it is on show
-
-    @cached_property
-    def history(self) -> "History":
-        return _history_of(self.folder)
-
-
-class Session:
-    def __init__(self, link: Link, others: Sequence[RunFolder] = ()) -> None:
-        self.link = link
-        self.folder = link.folder
-        self.overlays = [Overlay(folder) for folder in dict.fromkeys(others) if folder != link.folder]
-        self.notices = Notices()
-        self.status = Status()
-        self.problems: dict[str, str] = {}  # why the status or the history cannot be read
         self._history: History | None = None
-        self.poll()
+
+    def poll(self) -> None:
+        if self.status.live:
+            with contextlib.suppress(Refusal, OSError):
+                self.status = self.watch.status()
 
     @property
     def label(self) -> str:
-        return label_of(self.folder)
+        """`runs/demo/003` is `demo/003`."""
+        path = self.folder.path
+        return f"{path.parent.name}/{path.name}" if path.name.removeprefix("fold-").isdecimal() else path.name
 
     @property
     def history(self) -> "History":
-        self._history = self._history or _history_of(self.folder)
+        if self._history is None:
+            from tui_trainer.dashboard.data.history import History  # NumPy waits until the first frame is out
+
+            self._history = History(self.folder)
         return self._history
 
     @property
+    def config(self) -> dict[str, Any]:
+        launched = self.history.facts.latest(Launched)
+        return {**(launched.config if launched else {}), **self.status.settings}
+
+
+class Session(Run):
+    """The run on show, with the runs laid over it and what we have asked of it."""
+
+    def __init__(self, link: Link, others: Sequence[RunFolder] = ()) -> None:
+        super().__init__(link.folder)
+        self.link = link
+        self.overlays = [Run(folder) for folder in dict.fromkeys(others) if folder != link.folder]
+        self.notices = Notices()
+        self.problems: dict[str, str] = {}  # why the status or the history cannot be read
+        self.poll()
+
+    @property
     def histories(self) -> list["History"]:
-        return [self.history, *(overlay.history for overlay in self.overlays)]
+        return [run.history for run in (self, *self.overlays)]
+
+    @property
+    def names(self) -> set[str]:
+        """Of the scalars that any of the runs has logged."""
+        return {name for history in self.histories for name in history.series}
 
     @property
     def trains_here(self) -> bool:
@@ -74,11 +130,6 @@ class Session:
     @property
     def has_work_to_save(self) -> bool:
         return self.trains_here and self.status.state != "starting"
-
-    @property
-    def config(self) -> dict[str, Any]:
-        launched = self.history.facts.latest(Launched)
-        return {**(launched.config if launched else {}), **self.status.settings}
 
     def poll(self) -> None:
         try:
@@ -93,7 +144,7 @@ class Session:
     def _show_fold(self, fold: RunFolder) -> None:
         """A cross-validation shows the fold under way, with the others laid over it."""
         known = {overlay.folder: overlay for overlay in self.overlays}
-        known |= {other: Overlay(other) for other in self.link.folder.folds() if other not in known}
+        known |= {other: Run(other) for other in self.link.folder.folds() if other not in known}
         self.overlays = [overlay for folder, overlay in known.items() if folder != fold]
         self.folder, self._history = fold, None
 
@@ -111,7 +162,7 @@ class Session:
 
     def toggle_overlay(self, folder: RunFolder) -> None:
         kept = [overlay for overlay in self.overlays if overlay.folder != folder]
-        self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Overlay(folder)]
+        self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Run(folder)]
 
     def refusal(self, command: str) -> str | None:
         """Why the run cannot be asked for this, if it cannot."""

@@ -1,17 +1,16 @@
 """Turns histories into the curves of a chart, as the user has chosen to see them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tui_trainer.dashboard.chart.draw import Chart, Curve
 from tui_trainer.dashboard.chart.scale import round_up
+from tui_trainer.dashboard.data.facts import metric_of, split_of
 from tui_trainer.dashboard.data.history import History
-from tui_trainer.dashboard.data.names import metric_of, split_of
 from tui_trainer.dashboard.data.series import FIRST, HIGH, LAST, LOW, Floats, buckets_of
-from tui_trainer.dashboard.session import Overlay, Session
+from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.theme import CURVE_COLOURS, overlay_role
 from tui_trainer.run.events import Plan
 from tui_trainer.run.text import number, rate
@@ -23,7 +22,7 @@ _MOST_SAVES = 12
 
 
 @dataclass
-class Look:
+class ChartOptions:
     """Shared by all charts."""
 
     axis: str = "step"
@@ -38,7 +37,7 @@ class Look:
         return bool((buckets[HIGH] > 0).any() and not (buckets[LOW] < 0).any())
 
 
-class Clock:
+class XAxis:
     """Converts between a run's steps and the units of an x axis."""
 
     def __init__(self, history: History, axis: str) -> None:
@@ -76,16 +75,21 @@ def spell(name: str, value: float | None) -> str:
 
 def build_chart(
     session: Session,
-    look: Look,
+    options: ChartOptions,
     title: str,
     names: Sequence[str],
     detail: dict[History, Floats] | None = None,
 ) -> Chart:
     """The named curves of our run, and of each overlaid run the most telling of them."""
     history, detail = session.history, detail or {}
-    clock = Clock(history, look.axis)
+    x_axis = XAxis(history, options.axis)
+
+    def curve_of(source: History, name: str, axis: XAxis) -> Curve:
+        buckets = axis.placed(detail.get(source, source.buckets(name)))
+        return Curve(buckets, "", kind="exact" if name == "lr" or name in source.evaluated else "noisy")
+
     curves = [
-        Curve(clock.placed(line[name]), "abandoned", kind="abandoned")
+        Curve(x_axis.placed(line[name]), "abandoned", kind="abandoned")
         for line in history.abandoned
         for name in names
         if name in line and line[name].size
@@ -96,45 +100,31 @@ def build_chart(
         if len(names) == 1 and name in history.evaluated and not session.overlays:
             role = "curve1"
         value = spell(name, session.status.metrics[name]) if name in session.status.metrics else ""
-        buckets = clock.placed(detail.get(history, history.buckets(name)))
-        curves.append(Curve(buckets, role, label, value, "noisy" if _is_noisy(history, name) else "exact"))
-    curves += _overlaid(session.overlays, look, names, detail)
+        curves.append(replace(curve_of(history, name, x_axis), role=role, label=label, value=value))
+    for index, overlay in enumerate(session.overlays):
+        theirs = overlay.history
+        if known := [name for name in names if name in theirs.series]:
+            name = next((name for name in known if name in theirs.evaluated), known[0])
+            curve = curve_of(theirs, name, XAxis(theirs, options.axis))
+            curves.append(replace(curve, role=overlay_role(index), label=overlay.label, overlaid=True))
     return Chart(
         title,
         curves,
-        whole_range(session, look.axis),
-        look.axis,
-        _marks(history, clock),
-        log=bool(names) and look.is_log(metric_of(names[0]), history),
-        smoothing=SMOOTHING[look.smoothing],
+        whole_range(session, options.axis),
+        options.axis,
+        _marks(history, x_axis),
+        log=bool(names) and options.is_log(metric_of(names[0]), history),
+        smoothing=SMOOTHING[options.smoothing],
     )
 
 
-def _marks(history: History, clock: Clock) -> dict[str, Floats]:
+def _marks(history: History, x_axis: XAxis) -> dict[str, Floats]:
     """Frequent saves would fill the axis, so then only those still on disk are marked."""
     marks = {kind: series.buckets for kind, series in history.marks.items()}
     if "save" in marks and marks["save"].shape[1] > _MOST_SAVES:
         kept = np.array(sorted(history.facts.checkpoints), float)
         marks["save"] = buckets_of(kept, kept)
-    return {kind: clock.placed(buckets)[FIRST] for kind, buckets in marks.items()}
-
-
-def _overlaid(
-    overlays: list[Overlay], look: Look, names: Sequence[str], detail: dict[History, Floats]
-) -> list[Curve]:
-    curves = []
-    for index, overlay in enumerate(overlays):
-        history = overlay.history
-        if known := [name for name in names if name in history.series]:
-            name = next((name for name in known if name in history.evaluated), known[0])
-            buckets = Clock(history, look.axis).placed(detail.get(history, history.buckets(name)))
-            kind: Literal["noisy", "exact"] = "noisy" if _is_noisy(history, name) else "exact"
-            curves.append(Curve(buckets, overlay_role(index), overlay.label, kind=kind, overlaid=True))
-    return curves
-
-
-def _is_noisy(history: History, name: str) -> bool:
-    return name != "lr" and name not in history.evaluated
+    return {kind: x_axis.placed(buckets)[FIRST] for kind, buckets in marks.items()}
 
 
 def whole_range(session: Session, axis: str) -> tuple[float, float]:
@@ -144,10 +134,10 @@ def whole_range(session: Session, axis: str) -> tuple[float, float]:
         abandoned = (
             buckets[LAST, -1] for line in history.abandoned for buckets in line.values() if buckets.size
         )
-        end = max(end, Clock(history, axis).at(max(history.last_step, *abandoned, 1)))
+        end = max(end, XAxis(history, axis).at(max(history.last_step, *abandoned, 1)))
     if not session.status.live:
         return 0.0, end or 1.0
     roomy = round_up(end or 1.0, (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10))
     total = session.status.total_steps
-    planned = Clock(session.history, axis).at(total) if total and axis != "time" else 0.0
+    planned = XAxis(session.history, axis).at(total) if total and axis != "time" else 0.0
     return 0.0, planned if end <= planned < roomy else roomy

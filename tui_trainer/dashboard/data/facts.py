@@ -1,9 +1,9 @@
-"""All that the views show of a journal, apart from its curves."""
+"""All that the views show of a journal, apart from its curves, and what the names of scalars tell."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
-from tui_trainer.dashboard.data.names import in_reading_order
 from tui_trainer.run import events
 from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.text import number
@@ -14,7 +14,10 @@ _EPOCHS_KEPT = 50_000
 _EPOCH_COLUMNS = 12
 _READINGS_KEPT = 240
 _PICTURES_KEPT = 32
+_RECENT_TIMINGS = 10
+_LOADER_BOUND = 0.3
 _ROLES = {"info": "", "warning": "warning", "error": "bad"}
+_SPLITS = ("train", "val", "quick")
 
 
 class EpochRow(NamedTuple):
@@ -27,7 +30,7 @@ class EpochRow(NamedTuple):
     seq: int
 
 
-class Happening(NamedTuple):
+class EventLine(NamedTuple):
     step: int
     text: str
     role: str = ""
@@ -38,7 +41,7 @@ class Facts:
     def __init__(self) -> None:
         self.epochs: deque[EpochRow] = deque(maxlen=_EPOCHS_KEPT)
         self.epoch_columns: list[str] = []
-        self.happenings: deque[Happening] = deque(maxlen=100)
+        self.event_lines: deque[EventLine] = deque(maxlen=100)
         self.checkpoints: dict[int, events.CheckpointInfo] = {}
         self.pictures: dict[str, events.Confusion | events.Image] = {}
         self.system: deque[events.System] = deque(maxlen=_READINGS_KEPT)
@@ -52,6 +55,17 @@ class Facts:
     @property
     def newest_checkpoints(self) -> list[events.CheckpointInfo]:
         return sorted(self.checkpoints.values(), key=lambda info: -info.step)
+
+    @property
+    def recent_timings(self) -> list[events.Timing]:
+        return list(self.timings)[-_RECENT_TIMINGS:]
+
+    @property
+    def loader_share(self) -> float | None:
+        """The share of the steps' time spent waiting for data, if that is what holds the run back."""
+        data = sum(timing.data for timing in self.recent_timings)
+        both = data + sum(timing.compute for timing in self.recent_timings)
+        return data / both if data > _LOADER_BOUND * both else None
 
     def apply(self, event: events.Event) -> None:
         self._latest[type(event)] = event
@@ -70,10 +84,10 @@ class Facts:
                 for step in event.removed:
                     self.checkpoints.pop(step, None)
                 self.checkpoints.update({info.step: info for info in event.saved})
-        if happening := _happening(event):
-            if happening.kind and self.happenings and self.happenings[-1].kind == happening.kind:
-                self.happenings.pop()
-            self.happenings.append(happening)
+        if line := _event_line(event):
+            if line.kind and self.event_lines and self.event_lines[-1].kind == line.kind:
+                self.event_lines.pop()
+            self.event_lines.append(line)
 
     def keep_line(self, lineage: Lineage) -> None:
         """Forget what describes a model that a rewind undid."""
@@ -100,25 +114,55 @@ class Facts:
         self.epochs.append(row)
 
 
-def _happening(event: events.Event) -> Happening | None:
+def _event_line(event: events.Event) -> EventLine | None:
     step = event.step
     match event:
         case events.Message():
-            return Happening(step, event.text[:500], _ROLES[event.level])
+            return EventLine(step, event.text[:500], _ROLES[event.level])
         case events.Answered():
             asked = f"{event.command}: " if event.command.startswith("lr ") or not event.ok else ""
-            return Happening(step, asked + event.text, "accent" if event.ok else "warning")
+            return EventLine(step, asked + event.text, "accent" if event.ok else "warning")
         case events.NewBest():
-            return Happening(step, f"best {event.name} {number(event.value)}", "good", "best")
+            return EventLine(step, f"best {event.name} {number(event.value)}", "good", "best")
         case events.Skipped() if event.cause != "overflow":
             cause = "gradient too large" if event.cause == "norm" else f"non-finite {event.cause}"
-            return Happening(step, f"skipped: {cause}, {event.in_a_row} in a row", "warning", "skip")
+            return EventLine(step, f"skipped: {cause}, {event.in_a_row} in a row", "warning", "skip")
         case events.Spike():
             text = f"loss spike: {number(event.loss)}, typically {number(event.typical)}"
-            return Happening(step, text, "warning", "spike")
+            return EventLine(step, text, "warning", "spike")
         case events.Diagnosed():
-            return Happening(step, event.text, "bad")
+            return EventLine(step, event.text, "bad")
         case events.StateChanged() if event.state not in events.LIVE_STATES:
             role = {"finished": "good", "interrupted": "warning"}.get(event.state, "bad")
-            return Happening(step, f"{event.state}: {event.reason}".removesuffix(": "), role)
+            return EventLine(step, f"{event.state}: {event.reason}".removesuffix(": "), role)
     return None
+
+
+def metric_of(name: str) -> str:
+    """`val/ema/loss` is the metric `loss` of the split `val/ema`."""
+    return name.rpartition("/")[2]
+
+
+def split_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def in_reading_order(names: Iterable[str]) -> list[str]:
+    """Loss and accuracy lead, a metric's splits stand together, and one-off test scores come last."""
+
+    def place(name: str) -> tuple[bool, int, str, int, int, str]:
+        metric, split = metric_of(name), name.partition("/")[0]
+        leading = {"loss": 0, "accuracy": 1, "lr": 3, "grad_norm": 4}.get(
+            metric, 2 if split in _SPLITS else 5
+        )
+        order = _SPLITS.index(split) if split in _SPLITS else len(_SPLITS)
+        return split == "test", leading, metric, order, name.count("/"), name
+
+    return sorted(names, key=place)
+
+
+def main_metric(names: Iterable[str], monitor: str | None) -> str | None:
+    """What stands beside the loss: accuracy, else what is monitored, else whatever else is scored."""
+    metrics = {metric_of(name): None for name in names if name.partition("/")[0] in _SPLITS}
+    choices = ("accuracy", metric_of(monitor or ""), *metrics)
+    return next((metric for metric in choices if metric in metrics and metric != "loss"), None)

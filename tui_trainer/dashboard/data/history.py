@@ -1,35 +1,45 @@
 """A run's journal, folded as it grows: the curves of the surviving line, and what rewinds left behind."""
 
+import struct
 import time
+from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
 from itertools import groupby
+from operator import iadd
 from typing import cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from tui_trainer.dashboard.data.facts import Facts
-from tui_trainer.dashboard.data.index import (
-    CHUNK_BYTES,
-    JournalIndex,
-    Numbers,
-    as_one_block,
-    columns_of,
-    runs_of_blocks,
+from tui_trainer.dashboard.data.series import (
+    COUNT,
+    FIRST,
+    LAST,
+    NO_BUCKETS,
+    NON_FINITE,
+    Floats,
+    Series,
+    merged,
 )
-from tui_trainer.dashboard.data.series import FIRST, LAST, NO_BUCKETS, Floats, Series, merged
 from tui_trainer.run import events
+from tui_trainer.run.events import Evaluated, Event, Scalars
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader
 from tui_trainer.run.read.lineage import Lineage
 
 LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}
 
-_FOLD_AFTER_VALUES = 100_000
 _ABANDONED_LINES = 6
 _ABANDONED_BUCKETS = 256
 _LAYERS_FOLLOWED = 4
+CHUNK_BYTES = 1 << 17
+
+Numbers = Scalars | Evaluated
 
 
 class History:
@@ -51,7 +61,6 @@ class History:
         self._index = JournalIndex(folder)
         self._lineage = Lineage()
         self._last_numbers = (0, -1)  # segment and seq
-        self._unfolded = 0
         self._rate_factor = 1.0
 
     def read(self, deadline: float) -> None:
@@ -116,7 +125,6 @@ class History:
                 start = bisect_left(steps, from_step)
                 steps, values = steps[start:], values[start:]
             self.series[name].extend(steps, values)
-            self._unfolded += len(steps)
         if isinstance(event, events.Evaluated):
             self.evaluated.update(event.values)
         elif event.step >= from_step:
@@ -124,10 +132,6 @@ class History:
         self.last_step = event.step
         self._last_numbers = (event.segment, event.seq)
         self.revision += 1
-        if self._unfolded > _FOLD_AFTER_VALUES:
-            self._unfolded = 0
-            for series in self.series.values():
-                series.fold()
 
     def _follow_layers(self, event: events.LayerStats) -> None:
         """A few of the layers with weights, evenly spread from the first to the last."""
@@ -186,3 +190,119 @@ def _after(buckets: Floats, step: int) -> Floats:
         return NO_BUCKETS
     rest = buckets[:, max(start - 1, 0) :].copy()
     return merged(rest, np.arange(len(rest[FIRST])) // np.ceil(len(rest[FIRST]) / _ABANDONED_BUCKETS))
+
+
+class Detail:
+    """One name between two steps, read from the journal a slice of time at once."""
+
+    def __init__(self, history: History, name: str, first: int, last: int) -> None:
+        self.stretch = (name, first, last, history.line)
+        self.series = Series()
+        self.complete = False
+        self._history = history
+        self._seq = -1
+        self._events: Iterator[Numbers] | None = None
+
+    def read(self, deadline: float) -> None:
+        """Once complete, further calls add what the run has logged since."""
+        name, first, last, _ = self.stretch
+        self._events = self._events or self._history.reread(first, last, self._seq)
+        for event in self._events:
+            self._seq = event.seq
+            for logged, steps, values in columns_of(event):
+                if logged == name:
+                    inside = slice(bisect_left(steps, first), bisect_right(steps, last))
+                    self.series.extend(steps[inside], values[inside])
+            if time.monotonic() > deadline:
+                return
+        self._events, self.complete = None, True
+
+
+def nearest_value(history: History, name: str, step: int) -> tuple[int, float] | None:
+    """The logged step closest to `step`, and its value exactly as the journal has it."""
+    buckets = history.buckets(name)
+    if not buckets.size:
+        return None
+    bucket = buckets[:, np.argmin(np.maximum(buckets[FIRST] - step, step - buckets[LAST]))]
+    target = min(max(step, bucket[FIRST]), bucket[LAST])
+    every_step = bucket[COUNT] + bucket[NON_FINITE] > bucket[LAST] - bucket[FIRST]
+    first, last = (target, target) if every_step else (bucket[FIRST], bucket[LAST])
+    found = {
+        int(logged_step): value
+        for event in history.reread(first, last)
+        for logged, steps, values in columns_of(event)
+        if logged == name and steps and steps[0] <= last and steps[-1] >= first
+        for logged_step, value in zip(steps, values, strict=True)
+    }
+    return min(found.items(), key=lambda point: abs(point[0] - step), default=None)
+
+
+@dataclass(slots=True)
+class _Chunk:
+    start: int
+    end: int
+    first_step: int
+    last_step: int
+    last_seq: int
+
+
+class JournalIndex:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._chunks: list[_Chunk] = []
+
+    def add(self, start: int, end: int, events: Sequence[Event]) -> None:
+        numbers = [event for event in events if isinstance(event, Numbers)]
+        if not numbers:
+            return
+        first = min(event.first_step if isinstance(event, Scalars) else event.step for event in numbers)
+        last = max(event.step for event in numbers)
+        if self._chunks and end - self._chunks[-1].start <= CHUNK_BYTES:
+            before = self._chunks.pop()
+            start, first, last = before.start, min(first, before.first_step), max(last, before.last_step)
+        self._chunks.append(_Chunk(start, end, first, last, numbers[-1].seq))
+
+    def around(self, first: float, last: float, after_seq: int = -1) -> Iterator[Numbers]:
+        """The events, of every line, that may hold these steps."""
+        for chunk in tuple(self._chunks):
+            if chunk.last_step >= first and chunk.first_step <= last and chunk.last_seq > after_seq:
+                reader = JournalReader(self._folder, (Scalars, Evaluated), chunk.start)
+                for event in reader.read(chunk.end - chunk.start):
+                    if isinstance(event, Numbers) and after_seq < event.seq <= chunk.last_seq:
+                        yield event
+
+
+def runs_of_blocks(blocks: Sequence[Scalars]) -> Iterator[list[Scalars]]:
+    """Blocks that follow each other without a gap, and have the same names."""
+    run: list[Scalars] = []
+    for block in blocks:
+        if run and (block.first_step != run[-1].step + 1 or block.columns.keys() != run[-1].columns.keys()):
+            yield run
+            run = []
+        run.append(block)
+    yield run
+
+
+def as_one_block(run: Sequence[Scalars]) -> Scalars:
+    columns: dict[str, list[float | None]] = {
+        name: reduce(iadd, [block.columns[name] for block in run], []) for name in run[0].columns
+    }
+    return replace(run[-1], first_step=run[0].first_step, columns=columns)
+
+
+def columns_of(event: Numbers) -> Iterator[tuple[str, "array[float]", "array[float]"]]:
+    """Each name in an event, with its steps and values."""
+    if isinstance(event, Evaluated):
+        for name, value in event.values.items():
+            yield name, array("d", [event.step]), array("d", [value])
+        return
+    steps = array("d", np.arange(event.first_step, event.step + 1, dtype=float).tobytes())
+    for name, column in event.columns.items():
+        try:
+            values = array("d", struct.pack(f"{len(column)}d", *column))  # the quickest way, by far
+        except struct.error:  # None, where a step did not log the name
+            logged = {step: entry for step, entry in zip(steps, column, strict=False) if entry is not None}
+            yield name, array("d", logged), array("d", logged.values())
+        else:
+            if len(values) == len(steps):
+                yield name, steps, values

@@ -1,7 +1,7 @@
 """The kinds of dialog: a question, a table, a line to type, a list to pick from."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from textual import events
@@ -36,7 +36,11 @@ class Dialog(Page, Generic[T]):
 
     CLICK_BESIDE = "escape"
 
-    _answers: tuple[T | None, ...] = ()  # has one once it is closed
+    def __init__(self, closing: Mapping[str, T | None] | None = None, classes: str = "") -> None:
+        """`closing` has further keys that close it, each with its answer."""
+        super().__init__(classes=classes)
+        self._closing_keys: dict[str, T | None] = {"escape": None, **(closing or {})}
+        self._answers: tuple[T | None, ...] = ()  # has one once it is closed
 
     async def ask(self) -> T | None:
         """For actions only: it takes the keys that follow, in place of the loop that called the action."""
@@ -51,8 +55,8 @@ class Dialog(Page, Generic[T]):
         self._answers = (answer,)
 
     async def press(self, key: events.Key) -> None:
-        if key.key == "escape":
-            self.close(None)
+        if key.key in self._closing_keys:
+            self.close(self._closing_keys[key.key])
         else:
             await super().press(key)
 
@@ -65,7 +69,7 @@ class Question(Dialog[str]):
     """Answers with the key of a choice."""
 
     def __init__(self, title: str, text: str, choices: dict[str, str]) -> None:
-        super().__init__()
+        super().__init__({"n": None} | {key: key for key in choices} if choices else {"enter": None})
         self._title, self._text, self._choices = title, text, choices
 
     def compose(self) -> ComposeResult:
@@ -76,33 +80,19 @@ class Question(Dialog[str]):
         choices = self._choices | {"escape": "cancel" if self._choices else "close"}
         return [*wrapped(self._title, width, "bold")[:2], *text, [], choices_line(choices)]
 
-    async def press(self, key: events.Key) -> None:
-        if key.key in self._choices:
-            self.close(key.key)
-        elif key.key == "n" or (key.key == "enter" and not self._choices):
-            self.close(None)
-        else:
-            await super().press(key)
-
 
 class Listing(Dialog[str]):
     """A table to scroll through. Answers with whichever of `keys` is pressed."""
 
     def __init__(self, rows: Callable[[int], Rows], keys: Collection[str], classes: str = "") -> None:
-        super().__init__(classes=classes)
-        self._table, self._keys = Table(rows, framed=False), keys
+        super().__init__({key: key for key in keys}, classes)
+        self._table = Table(rows, framed=False)
 
     def compose(self) -> ComposeResult:
         yield Container(self._table, classes="dialog list")
 
     def scopes(self) -> dict[str, DOMNode]:
         return super().scopes() | {"list": self._table}
-
-    async def press(self, key: events.Key) -> None:
-        if key.key in self._keys:
-            self.close(key.key)
-        else:
-            await super().press(key)
 
 
 class _Typing(Dialog[T]):

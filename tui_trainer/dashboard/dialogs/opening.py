@@ -97,7 +97,7 @@ def _differences(current: dict[str, Any], path: Path) -> tuple[list[list[Line]],
 async def may_go_back(checkpoint: Path, folder: RunFolder, status: Status) -> bool:
     step = _step_of(checkpoint, folder, status)
     title = f"Continue from {checkpoint.name if step is None else f'step {step:,}'}?"
-    text = f"{folder} is at step {status.step:,}, and trains on from there. Later steps stay visible, dimmed."
+    text = f"{folder} goes back from step {status.step:,} and trains on. Later steps stay visible, dimmed."
     return bool(await Question(title, text, {"y": "continue"}).ask())
 
 

@@ -136,7 +136,7 @@ class RunScreen(Page):
             view.display = other == name
         if name not in self._views:
             kind = getattr(import_module(f"tui_trainer.dashboard.views.{name}"), f"{name.capitalize()}View")
-            self._views[name] = kind(self.session, self.view and self.view.look)
+            self._views[name] = kind(self.session, self.view and self.view.options)
             await self.query_one("#body").mount(self._views[name])
         self.view_name, self.view = name, self._views[name]
         self.view.changed()
@@ -167,7 +167,7 @@ class RunScreen(Page):
         self._tick()
 
     def _tick(self) -> None:
-        """Look at the run, and draw what has changed."""
+        """ChartOptions at the run, and draw what has changed."""
         session, view = self.session, self.view
         session.poll()
         before, self._state = self._state, session.status.state

@@ -1,7 +1,6 @@
 """What bare `tui-trainer` shows: the demo, and the configs and runs around the working directory."""
 
 import asyncio
-import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -12,14 +11,12 @@ from textual.dom import DOMNode
 from tui_trainer import __version__
 from tui_trainer.dashboard import catalog
 from tui_trainer.dashboard.actions import Action, actions_in, relabelled
-from tui_trainer.dashboard.catalog import Run
 from tui_trainer.dashboard.keyboard import Page
 from tui_trainer.dashboard.lines import Line, Span, gap, spread, tail
-from tui_trainer.dashboard.notices import Notices
+from tui_trainer.dashboard.session import Notices, Run
 from tui_trainer.dashboard.widgets import bars
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.dashboard.widgets.table import Column, Rows, Table
-from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
 
 Entry = Run | Path | None  # a run, a config, or the demo
@@ -49,12 +46,15 @@ class StartScreen(Page):
         self.run_worker(self._follow())
 
     async def _follow(self) -> None:
-        self._entries += await asyncio.to_thread(lambda: [*catalog.configs(), *catalog.runs()])
+        configs, runs = await asyncio.to_thread(lambda: (catalog.configs(), catalog.runs()))
+        self._entries += [*configs, *runs]
         self._looked.set()
         while True:
             self.redraw()
             await asyncio.sleep(_REFRESH_SECONDS)
-            self._entries = await asyncio.to_thread(lambda: [_refreshed(entry) for entry in self._entries])
+            for run in runs:
+                if run.status.live:
+                    await asyncio.to_thread(run.poll)
 
     def scopes(self) -> dict[str, DOMNode]:
         return super().scopes() | {"start": self, "list": self.table, "screen": self}
@@ -117,10 +117,3 @@ class StartScreen(Page):
         if isinstance(entry := self._entry, Run):
             rest = [folder for folder in self._marked if folder != entry.folder]
             self._marked = rest if entry.folder in self._marked else [*rest, entry.folder]
-
-
-def _refreshed(entry: Entry) -> Entry:
-    if isinstance(entry, Run) and entry.status.live:
-        with contextlib.suppress(Refusal, OSError):
-            return entry._replace(status=entry.watch.status())
-    return entry

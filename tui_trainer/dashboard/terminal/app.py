@@ -1,26 +1,38 @@
-"""The base of our app, for what Textual offers no public way to do."""
+"""The base of our app: it sends only the cells that changed, where Textual resends whole rows."""
 
-from typing import Any, TypeVar
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
-from textual._compositor import ChopsUpdate, LayoutUpdate
+from rich.color import ColorSystem
+from rich.console import COLOR_SYSTEMS, Console
+from rich.style import Style
+from textual._compositor import ChopsUpdate, CompositorUpdate, LayoutUpdate
+from textual._context import visible_screen_stack
 from textual.app import App
 from textual.screen import Screen
+from textual.strip import Strip
 from textual.widget import Widget
 from textual.worker import WorkerFailed
 
-from tui_trainer.dashboard.terminal.wire import Encoded, Wire
-
 T = TypeVar("T")
+# Anything else may be wide, or combine with its neighbour, and terminals disagree about which.
+_UNSURE = re.compile(
+    "[^ -~\xb0-\u024f\u2010-\u2027\u2190-\u2193\u2500-\u25fc\u2605\u2713\u2717\u2800-\u28ff]"
+)
+_EFFECTS = {"bold": "1", "dim": "2", "italic": "3", "underline": "4", "reverse": "7", "strike": "9"}
+_WORTH_A_JUMP = 4  # unchanged cells
 
 
 class TerminalApp(App[T], inherit_bindings=False):
     def __init__(self, **options: Any) -> None:
-        self._wire = Wire()
+        self._diff = CellDiff()
         super().__init__(**options)
 
     def _display(self, screen: Screen[Any], renderable: Any) -> None:
         if isinstance(renderable, ChopsUpdate | LayoutUpdate):
-            renderable = Encoded(self._wire, renderable)
+            renderable = Encoded(self._diff, renderable)
         super()._display(screen, renderable)
 
     def on_resize(self) -> None:
@@ -28,7 +40,7 @@ class TerminalApp(App[T], inherit_bindings=False):
         self.action_repaint()
 
     def action_repaint(self) -> None:
-        self._wire.forget()
+        self._diff.forget()
         if self.screen_stack:
             self.screen.refresh()
 
@@ -38,7 +50,137 @@ class TerminalApp(App[T], inherit_bindings=False):
         widgets = self.screen.walk_children(Widget, with_self=True)
         return self.screen.message_queue_size > 0 or any(widget._layout_required for widget in widgets)
 
+    def rows(self) -> list[Strip]:
+        """What the terminal shows, for pictures and tests."""
+        visible_screen_stack.set(self._background_screens)  # what shows around a dialog
+        return self.screen._compositor.render_strips()
+
     @property
     def crash(self) -> BaseException | None:
         """What ended the app, if anything did. Textual prints it rather than raising it."""
         return self._exception.error if isinstance(self._exception, WorkerFailed) else self._exception
+
+
+class _Pen(NamedTuple):
+    effects: str = ""
+    paper: str = "49"
+    ink: str = "39"
+    shows_on_blanks: bool = False
+
+
+_Cell = tuple[str, _Pen | str]  # an ordinary blank has just its paper
+
+
+class CellDiff:
+    """Remembers what the terminal shows."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, list[_Cell | None]] = {}
+        self._out: list[str] = []
+        self._pen = _Pen()
+        self._at: tuple[int, int] | None = None
+
+    def forget(self) -> None:
+        """For when the terminal may show something else."""
+        self._rows.clear()
+
+    def encode(self, update: ChopsUpdate | LayoutUpdate, colours: ColorSystem) -> str:
+        self._out, self._pen, self._at = [], _Pen(), None
+        for x, y, strip in _strips(update):
+            row = self._rows.setdefault(y, [])
+            row += [None] * (x + strip.cell_length - len(row))
+            if _UNSURE.search(strip.text):
+                self._send_whole(x, y, strip, colours)
+            else:
+                self._send_changes(x, y, _cells(strip, colours))
+        return "".join([*self._out, "\x1b[m"]) if self._out else ""
+
+    def _send_whole(self, x: int, y: int, strip: Strip, colours: ColorSystem) -> None:
+        self._move(x, y)
+        for text, style, _ in strip:
+            self._take(_pen_of(style, colours))
+            self._out.append(text)
+        self._rows[y][x : x + strip.cell_length] = [None] * strip.cell_length
+        self._at = None
+
+    def _send_changes(self, x: int, y: int, cells: list[_Cell]) -> None:
+        row, sent = self._rows[y], None
+        for index in [index for index, cell in enumerate(cells) if cell != row[x + index]]:
+            if sent is None or index - sent >= _WORTH_A_JUMP or not self._are_cheap(cells[sent:index]):
+                self._move(x + index, y)
+                sent = index
+            for symbol, pen in cells[sent : index + 1]:
+                if isinstance(pen, _Pen):
+                    self._take(pen)
+                elif pen != self._pen.paper or self._pen.shows_on_blanks:
+                    self._take(_Pen(paper=pen))
+                self._out.append(symbol)
+            sent = index + 1
+            self._at = (x + sent, y)
+        row[x : x + len(cells)] = cells
+
+    def _are_cheap(self, cells: Iterable[_Cell]) -> bool:
+        return all(symbol.isascii() and pen in (self._pen, self._pen.paper) for symbol, pen in cells)
+
+    def _move(self, x: int, y: int) -> None:
+        if self._at is None or self._at[1] != y or self._at[0] > x:
+            self._out.append(f"\x1b[{y + 1};{x + 1}H")
+        elif self._at[0] < x:
+            self._out.append(f"\x1b[{x - self._at[0]}C")
+
+    def _take(self, pen: _Pen) -> None:
+        if pen != self._pen:
+            self._out.append(_change(self._pen, pen))
+            self._pen = pen
+
+
+class Encoded(CompositorUpdate):
+    """Encoded only if Textual does write it, so that the memory of the terminal stays true."""
+
+    def __init__(self, diff: CellDiff, update: ChopsUpdate | LayoutUpdate) -> None:
+        self._diff, self._update = diff, update
+
+    def render_segments(self, console: Console) -> str:
+        return self._diff.encode(self._update, COLOR_SYSTEMS[console.color_system or "truecolor"])
+
+
+def _strips(update: ChopsUpdate | LayoutUpdate) -> Iterator[tuple[int, int, Strip]]:
+    if isinstance(update, LayoutUpdate):
+        for y, strips in enumerate(update.strips, update.region.y):
+            yield update.region.x, y, Strip.join(strips)
+        return
+    for y, start, stop in update.spans:
+        for end, (x, strip) in zip(update.chop_ends[y], update.chops[y].items(), strict=False):
+            if strip is not None and x < stop and end > start:
+                yield x, y, strip
+
+
+def _cells(strip: Strip, colours: ColorSystem) -> list[_Cell]:
+    cells: list[_Cell] = []
+    for text, style, _ in strip:
+        pen = _pen_of(style, colours)
+        blank: _Cell = (" ", pen if pen.shows_on_blanks else pen.paper)
+        cells += [blank if symbol == " " else (symbol, pen) for symbol in text]
+    return cells
+
+
+@lru_cache(maxsize=4096)
+def _pen_of(style: Style | None, colours: ColorSystem) -> _Pen:
+    if style is None:
+        return _Pen()
+    paper, ink = style.bgcolor, style.color
+    return _Pen(
+        ";".join(code for name, code in _EFFECTS.items() if getattr(style, name)),
+        ";".join(paper.downgrade(colours).get_ansi_codes(foreground=False)) if paper else "49",
+        ";".join(ink.downgrade(colours).get_ansi_codes()) if ink else "39",
+        bool(style.reverse or style.underline or style.strike),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _change(old: _Pen, new: _Pen) -> str:
+    codes = []
+    if old.effects and old.effects != new.effects:
+        codes, old = ["0"], _Pen()
+    codes += [wanted for held, wanted in zip(old[:3], new[:3], strict=True) if held != wanted]
+    return f"\x1b[{';'.join(map(str, codes))}m"

@@ -2,39 +2,76 @@
 
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import ClassVar
 
+from textual import events
 from textual.dom import DOMNode
+from textual.message import Message
 from textual.widget import Widget
 
 from tui_trainer.dashboard.actions import Action, actions_in
-from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, Look
+from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, ChartOptions
+from tui_trainer.dashboard.chart.draw import Chart, Drawing, Ink, draw_chart
+from tui_trainer.dashboard.lines import Line
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
-from tui_trainer.dashboard.widgets.table import Table
 
 _CHART_SECONDS = 1.25  # with a tick each half second, a live chart is redrawn on every third
 _BUDGET_SECONDS = 0.025  # of drawing at a stretch, after which keys and the engine get their turn
 
 
+class ChartPanel(Panel):
+    """Its view redraws it only when its numbers or its look have changed."""
+
+    @dataclass
+    class Clicked(Message):
+        panel: "ChartPanel"
+
+    def __init__(self, source: Callable[[], Chart | None], *, id: str | None = None) -> None:
+        super().__init__(id=id)
+        self.drawing = Drawing([])
+        self.look: Hashable = None  # what it was last drawn with, and for which numbers
+        self.drawn_for: Hashable = None
+        self.drawn_at = 0.0
+        self._source = source
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        chart = self._source()
+        self.drawing = Drawing([]) if chart is None else draw_chart(chart, width, height, self._ink())
+        return self.drawing.lines
+
+    def on_resize(self, event: events.Resize) -> None:  # type: ignore[override]
+        """Its view draws it, within a budget: a whole grid at once would hold up the keys."""
+        event.prevent_default()
+        self.post_message(Panel.Stale())
+
+    def on_click(self, event: events.Click) -> None:
+        self.post_message(self.Clicked(self))
+
+    def _ink(self) -> Ink:
+        return "ascii" if self.app.has_class("-ascii") else "plain" if self.app.no_color else "colour"
+
+
 class View(Widget):
-    """`views/NAME.py` has the class `NameView`. Its `action_` methods are those of the scope NAME."""
+    """`views/NAME.py` has the class `NameView`. Its `action_` methods are those of the scope NAME.
 
-    table: Table  # that the keys of the scope `list` move in
+    The scope `list` goes to its attribute `table`, if it has one.
+    """
 
-    def __init__(self, session: Session, look: Look | None) -> None:
+    SHARED_SCOPES: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, session: Session, options: ChartOptions | None) -> None:
         super().__init__()
-        self.session, self.look = session, look or Look()
+        self.session, self.options = session, options or ChartOptions()
         self.query_text = ""
         self.drawing = True  # while charts wait for their turn to show a change
         self._edits = 0
 
     def scopes(self) -> dict[str, DOMNode]:
-        return {self.__module__.rpartition(".")[2]: self, **self._shared_scopes()}
-
-    def _shared_scopes(self) -> dict[str, DOMNode]:
-        return {"list": self.table}
+        own = (self.__module__.rpartition(".")[2], *self.SHARED_SCOPES)
+        return dict.fromkeys(own, self) | {"list": getattr(self, "table", self)}
 
     def hints(self) -> list[Action]:
         """For the footer."""
@@ -94,10 +131,7 @@ class View(Widget):
 
 
 class ChartView(View):
-    """Has the actions of the scope `chart`."""
-
-    def _shared_scopes(self) -> dict[str, DOMNode]:
-        return {"chart": self, "list": self.table}
+    SHARED_SCOPES = ("chart",)
 
     def metric(self) -> str:
         """The one that the log scale is switched for."""
@@ -105,17 +139,17 @@ class ChartView(View):
 
     def action_log_scale(self) -> None:
         metric = self.metric()
-        self.look.log[metric] = not self.look.is_log(metric, self.session.history)
-        self._tell(f"{metric} on a {'log' if self.look.log[metric] else 'linear'} scale")
+        self.options.log[metric] = not self.options.is_log(metric, self.session.history)
+        self._tell(f"{metric} on a {'log' if self.options.log[metric] else 'linear'} scale")
 
     def action_smooth(self) -> None:
         levels = list(SMOOTHING)
-        self.look.smoothing = levels[(levels.index(self.look.smoothing) + 1) % len(levels)]
-        self._tell(f"smoothing: {self.look.smoothing}")
+        self.options.smoothing = levels[(levels.index(self.options.smoothing) + 1) % len(levels)]
+        self._tell(f"smoothing: {self.options.smoothing}")
 
     def action_axis(self) -> None:
-        self.look.axis = AXES[(AXES.index(self.look.axis) + 1) % len(AXES)]
-        self._tell(f"x axis: {self.look.axis}")
+        self.options.axis = AXES[(AXES.index(self.options.axis) + 1) % len(AXES)]
+        self._tell(f"x axis: {self.options.axis}")
 
     def _tell(self, text: str) -> None:
         self.session.notices.tell(text, seconds=2)

@@ -4,16 +4,14 @@ from functools import partial
 
 from textual.app import ComposeResult
 from textual.containers import Container
-from textual.dom import DOMNode
 
 from tui_trainer.dashboard.actions import Action, relabelled
 from tui_trainer.dashboard.chart.curves import build_chart
 from tui_trainer.dashboard.chart.draw import Chart
-from tui_trainer.dashboard.data.names import in_reading_order, metric_of
+from tui_trainer.dashboard.data.facts import in_reading_order, metric_of
 from tui_trainer.dashboard.lines import Line, Span, gap, note, spread
-from tui_trainer.dashboard.views.base import ChartView, show
-from tui_trainer.dashboard.views.closeup import Closeup
-from tui_trainer.dashboard.widgets.chart import ChartPanel
+from tui_trainer.dashboard.views.base import ChartPanel, ChartView, show
+from tui_trainer.dashboard.views.enlarged import EnlargedChart
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.run.text import plural
 
@@ -34,14 +32,11 @@ class ChartsView(ChartView):
         self._grid = Container(*self._cells, id="grid")
         self._empty = Panel(self._nothing)
         self._summary = Panel(self._summary_line, id="summary")
-        self.closeup = Closeup(self.session, self.look, self.changed)
+        self.closeup = EnlargedChart(self.session, self.options, self.changed)
         yield from (self._grid, self._empty, self._summary, self.closeup)
 
     def metric(self) -> str:
         return metric_of(self.selected)
-
-    def _shared_scopes(self) -> dict[str, DOMNode]:
-        return {"chart": self, "list": self}
 
     def hints(self) -> list[Action]:
         if self.enlarged:
@@ -60,7 +55,7 @@ class ChartsView(ChartView):
         return self._names.index(self.selected) if self.selected in self._names else 0
 
     def _list_names(self) -> None:
-        names = {name for history in self.session.histories for name in history.series}
+        names = self.session.names
         if self._listed_for != (len(names), self.query_text):
             self._listed_for = (len(names), self.query_text)
             words = self.query_text.lower().split()
@@ -94,7 +89,7 @@ class ChartsView(ChartView):
         if self._first + slot >= len(self._names):
             return None
         name = self._names[self._first + slot]
-        chart = build_chart(self.session, self.look, name, [name])
+        chart = build_chart(self.session, self.options, name, [name])
         chart.frame = "bold accent" if name == self.selected else "frame"
         return chart
 
@@ -113,7 +108,9 @@ class ChartsView(ChartView):
         if self.query_text:
             left += [Span(" matching ", "muted"), Span(self.query_text, "accent")]
         return [
-            spread(left, [Span(f"by {self.look.axis}, smoothing {self.look.smoothing} ", "muted")], width)
+            spread(
+                left, [Span(f"by {self.options.axis}, smoothing {self.options.smoothing} ", "muted")], width
+            )
         ]
 
     def _select(self, offset: int) -> None:

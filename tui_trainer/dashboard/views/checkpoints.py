@@ -5,9 +5,8 @@ from textual.app import ComposeResult
 from tui_trainer.dashboard.actions import Action, relabelled
 from tui_trainer.dashboard.catalog import checkpoint_cells, checkpoint_columns, checkpoint_tags
 from tui_trainer.dashboard.dialogs.opening import may_go_back, offer_rewind
-from tui_trainer.dashboard.lines import Line, Span, tail
+from tui_trainer.dashboard.lines import Line, Span, age, tail
 from tui_trainer.dashboard.views.base import View
-from tui_trainer.dashboard.views.vitals import age
 from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.run.events import CheckpointInfo
 from tui_trainer.run.text import duration, plural, size

@@ -1,27 +1,21 @@
 """Runs side by side: one metric's curves, their best values, and the config keys in which they differ."""
 
-import contextlib
-from typing import Any
-
 import numpy as np
 from textual.app import ComposeResult
 
 from tui_trainer.dashboard.actions import Action, actions_in, relabelled
 from tui_trainer.dashboard.chart.curves import build_chart, spell
 from tui_trainer.dashboard.chart.draw import Chart
+from tui_trainer.dashboard.data.facts import in_reading_order, metric_of
 from tui_trainer.dashboard.data.history import History
-from tui_trainer.dashboard.data.names import in_reading_order, metric_of
 from tui_trainer.dashboard.data.series import HIGH, LOW
-from tui_trainer.dashboard.lines import Line, Span, as_yaml, tail
+from tui_trainer.dashboard.lines import Line, Span, as_yaml, key_hint, tail
 from tui_trainer.dashboard.theme import overlay_role
-from tui_trainer.dashboard.views.base import ChartView, set_height
+from tui_trainer.dashboard.views.base import ChartPanel, ChartView, set_height
 from tui_trainer.dashboard.widgets.bars import STATE_ROLES
-from tui_trainer.dashboard.widgets.chart import ChartPanel
 from tui_trainer.dashboard.widgets.table import Column, Rows, Table
-from tui_trainer.errors import Refusal
-from tui_trainer.run.events import Launched, Plan
+from tui_trainer.run.events import Plan
 from tui_trainer.run.read.listing import differing_keys
-from tui_trainer.run.status import Status
 
 _MOST_METRICS = 40
 
@@ -32,7 +26,6 @@ class CompareView(ChartView):
     def compose(self) -> ComposeResult:
         self.table = Table(self._rows)
         self._entries: list[list[Line]] = []
-        self._columns: list[Column] = []
         yield ChartPanel(self._chart)
         yield self.table
 
@@ -43,87 +36,48 @@ class CompareView(ChartView):
     def metric(self) -> str:
         return metric_of(self._name_shown())
 
-    def _names(self) -> list[str]:
-        return in_reading_order({name for history in self.session.histories for name in history.series})
-
     def _name_shown(self) -> str:
-        names = self._names()
-        return (
-            next((name for name in (self._chosen, self.session.status.monitor, *names) if name in names), "")
-            or ""
-        )
+        names = in_reading_order(self.session.names)
+        choices = (self._chosen, self.session.status.monitor or "", *names)
+        return next((name for name in choices if name in names), "")
 
     def action_metric(self, offset: int) -> None:
-        if names := self._names():
+        if names := in_reading_order(self.session.names):
             self._chosen = names[(names.index(self._name_shown()) + offset) % len(names)]
 
     def _chart(self) -> Chart:
         name = self._name_shown()
-        return build_chart(self.session, self.look, name, [name])
+        return build_chart(self.session, self.options, name, [name])
 
     def prepare(self) -> None:
-        self._tabulate()
+        for overlay in self.session.overlays:
+            overlay.poll()
+        self._entries = self._tabulate()
         set_height(self.table, min(len(self._entries) + 3, max(self.size.height // 2, 5)))
 
-    def _statuses(self) -> list[Status]:
-        for overlay in self.session.overlays:
-            if overlay.status.live:
-                with contextlib.suppress(Refusal, OSError):
-                    overlay.status = overlay.watch.status()
-        return [self.session.status, *(overlay.status for overlay in self.session.overlays)]
-
-    def _tabulate(self) -> None:
+    def _tabulate(self) -> list[list[Line]]:
         """A column for each run. The config's differences come right after the monitored value."""
-        session, statuses = self.session, self._statuses()
-        histories = session.histories
-        configs = [_config(history, status) for history, status in zip(histories, statuses, strict=True)]
-        names = in_reading_order({name for history in histories for name in history.evaluated})[
-            :_MOST_METRICS
-        ]
-        names.sort(key=lambda name: name != session.status.monitor)
+        runs, histories = [self.session, *self.session.overlays], self.session.histories
+        scores = in_reading_order({name for history in histories for name in history.evaluated})
+        names = sorted(scores[:_MOST_METRICS], key=lambda name: name != self.session.status.monitor)
         bests = [_bests(histories, name) for name in names if not name.startswith("quick/")]
+        configs = [run.config for run in runs]
         differences = [
-            [
-                [Span(key, "curve1")],
-                *([Span(as_yaml(config[key]) if key in config else "-")] for config in configs),
-            ]
+            [[Span(key, "curve1")], *([Span(as_yaml(one[key]) if key in one else "-")] for one in configs)]
             for key in differing_keys(configs)
         ]
-        labels = [
-            (session.label, "curve0"),
-            *((o.label, overlay_role(i)) for i, o in enumerate(session.overlays)),
-        ]
-        self._columns = [
-            Column(least=14),
-            *(
-                Column(label, True, index, 12, role)
-                for index, (label, role) in enumerate((tail(text, 20), role) for text, role in labels)
-            ),
-        ]
-        self._entries = [
-            [
-                [Span("state", "muted")],
-                *([Span(status.state, STATE_ROLES[status.state])] for status in statuses),
-            ],
-            *bests[:1],
-            *differences,
-            *bests[1:],
-            [[Span("steps", "muted")], *([Span(f"{status.step:,}")] for status in statuses)],
-        ]
+        states = ([Span(run.status.state, STATE_ROLES[run.status.state])] for run in runs)
+        steps = ([Span(f"{run.status.step:,}")] for run in runs)
+        first, last = [[Span("state", "muted")], *states], [[Span("steps", "muted")], *steps]
+        return [first, *bests[:1], *differences, *bests[1:], last]
 
     def _rows(self, width: int) -> Rows:
-        caption = (
-            []
-            if self.session.overlays
-            else [Span("c", "bold accent", "c"), Span(" adds a run", "muted", "c")]
-        )
-        title = "best values, and settings that differ" if self.session.overlays else "best values"
-        return Rows.of(title, self._columns, self._entries, caption=caption, airy=2)
-
-
-def _config(history: History, status: Status) -> dict[str, Any]:
-    launched = history.facts.latest(Launched)
-    return {**(launched.config if launched else {}), **status.settings}
+        columns = [Column(least=14), Column(tail(self.session.label, 20), True, 0, 12, "curve0")]
+        for index, overlay in enumerate(self.session.overlays):
+            columns.append(Column(tail(overlay.label, 20), True, index + 1, 12, overlay_role(index)))
+        if self.session.overlays:
+            return Rows.of("best values, and settings that differ", columns, self._entries, airy=2)
+        return Rows.of("best values", columns, self._entries, caption=key_hint("c", "adds a run"), airy=2)
 
 
 def _bests(histories: list[History], name: str) -> list[Line]:

@@ -1,21 +1,28 @@
 """The training host: where a step's time goes, its GPUs, CPU, memory and disk, and the ranks."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
+import numpy as np
 from textual.app import ComposeResult
 from textual.containers import Container
 
-from tui_trainer.dashboard.lines import Line, Span, box, fit, meter, wrapped
+from tui_trainer.dashboard.chart.canvas import DOTS_ACROSS, Canvas
+from tui_trainer.dashboard.chart.scale import round_up
+from tui_trainer.dashboard.data.facts import Facts
+from tui_trainer.dashboard.lines import Line, Span, beside, box, fit, meter, shares, three_digits, wrapped
 from tui_trainer.dashboard.views.base import View, set_height
-from tui_trainer.dashboard.views.trends import MISSING, draw_trends, share_of, speeds
-from tui_trainer.dashboard.views.vitals import loader_share
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.run.events import GpuReading, Ranks, System, Timing
 from tui_trainer.run.text import plural, size
 
 _PHASES = {"data": "curve1", "compute": "curve0", "evaluation": "curve2", "saving": "curve3"}
-_RECENT_TIMINGS = 10
+MISSING = [Span("not available", "muted")]
+
+_LEAST_WIDTH, _LEAST_HEIGHT = 26, 6
+_TOPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 
 
 class SystemView(View):
@@ -38,7 +45,7 @@ class SystemView(View):
         set_height(self._trends, height - rows)
 
     def _time_lines(self, width: int) -> list[Line]:
-        timings = list(self.session.history.facts.timings)[-_RECENT_TIMINGS:]
+        timings = self.session.history.facts.recent_timings
         seconds = {phase: sum(getattr(timing, phase) for timing in timings) for phase in _PHASES}
         if not (total := sum(seconds.values())) > 0:
             return [[Span("not measured yet" if self.session.status.live else "not measured", "muted")]]
@@ -52,7 +59,12 @@ class SystemView(View):
             ]
             for phase, part in seconds.items()
         ]
-        return lines + wrapped(_hint(timings, seconds, total), width, "warning")
+        hint = "Saving takes much of the time. Save less often." if seconds["saving"] > 0.2 * total else ""
+        if share := self.session.history.facts.loader_share:
+            hint = (
+                f"The loader is the bottleneck: steps wait {share:.0%} of their time. Try more data.workers."
+            )
+        return lines + wrapped(hint, width, "warning")
 
     def _draw_time(self, width: int, height: int) -> list[Line]:
         return box("where a step's time goes", self._time_lines(width - 4), width, height)
@@ -70,14 +82,6 @@ class SystemView(View):
 
 def _moment(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.01 else 2}f} ms"
-
-
-def _hint(timings: Sequence[Timing], seconds: dict[str, float], total: float) -> str:
-    if share := loader_share(timings):
-        return f"The loader is the bottleneck: steps wait {share:.0%} of their time. Try more data.workers."
-    if seconds["saving"] > 0.2 * total:
-        return "Saving takes much of the time. Save less often."
-    return ""
 
 
 def _row(label: str, share: float | None, text: str, width: int, *, tight: float = 0.9) -> list[Line]:
@@ -139,3 +143,65 @@ def _rank_rows(ranks: Ranks, width: int) -> list[list[Line]]:
         )
         rows[-1][2] = [*rows[-1][2], Span(f"  {rank.host}", "muted")]
     return rows
+
+
+class _Trend(NamedTuple):
+    title: str
+    role: str
+    values: Sequence[float | None]
+    is_share: bool = True
+
+
+def share_of(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole and 0 <= part / whole < 1e6 else None
+
+
+def speeds(timings: Sequence[Timing]) -> list[float | None]:
+    """Steps a second, from each timing to the next."""
+    return [
+        share_of(now.step - before.step, now.data + now.compute + now.evaluation + now.saving)
+        for before, now in pairwise(timings)
+        if before.segment == now.segment
+    ]
+
+
+def draw_trends(facts: Facts, width: int, height: int) -> list[Line]:
+    """As many as fit, the most telling first."""
+    trends, down = _trends(facts), 2 if height >= 2 * _LEAST_HEIGHT else 1
+    across = max(min(width // _LEAST_WIDTH, len(trends) // down), 1)
+    lines = []
+    for row, rows in enumerate(shares(height, [1] * down)):
+        parts = zip(trends[row * across :], shares(width, [1] * across), strict=False)
+        lines += beside([_draw(trend, columns, rows) for trend, columns in parts])
+    return lines
+
+
+def _trends(facts: Facts) -> list[_Trend]:
+    readings, timings = facts.system, list(facts.timings)
+    trends = [_Trend("steps/s", "curve3", speeds(timings), is_share=False)]
+    if readings and (first := next((gpu for gpu in readings[-1].gpus if gpu.in_use), None)):
+        own = [gpu for reading in readings for gpu in reading.gpus if gpu.index == first.index]
+        trends += [
+            _Trend(f"GPU {first.index}", "curve0", [share_of(gpu.percent, 100) for gpu in own]),
+            _Trend("GPU memory", "curve2", [share_of(gpu.memory_used, gpu.memory_total) for gpu in own]),
+        ]
+    return [
+        *trends,
+        _Trend("CPU", "curve0", [share_of(reading.cpu_percent, 100) for reading in readings]),
+        _Trend("data wait", "curve1", [share_of(each.data, each.data + each.compute) for each in timings]),
+        _Trend("memory", "curve2", [share_of(each.memory_used, each.memory_total) for each in readings]),
+    ]
+
+
+def _draw(trend: _Trend, width: int, height: int) -> list[Line]:
+    """From 0 up, a cell for each reading, the newest at the right. Missing ones leave a gap."""
+    canvas = Canvas(max(width - 4, 1), max(height - 2, 1))
+    shown = trend.values[-canvas.width :]
+    top = 1.0 if trend.is_share else round_up(max(filter(None, shown), default=1.0), _TOPS)
+    if shown:
+        tops = (np.array(shown, float) / top).repeat(DOTS_ACROSS).clip(0, 1) * canvas.top
+        canvas.area(np.arange(-len(tops), 0.0) + canvas.width * DOTS_ACROSS, tops, trend.role)
+    spell = "{:.0%}".format if trend.is_share else three_digits
+    latest = MISSING if not shown or shown[-1] is None else [Span(spell(shown[-1]))]
+    foot = [Span(f"0 to {'100%' if trend.is_share else f'{top:,g}'}", "muted")]
+    return box(trend.title, canvas.rows(), width, height, caption=latest, foot=foot)

@@ -90,24 +90,27 @@ class Table(Panel):
     def draw(self, width: int, height: int) -> list[Line]:
         inner = width - 4 if self._framed else width
         rows = self._source(inner)
-        self._first_row = 1 + any(column.title for column in rows.columns)
-        self._count, self._page = rows.count, max(height - 1 - self._first_row, 1)
-        self._settle()
-        shown = range(self.top, min(self.top + self._page, rows.count))
-        body = self._body(rows, shown, inner) if shown else note(rows.empty, inner, height - 2)
-        place = f"{shown.start + 1:,}–{shown.stop:,} of {rows.count:,}"
-        foot = [Span(place, "muted")] if len(shown) < rows.count else []
+        self._count, self._first_row = rows.count, 2 if any(column.title for column in rows.columns) else 1
+        count, body = self._body(rows, inner, max(height - 1 - self._first_row, 1))
+        body = body if count else note(rows.empty, inner, height - 2)
+        place = f"{self.top + 1:,}–{self.top + count:,} of {rows.count:,}"
+        foot = [Span(place, "muted")] if count < rows.count else []
         if self._framed:
             return box(rows.title, body, width, height, caption=rows.caption, foot=foot)
         filler: list[Line] = [[] for _ in range(height - 2 - len(body))]
         return [[Span(rows.title, "bold")], *body, *filler, spread(rows.caption, foot, width)]
 
-    def _body(self, rows: Rows, shown: range, width: int) -> list[Line]:
+    def _body(self, rows: Rows, width: int, room: int) -> tuple[int, list[Line]]:
+        """How many rows are in sight, and their lines."""
+        self._page = room
+        self._settle()
+        if not (shown := range(self.top, min(self.top + room, rows.count))):
+            return 0, []
         body = tabulate(rows.columns, [rows.row(index) for index in shown], width, rows.airy)
         if self._selects:
             at = self._first_row - 1 + self.cursor - self.top
             body[at] = [Span(span.text, f"{span.role} selected") for span in fit(body[at], width)]
-        return body
+        return len(shown), body
 
     def action_move(self, rows: int) -> None:
         if self._selects:
@@ -145,31 +148,25 @@ class Table(Panel):
         self.action_move(1 if self._selects else 3)
 
 
-class Prose(Table):
+class WrappedTable(Table):
     """Rows of one cell each, which are folded where they are too long. It follows their end."""
 
     def __init__(self, source: Callable[[int], Rows], indent: int) -> None:
         super().__init__(source, follows=True)
         self._indent = indent
 
-    def draw(self, width: int, height: int) -> list[Line]:
-        rows, room = self._source(width - 4), max(height - 2, 1)
-
+    def _body(self, rows: Rows, width: int, room: int) -> tuple[int, list[Line]]:
         def fill(indexes: range) -> list[list[Line]]:
             blocks: list[list[Line]] = []
             for index in indexes:
                 if sum(map(len, blocks)) >= room:
                     break
-                blocks.append(folded(rows.row(index)[0], width - 4, self._indent))
+                blocks.append(folded(rows.row(index)[0], width, self._indent))
             return blocks
 
         blocks = fill(range(rows.count)[::-1])[::-1]
-        self._count, self._page = rows.count, max(len(blocks), 1)
+        self._page = max(len(blocks), 1)
         self._settle()
         blocks = blocks if self.following else fill(range(self.top, rows.count))
         body = [line for block in blocks for line in block]
-        body = body[-room:] if self.following else body[:room]
-        place = f"{self.top + 1:,}–{self.top + len(blocks):,} of {rows.count:,}"
-        foot = [Span(place, "muted")] if len(blocks) < rows.count else []
-        body = body or note(rows.empty, width - 4, room)
-        return box(rows.title, body, width, height, caption=rows.caption, foot=foot)
+        return len(blocks), body[-room:] if self.following else body[:room]

@@ -23,30 +23,30 @@ class Point(NamedTuple):
     step: int
 
 
-class Receipt(msgspec.Struct):
+class UploadState(msgspec.Struct):
     """`mlflow.json`."""
 
     run_id: str = ""
     sent: dict[int, int] = {}  # by segment, the last of its events that the server has
 
 
-def read_receipt(folder: RunFolder) -> Receipt:
+def read_state(folder: RunFolder) -> UploadState:
     try:
-        return msgspec.json.decode((folder.path / "mlflow.json").read_bytes(), type=Receipt)
+        return msgspec.json.decode((folder.path / "mlflow.json").read_bytes(), type=UploadState)
     except (OSError, msgspec.DecodeError):
-        return Receipt()
+        return UploadState()
 
 
-def write_receipt(folder: RunFolder, receipt: Receipt) -> None:
+def write_state(folder: RunFolder, state: UploadState) -> None:
     with contextlib.suppress(OSError):  # without it, points are merely sent again
-        write_whole(folder.path / "mlflow.json", msgspec.json.encode(receipt) + b"\n", durable=False)
+        write_whole(folder.path / "mlflow.json", msgspec.json.encode(state) + b"\n", durable=False)
 
 
 class Backlog:
     """MLflow cannot delete a point, so a step that is trained again is sent only if its value differs."""
 
-    def __init__(self, folder: RunFolder, receipt: Receipt) -> None:
-        self._folder, self._receipt = folder, receipt
+    def __init__(self, folder: RunFolder, state: UploadState) -> None:
+        self._folder, self._state = folder, state
         self._start_over()
 
     def batches(self) -> Iterator[list[Point]]:
@@ -70,7 +70,7 @@ class Backlog:
         journal = self._folder.journal
         self._lineage = Lineage(read_events(journal, Segment))
         self._reader = JournalReader(self._folder, [Segment, Scalars, Evaluated])
-        self._reached = dict(self._receipt.sent)
+        self._reached = dict(self._state.sent)
         self._may_recur: set[tuple[int, str, str]] = set()
         undone: set[int] = set()
         for event in filter(self._was_sent, JournalReader(journal, [Scalars, Evaluated])):
@@ -83,9 +83,9 @@ class Backlog:
     def _hand_over(self, points: list[Point]) -> Iterator[list[Point]]:
         if points:
             yield points
-        if self._reached != self._receipt.sent:
-            self._receipt.sent = dict(self._reached)
-            write_receipt(self._folder, self._receipt)
+        if self._reached != self._state.sent:
+            self._state.sent = dict(self._reached)
+            write_state(self._folder, self._state)
 
     def _points(self, event: Event) -> list[Point]:
         rows = [row for row in rows_of(event) if _identity(row) not in self._may_recur]
@@ -103,7 +103,7 @@ class Backlog:
         return self._lineage.survives(event.segment, event.seq)
 
     def _was_sent(self, event: Event) -> bool:
-        return event.seq <= self._receipt.sent.get(event.segment, 0)
+        return event.seq <= self._state.sent.get(event.segment, 0)
 
 
 def _as_ranges(steps: set[int]) -> str:

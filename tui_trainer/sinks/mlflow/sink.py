@@ -1,6 +1,7 @@
 """The trainer's end: starts the uploader, passes on its trouble, and waits a little for it at the end."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import shlex
@@ -57,9 +58,9 @@ class Uploader:
             setpgroup=0,  # a signal to the trainer's group must leave it time to send the rest
         )
         theirs.close()
-        self.tell(upload)
+        self._tell(upload)
 
-    def tell(self, message: Upload | State) -> None:
+    def _tell(self, message: Upload | State) -> None:
         with contextlib.suppress(OSError):  # `listen` finds that it is gone
             self._link.send(message)
 
@@ -75,11 +76,25 @@ class Uploader:
             return False
         return True
 
-    def end(self) -> None:
-        self._link.close()
-        with contextlib.suppress(OSError):
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+    def finish(self, state: State, seconds: float | None) -> str | None:
+        """Waits for the rest to be sent, for None as long as it takes. Returns the cause if it was not."""
+        deadline = time.monotonic() + (seconds or 0)
+        try:
+            self._tell(state)
+            while seconds is None or (left := deadline - time.monotonic()) > 0:
+                silence = _SILENT_SECONDS[self.report.kind] if self.report else math.inf
+                if not self.listen(None if seconds is None else min(left, silence)):
+                    break
+                if self.report is not None and self.report.kind in ("failing", "done"):
+                    break
+        finally:
+            self._link.close()
+            with contextlib.suppress(OSError):
+                os.kill(self._pid, signal.SIGKILL)
+                os.waitpid(self._pid, 0)
+        if self.report == Report("done"):
+            return None
+        return (self.report and self.report.cause) or "sending took too long"
 
 
 class Mlflow(Sink):
@@ -102,43 +117,17 @@ class Mlflow(Sink):
         while self._uploader.listen(0):
             pass
         report = self._uploader.report
-        is_failing = report is not None and report.kind == "failing"
-        self.trouble = f"MLflow is behind, and training goes on: {_cause(report)}" if is_failing else None
+        cause = report.cause if report else ""  # only a failing one has it
+        self.trouble = f"MLflow is behind, and training goes on: {cause}" if cause else None
 
     def close(self) -> None:
-        if (uploader := self._uploader) is None:
-            return
-        patience = _LAST_SECONDS_IF_INTERRUPTED if self._state == "interrupted" else _LAST_SECONDS
-        deadline = time.monotonic() + patience
-        uploader.tell(self._state)
-        while (left := deadline - time.monotonic()) > 0:
-            silence = left if uploader.report is None else _SILENT_SECONDS[uploader.report.kind]
-            if not uploader.listen(min(left, silence)) or _is_final(uploader.report):
-                break
-        uploader.end()
-        self.trouble = None
-        if uploader.report != Report("done"):
-            self.trouble = (
-                f"MLflow does not have all of this run: {_cause(uploader.report)}. "
-                f"Send the rest with: tui-trainer sync {shlex.quote(str(self._upload.folder))}"
-            )
+        if self._uploader is not None:
+            patience = _LAST_SECONDS_IF_INTERRUPTED if self._state == "interrupted" else _LAST_SECONDS
+            cause = self._uploader.finish(self._state, patience)
+            advice = f"Send the rest with: tui-trainer sync {shlex.quote(str(self._upload.folder))}"
+            self.trouble = cause and f"MLflow does not have all of this run: {cause}. {advice}"
 
 
 def send_the_rest(upload: Upload, state: State) -> str | None:
     """For a run that has ended. Takes as long as the server needs, and returns the cause if it fails."""
-    uploader = Uploader(upload)
-    try:
-        uploader.tell(state)
-        while uploader.listen(None) and not _is_final(uploader.report):
-            pass
-    finally:
-        uploader.end()
-    return None if uploader.report == Report("done") else _cause(uploader.report)
-
-
-def _is_final(report: Report | None) -> bool:
-    return report is not None and report.kind in ("failing", "done")
-
-
-def _cause(report: Report | None) -> str:
-    return (report and report.cause) or "sending took too long"
+    return Uploader(upload).finish(state, None)

@@ -15,7 +15,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from tui_trainer.run.text import printable
-from tui_trainer.sinks.mlflow.backlog import Backlog, Receipt, read_receipt, write_receipt
+from tui_trainer.sinks.mlflow.backlog import Backlog, UploadState, read_state, write_state
 from tui_trainer.sinks.mlflow.sink import Report, Upload
 
 T = TypeVar("T")
@@ -36,16 +36,16 @@ class RemoteRun:
     def __init__(self, upload: Upload, answered: Callable[[], None]) -> None:
         self._upload, self._answered = upload, answered
         self._client = MlflowClient(upload.uri)
-        receipt = read_receipt(upload.folder)
-        run = self._known_run(receipt.run_id) or self._new_run()
+        state = read_state(upload.folder)
+        run = self._known_run(state.run_id) or self._new_run()
         answered()
         self._id = run.info.run_id
-        if self._id != receipt.run_id:
-            write_receipt(upload.folder, receipt := Receipt(self._id))
+        if self._id != state.run_id:
+            write_state(upload.folder, state := UploadState(self._id))
         if run.info.status != "RUNNING":
             self._client.update_run(self._id, status="RUNNING")
         self._send_config(run)
-        self._backlog = Backlog(upload.folder, receipt)
+        self._backlog = Backlog(upload.folder, state)
         self._undone_steps = run.data.tags.get(_UNDONE_TAG, "")
 
     def catch_up(self) -> None:

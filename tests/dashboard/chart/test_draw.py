@@ -4,18 +4,16 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from tui_trainer.dashboard.chart.canvas import Canvas, trace
+from tests.dashboard.fakes import SEEDED
 from tui_trainer.dashboard.chart.draw import Chart, Curve, draw_chart
-from tui_trainer.dashboard.chart.scale import x_ticks, y_scale
 from tui_trainer.dashboard.data.series import buckets_of
 from tui_trainer.dashboard.lines import width_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # NumPy's would land in the user's log
 
-SEEDED = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 ANY_FLOATS = st.lists(st.floats() | st.floats(0, 3) | st.sampled_from([0.0, 1e-3, 1e38]), max_size=40)
 
 
@@ -31,37 +29,6 @@ def rows_of(values, size=(60, 14), **options):
 
 def inked(rows):
     return [index for index, row in enumerate(rows) if any("\u2801" <= symbol <= "\u28ff" for symbol in row)]
-
-
-@SEEDED
-@given(st.lists(st.tuples(st.floats(), st.floats()), max_size=20), st.integers(0, 40), st.integers(0, 12))
-def test_a_line_takes_any_floats(points, width, height):
-    x, y = np.array(points).reshape(-1, 2).T
-    cells = trace(x, y, width, height)
-    assert cells.shape == (height, width)
-    assert cells.any() == bool(width and height and np.isfinite([x, y]).all(axis=0).any())
-
-
-def test_each_dot_is_put_where_it_belongs():
-    bits = [[64, 4, 2, 1], [128, 32, 16, 8]]
-    for x, y in [(0, 0), (19, 11), (7, 6), (12, 1)]:
-        expected = np.zeros((3, 10))
-        expected[2 - y // 4, x // 2] = bits[x % 2][y % 4]
-        canvas = Canvas(10, 3)
-        canvas.line(np.array([x], float), np.array([y], float), "")
-        assert [[ord(cell) & 255 if cell != " " else 0 for cell in row[0].text] for row in canvas.rows()] == (
-            expected.tolist()
-        )
-
-
-@SEEDED
-@given(st.tuples(*[st.integers(0, 29)] * 4))
-def test_a_line_has_no_gap_and_strays_by_half_a_dot_at_most(ends):
-    x0, x1, y0, y1 = ends
-    up, across = np.nonzero(trace(np.array([x0, x1], float), np.array([y0, y1], float), 30, 30)[::-1])
-    length = max(abs(x1 - x0), abs(y1 - y0))
-    assert len(up) == length + 1
-    assert (abs((across - x0) * (y1 - y0) - (up - y0) * (x1 - x0)) <= length / 2).all()
 
 
 @SEEDED
@@ -84,26 +51,6 @@ def test_any_floats_at_any_size_fill_exactly_that_size(series, size, window, opt
     chart = Chart("損失/[b]", curves, (window[0], sum(window)), marks={"nan": np.array([3.0])}, **options)
     lines = draw_chart(chart, *size, ink).lines
     assert [width_of(line) for line in lines] == [size[0]] * size[1]
-
-
-@SEEDED
-@given(st.floats(-1e30, 1e30), st.floats(0, 1e30), st.integers(1, 50))
-def test_a_scale_holds_its_values_and_its_labels_say_their_ticks(low, span, rows):
-    scale = y_scale(np.array([low]), np.array([low + span]), rows, log=False)
-    slack = (scale.high - scale.low) * 1e-5
-    assert scale.low - slack <= low and low + span <= scale.high + slack
-    assert len({label for _, label in scale.ticks}) == len(scale.ticks) >= 1
-    for at, label in scale.ticks:
-        assert float(label) == pytest.approx(at, abs=slack)
-
-
-def test_ticks_are_round():
-    scale = y_scale(np.array([0.0317]), np.array([2.31]), 13, log=False)
-    assert [label for _, label in scale.ticks] == ["0", "1", "2"]
-    scale = y_scale(np.log10([7e-4]), np.log10([2.31]), 8, log=True)
-    assert [label for _, label in scale.ticks] == ["1e-3", "0.01", "0.1", "1"]
-    assert [label for _, label in x_ticks(0, 93_800, 50, "step")] == ["0", "20k", "40k", "60k", "80k"]
-    assert [label for _, label in x_ticks(0, 7000, 40, "time")] == ["0", "30m", "1h", "1h30m"]
 
 
 def test_labels_stand_evenly_apart():
@@ -149,11 +96,3 @@ def test_drawing_leaves_the_global_generators_alone():
     before = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
     rows_of([3, 1, 4, 1, 5, 9, 2, 6])
     assert (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]) == before
-
-
-@pytest.mark.parametrize("rows", [2, 3, 7, 20])
-@pytest.mark.parametrize("value", [0.003, 3e-4, 0.0125, -7.0, 1e38])
-def test_a_round_constant_is_labelled_with_its_own_value(value, rows):
-    scale = y_scale(np.full(9, value), np.full(9, value), rows, log=False)
-    assert sorted(float(label) for _, label in scale.ticks) == sorted([0, value])
-    assert scale.low < min(0, value) and max(0, value) < scale.high

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.sinks.mlflow_server import Server
+from tests.sinks.mlflow.server import Server
 from tests.support.process import wait_for, wait_for_status
 from tests.support.training import Trained, assert_identical, small_job, train, write_config
 from tui_trainer.sinks.mlflow import sink

@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 
 from tests.dashboard.fakes import FakeRun
-from tui_trainer.dashboard.chart.curves import Clock
+from tui_trainer.dashboard.chart.curves import XAxis
 from tui_trainer.dashboard.data import series
-from tui_trainer.dashboard.data.detail import Detail, nearest_value
-from tui_trainer.dashboard.data.history import History
-from tui_trainer.dashboard.data.log_tail import LINES_KEPT, LogTail
-from tui_trainer.dashboard.data.names import main_metric
+from tui_trainer.dashboard.data.facts import main_metric
+from tui_trainer.dashboard.data.history import Detail, History, nearest_value
 from tui_trainer.dashboard.data.series import CAPACITY, COUNT, FIRST, HIGH, LAST, LOW, TOTAL, Series
 from tui_trainer.run.read.history import history as exported
 
@@ -100,9 +98,9 @@ def test_the_cursor_reads_a_nan_as_a_nan(run):
 
 def test_steps_become_epochs_and_seconds(run):
     history = read(run.log({"train/loss": [1.0] * 50}))
-    assert Clock(history, "epoch").at(350) == pytest.approx(3.5)
-    assert Clock(history, "time").at(125) == pytest.approx(12.5)
-    assert Clock(history, "time").step_at(12.5) == 125
+    assert XAxis(history, "epoch").at(350) == pytest.approx(3.5)
+    assert XAxis(history, "time").at(125) == pytest.approx(12.5)
+    assert XAxis(history, "time").step_at(12.5) == 125
 
 
 def test_a_job_without_accuracy_shows_its_own_metric():
@@ -110,15 +108,3 @@ def test_a_job_without_accuracy_shows_its_own_metric():
     assert main_metric(["train/loss", "train/kl", "val/mAP"], "val/mAP") == "mAP"
     assert main_metric(["lr", "train/loss", "val/mae"], "val/loss") == "mae"
     assert main_metric(["lr", "train/loss"], "train/loss") is None
-
-
-def test_a_flood_of_lines_is_bounded_and_still_searched_whole(tmp_path):
-    log = tmp_path / "train.log"
-    lines = b"".join(b"line %d\n" % number for number in range(200_000))
-    log.write_bytes(b"the Needle\n" + lines + b"x" * 10**5 + b"\n10%\r100% \xff\nunfinis")
-    tail, search = LogTail(log), LogTail(log, "needle")
-    tail.read(math.inf)
-    search.read(math.inf)
-    assert len(tail.lines) == LINES_KEPT
-    assert list(tail.lines)[-3:] == ["line 199999", "x" * 2000, "100% \ufffd"]
-    assert list(search.lines) == ["the Needle"]

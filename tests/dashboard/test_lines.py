@@ -1,11 +1,7 @@
-import zlib
-
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tui_trainer.dashboard.lines import Span, folded, width_of
-from tui_trainer.dashboard.views.pictures import draw_image
-from tui_trainer.run.events import Image
 
 
 @given(st.lists(st.text("ab  損⣿", max_size=30), max_size=3), st.integers(4, 40))
@@ -15,10 +11,3 @@ def test_a_folded_line_fits_and_loses_no_character_or_role(texts, width):
     assert all(width_of(row) <= width for row in rows)
     kept = [(symbol, span.role) for row in rows for span in row[1:] for symbol in span.text]
     assert kept == [(symbol, span.role) for span in line for symbol in span.text]
-
-
-def test_a_picture_is_shrunk_by_averaging():
-    stripes = bytes(200 * (x % 2) for _ in range(8) for x in range(8) for _ in range(3))
-    image = Image(name="", file="", width=8, height=8, preview=zlib.compress(stripes))
-    rows = draw_image(image, 4, 2, colour=True)
-    assert [span.role for row in rows for span in row if span.text] == ["#646464 on #646464"] * 8

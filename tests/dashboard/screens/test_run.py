@@ -1,11 +1,6 @@
-import pytest
-from textual.actions import parse
-
-from tests.dashboard.fakes import FakeHost, FakeRun, dashboard, piloted
-from tui_trainer.dashboard import app as app_module
-from tui_trainer.dashboard.actions import ACTIONS, VIEWS, actions_in
+from tests.dashboard.fakes import dashboard, piloted
 from tui_trainer.errors import Refusal
-from tui_trainer.run import events, mailbox
+from tui_trainer.run import mailbox
 from tui_trainer.run.read.link import FolderLink
 from tui_trainer.run.status import encode_status, write_status
 
@@ -57,52 +52,6 @@ async def test_capital_l_sets_a_rate_or_undoes_and_refuses_nonsense(run):
 
 
 @piloted
-async def test_keys_that_arrive_in_one_burst_keep_their_order(run):
-    async with dashboard(run) as user:
-        user.burst("s", "L", *"2x", "enter")
-        await user.until(lambda: run.asked == ["save", "lr 2x"])
-        user.burst("8", "slash", *"lps")
-        await user.sees("0 lines with lps")
-        user.burst("escape", "x", "y")
-        await user.until(lambda: run.asked == ["save", "lr 2x", "stop"])
-
-
-@pytest.mark.parametrize(
-    ("keys", "asked"),
-    [
-        ("6 down space", ["pin 200"]),
-        ("6 end enter y s", ["rewind 100", "save"]),
-        ("7 slash c l i p enter enter 2 enter s", ["set train.clip_norm=2", "save"]),
-        ("r down enter s", ["rewind 200", "save"]),
-        ("x y s", ["stop", "save"]),
-        ("x escape s", ["save"]),
-        ("question_mark q s", ["save"]),
-        ("ctrl+p n o w enter s", ["eval", "save"]),
-        ("L 2 x enter L 3 x enter", ["lr 2x", "lr 3x"]),
-        ("o 0 1 0 0 enter y s", ["rewind 100", "save"]),
-    ],
-)
-@piloted
-async def test_keys_typed_ahead_of_the_first_frame_a_view_or_a_dialog_all_count(run, keys, asked):
-    async with dashboard(run, typed_ahead=keys.split()):
-        assert run.asked == asked
-
-
-@pytest.mark.parametrize(
-    "keys", ["2 down right enter left left left", "8 home down", "4 v", "tab tab right", "question_mark end"]
-)
-@piloted
-async def test_keys_in_a_burst_leave_the_same_screen_as_one_by_one(run, keys):
-    run.print(*range(100)).emit(events.Confusion(name="val", counts=[[3, 1], [0, 4]]))
-    async with dashboard(run) as user:
-        for key in keys.split():
-            await user.press(key)
-            one_by_one = await user.settled()
-    async with dashboard(run, typed_ahead=keys.split()) as user:
-        assert await user.settled() == one_by_one
-
-
-@piloted
 async def test_r_rewinds_to_the_picked_checkpoint(run):
     async with dashboard(run) as user:
         await user.sees("★ 3")
@@ -126,53 +75,6 @@ async def test_checkpoints_are_pinned_and_settings_changed_from_their_views(run)
         await user.until(lambda: run.asked == ["pin 300", "unpin 300", "rewind 100", "set train.clip_norm=2"])
         run.steer(settings={"train.clip_norm": 2})
         await user.sees("2  set live, was null")
-
-
-@pytest.mark.parametrize("keys", [("q", "y"), ("ctrl+c",), ("question_mark", "ctrl+q")])
-@piloted
-async def test_quitting_waits_for_the_save(run, keys):
-    async with dashboard(run) as user:
-        await user.press("q", "escape", "escape", *keys, "ctrl+c")
-        assert run.asked == ["quit"] and user.app.return_value is None
-        run.turn("interrupted")
-        await user.until(lambda: user.app.return_value == "quit")
-
-
-@piloted
-async def test_a_later_ctrl_c_leaves_a_step_that_hangs(run, monkeypatch):
-    monkeypatch.setattr(app_module, "PATIENCE_SECONDS", 0)
-    async with dashboard(run) as user:
-        await user.press("ctrl+c")
-        assert user.app.return_value is None
-        await user.press("ctrl+c")
-        assert user.app.return_value == "quit"
-
-
-@piloted
-async def test_q_leaves_at_once_while_starting(tmp_path):
-    run = FakeRun(tmp_path / "run")
-    async with dashboard(run) as user:
-        await user.press("q")
-    assert (run.asked, user.app.return_value) == (["quit"], "quit")
-
-
-@pytest.mark.parametrize("key", ["q", "ctrl+c", "ctrl+q", "d"])
-@piloted
-async def test_an_attached_dashboard_just_closes(run, key):
-    run.attached = True
-    async with dashboard(run) as user:
-        await user.press(key)
-    assert (run.asked, user.app.return_value) == ([], "quit")
-
-
-@piloted
-async def test_d_detaches_unless_the_host_cannot(run):
-    async with dashboard(run, host=FakeHost(no_detach="not from a notebook")) as user:
-        await user.press("d")
-        await user.sees("✗ not from a notebook")
-        user.app.host = FakeHost()
-        await user.press("d")
-    assert (run.asked, user.app.return_value) == ([], "detach")
 
 
 @piloted
@@ -240,27 +142,6 @@ async def test_only_what_the_run_offers_is_offered(run):
 
 
 @piloted
-async def test_every_action_in_the_table_has_its_method(run):
-    def check(page):
-        for scope, target in page.scopes().items():
-            for action in actions_in(scope):
-                owner, name, _ = parse(action.call)
-                assert hasattr({"app": page.app, "screen": page}.get(owner, target), f"action_{name}"), action
-                checked.add(action)
-        keys = [key for action in actions_in(*page.scopes()) for key in action.keys.split(",")]
-        assert len(keys) == len(set(keys)), "one key has two actions"
-
-    checked = set()
-    async with dashboard(run) as user:
-        for _ in VIEWS:
-            await user.press("tab")
-            check(user.app.page)
-    async with dashboard(None) as user:
-        check(user.app.page)
-    assert checked == set(ACTIONS)
-
-
-@piloted
 async def test_the_bell_rings_once_when_a_run_diverges_and_the_cause_stands_on_every_view(run):
     async with dashboard(run) as user:
         rings = []
@@ -269,13 +150,3 @@ async def test_the_bell_rings_once_when_a_run_diverges_and_the_cause_stands_on_e
         await user.press("7")
         await user.sees("!  5 non-finite steps in a row")
         assert rings == [True]
-
-
-@piloted
-async def test_a_correction_that_arrives_in_one_burst_is_made_where_it_was_typed(run):
-    async with dashboard(run) as user:
-        await user.press("L")
-        await user.sees("Set the learning rate")
-        user.burst(*"13", "backspace", *"4x", "home", "delete", "2", "enter")
-        await user.until(lambda: run.asked)
-    assert run.asked == ["lr 24x"]

@@ -3,11 +3,11 @@
 import pytest
 
 from tests.support.training import small_job, train
-from tui_trainer.sinks.mlflow.backlog import Backlog, read_receipt
+from tui_trainer.sinks.mlflow.backlog import Backlog, read_state
 
 
 def send(run):
-    batches = Backlog(run.folder, read_receipt(run.folder)).batches()
+    batches = Backlog(run.folder, read_state(run.folder)).batches()
     return [(point.step, point.name, point.value) for points in batches for point in points]
 
 
@@ -44,7 +44,7 @@ def test_undone_steps_that_were_never_sent_do_not_pass_for_sent():
 
 def test_the_steps_of_points_that_were_sent_and_then_undone_are_named():
     def undone():
-        return Backlog(run.folder, read_receipt(run.folder)).undone_steps
+        return Backlog(run.folder, read_state(run.folder)).undone_steps
 
     run = train(small_job(), at={8: "rewind 6", 10: "quit"}, code=75)
     send(run)
@@ -59,7 +59,7 @@ def test_the_steps_of_points_that_were_sent_and_then_undone_are_named():
 
 def test_a_backlog_that_is_being_followed_notices_a_rewind():
     run = train(small_job(), at={10: "quit"}, code=75)
-    backlog = Backlog(run.folder, read_receipt(run.folder))
+    backlog = Backlog(run.folder, read_state(run.folder))
     points = [point for points in backlog.batches() for point in points]
     go_back(run, 6)
     points += [point for points in backlog.batches() for point in points]
@@ -70,6 +70,6 @@ def test_a_backlog_that_is_being_followed_notices_a_rewind():
 def test_a_batch_that_failed_comes_again_with_the_same_times():
     run = train(small_job())
     with pytest.raises(ConnectionError):
-        for first in Backlog(run.folder, read_receipt(run.folder)).batches():
+        for first in Backlog(run.folder, read_state(run.folder)).batches():
             raise ConnectionError(first)
-    assert next(Backlog(run.folder, read_receipt(run.folder)).batches()) == first
+    assert next(Backlog(run.folder, read_state(run.folder)).batches()) == first

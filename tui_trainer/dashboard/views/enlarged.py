@@ -7,14 +7,13 @@ from textual import events
 from textual.app import ComposeResult
 from textual.widget import Widget
 
-from tui_trainer.dashboard.chart.curves import Clock, Look, build_chart, whole_range
+from tui_trainer.dashboard.chart.curves import ChartOptions, XAxis, build_chart, whole_range
 from tui_trainer.dashboard.chart.draw import MARKS, Chart
-from tui_trainer.dashboard.data.detail import Detail, nearest_value
-from tui_trainer.dashboard.data.history import History
+from tui_trainer.dashboard.data.history import Detail, History, nearest_value
 from tui_trainer.dashboard.lines import Line, Span, first_fitting, gap, joined
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.theme import overlay_role
-from tui_trainer.dashboard.widgets.chart import ChartPanel
+from tui_trainer.dashboard.views.base import ChartPanel
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.run.text import duration
 
@@ -22,15 +21,15 @@ _FEWEST_STEPS = 8
 _ENOUGH_BUCKETS = 400  # in sight, for the summary to do
 
 
-class Closeup(Widget):
+class EnlargedChart(Widget):
     """The window and the cursor are kept in steps, so they hold when the x axis changes."""
 
-    def __init__(self, session: Session, look: Look, changed: Callable[[], None]) -> None:
+    def __init__(self, session: Session, options: ChartOptions, changed: Callable[[], None]) -> None:
         super().__init__()
         self.metric_name = ""
         self.window: tuple[int, int] | None = None
         self.cursor: int | None = None
-        self._session, self._look, self._changed = session, look, changed
+        self._session, self._options, self._changed = session, options, changed
         self._details: dict[History, Detail] = {}
         self._readings: tuple[object, Line] = (None, [])
         self._dragged_from: int | None = None
@@ -56,15 +55,14 @@ class Closeup(Widget):
 
     def move_cursor(self, columns: int) -> None:
         first, last = self._steps_in_sight()
-        end = max(history.last_step for history in self._session.histories)
         if self.cursor is None:
-            self.cursor = min(last, end) if abs(columns) == 1 or columns > 0 else first
+            self.cursor = min(last, self._end()) if abs(columns) == 1 or columns > 0 else first
         else:
             wanted = self.cursor + columns * max(round((last - first) / self._panel.drawing.width), 1)
             if abs(columns) == 1 and not first <= wanted <= last:
                 self.pan(columns / 4)
                 first, last = self._steps_in_sight()
-            self.cursor = min(max(wanted, first), last, end)
+            self.cursor = min(max(wanted, first), last, self._end())
         self._changed()
 
     def _set_window(self, first: float, span: float) -> None:
@@ -75,28 +73,29 @@ class Closeup(Widget):
             self.cursor = min(max(self.cursor, self._steps_in_sight()[0]), self._steps_in_sight()[1])
         self._changed()
 
-    def _clock(self) -> Clock:
-        return Clock(self._session.history, self._look.axis)
+    def _x_axis(self) -> XAxis:
+        return XAxis(self._session.history, self._options.axis)
+
+    def _end(self) -> int:
+        return max(history.last_step for history in self._session.histories)
 
     def _whole(self) -> tuple[int, int]:
-        return 0, max(self._clock().step_at(whole_range(self._session, self._look.axis)[1]), 1)
+        return 0, max(self._x_axis().step_at(whole_range(self._session, self._options.axis)[1]), 1)
 
     def _steps_in_sight(self) -> tuple[int, int]:
         return self.window or self._whole()
 
     def work(self, deadline: float) -> bool:
         """Read the window from the journals, where it is too narrow for their summaries."""
-        edges = [self._clock().at(step) for step in self.window or ()]
+        edges = [self._x_axis().at(step) for step in self.window or ()]
         details = {}
         for history in self._session.histories if edges else ():
-            first, last = map(Clock(history, self._look.axis).step_at, edges)
+            first, last = map(XAxis(history, self._options.axis).step_at, edges)
             series = history.series.get(self.metric_name)
             if series is not None and series.stride > 1 and (last - first) / series.stride < _ENOUGH_BUCKETS:
                 margin = series.stride if self.metric_name in history.evaluated else 1
-                fresh, old = (
-                    Detail(history, self.metric_name, first - margin, last + margin),
-                    self._details.get(history),
-                )
+                fresh = Detail(history, self.metric_name, first - margin, last + margin)
+                old = self._details.get(history)
                 details[history] = old if old and old.stretch == fresh.stretch else fresh
         self._details = details
         for detail in details.values():
@@ -107,16 +106,16 @@ class Closeup(Widget):
         return not all(detail.complete for detail in details.values())
 
     def _chart(self) -> Chart:
-        name, clock = self.metric_name, self._clock()
+        name, x_axis = self.metric_name, self._x_axis()
         read = {
             history: detail.series.buckets
             for history, detail in self._details.items()
             if detail.complete and detail.stretch[0] == name and detail.series.buckets.size
         }
-        chart = build_chart(self._session, self._look, name, [name], read)
-        if self.window and (edges := (clock.at(self.window[0]), clock.at(self.window[1])))[0] < edges[1]:
+        chart = build_chart(self._session, self._options, name, [name], read)
+        if self.window and (edges := (x_axis.at(self.window[0]), x_axis.at(self.window[1])))[0] < edges[1]:
             chart.x_range = edges
-        chart.cursor = None if self.cursor is None else clock.at(self.cursor)
+        chart.cursor = None if self.cursor is None else x_axis.at(self.cursor)
         return chart
 
     def _reading(self) -> Line:
@@ -126,21 +125,21 @@ class Closeup(Widget):
         reached = [
             (history, history.line, min(history.last_step, self.cursor)) for history in session.histories
         ]
-        if self._readings[0] != (key := (self.metric_name, self.cursor, self._look.axis, reached)):
+        if self._readings[0] != (key := (self.metric_name, self.cursor, self._options.axis, reached)):
             self._readings = (key, self._read_values(self.cursor))
         return self._readings[1]
 
     def _read_values(self, cursor: int) -> Line:
         session, history = self._session, self._session.history
         step, value = nearest_value(history, self.metric_name, cursor) or (cursor, None)
-        epoch, seconds = (Clock(history, axis).at(step) for axis in ("epoch", "time"))
+        epoch, seconds = (XAxis(history, axis).at(step) for axis in ("epoch", "time"))
         parts = [
             [Span("step ", "muted"), Span(f"{step:,}", "bold")],
             [Span("value ", "muted"), Span("-" if value is None else repr(value), "bold accent")],
         ]
-        x = self._clock().at(cursor)
+        x = self._x_axis().at(cursor)
         for index, overlay in enumerate(session.overlays):
-            at = Clock(overlay.history, self._look.axis).step_at(x)
+            at = XAxis(overlay.history, self._options.axis).step_at(x)
             if found := nearest_value(overlay.history, self.metric_name, at):
                 where = f" at {found[0]:,}" if found[0] != step else ""
                 parts.append(
@@ -157,11 +156,10 @@ class Closeup(Widget):
         return first_fitting([[gap(), *marks, *beyond], [gap(), *marks]], width)
 
     def _point_at(self, event: events.MouseEvent) -> None:
-        drawing, clock = self._panel.drawing, self._clock()
-        first, last = map(clock.at, self._steps_in_sight())
+        drawing, x_axis = self._panel.drawing, self._x_axis()
+        first, last = map(x_axis.at, self._steps_in_sight())
         share = min(max((event.screen_x - self.region.x - drawing.left + 0.5) / drawing.width, 0), 1)
-        end = max(history.last_step for history in self._session.histories)
-        self.cursor = min(clock.step_at(first + share * (last - first)), end)
+        self.cursor = min(x_axis.step_at(first + share * (last - first)), self._end())
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         self._dragged_from = event.screen_x
