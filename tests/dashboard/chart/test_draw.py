@@ -76,6 +76,11 @@ def test_a_constant_is_a_level_line(value, log):
     assert len(inked(rows_of([value] * 50, log=log))) == 1
 
 
+def test_a_chart_may_bring_its_own_x_labels():
+    foot = rows_of([1, 2, 3, 4], x_labels=[(1, "low"), (3, "high")])[-1]
+    assert foot.replace("─", "").split() == ["╰", "low", "high", "╯"]
+
+
 def test_what_cannot_be_drawn_is_explained():
     assert "no finite values" in "".join(rows_of([math.nan, math.inf]))
     assert "no values above 0" in "".join(rows_of([0, -1], log=True))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tui_trainer.dashboard.chart.canvas import DOTS_ACROSS, DOTS_DOWN, Canvas
-from tui_trainer.dashboard.chart.scale import Scale, x_ticks, y_scale
+from tui_trainer.dashboard.chart.scale import Scale, Tick, x_ticks, y_scale
 from tui_trainer.dashboard.data.series import COUNT, FIRST, HIGH, LAST, LOW, NON_FINITE, TOTAL, Floats, merged
 from tui_trainer.dashboard.lines import Line, Span, box, edge, first_fitting, gap, joined, note, tail
 
@@ -47,6 +47,7 @@ class Chart:
     cursor: float | None = None
     frame: str = "frame"
     empty: str = "no values yet"
+    x_labels: list[Tick] | None = None  # in place of round numbers
 
 
 class Drawing(NamedTuple):
@@ -245,10 +246,8 @@ def _bottom(chart: Chart, left: int, width: int, marks: dict[int, Span]) -> Line
 def _x_labels(chart: Chart, left: int, width: int, marks: set[int], density: int) -> dict[int, str]:
     """By their first column."""
     first, last = chart.x_range
-    places = [
-        (left + (at - first) / (last - first) * (width - 0.5), text)
-        for at, text in x_ticks(first, last, density, chart.axis)
-    ]
+    ticks = x_ticks(first, last, density, chart.axis) if chart.x_labels is None else chart.x_labels
+    places = [(left + (at - first) / (last - first) * (width - 0.5), text) for at, text in ticks]
     if chart.axis == "epoch":
         places.insert(0, (0, "epoch"))
     labels, free = {}, 1

@@ -109,21 +109,18 @@ class View(Widget):
         self.drawing = self._redraw_charts([panel for panel in panels if isinstance(panel, ChartPanel)])
 
     def _redraw_charts(self, charts: list[ChartPanel]) -> bool:
-        """True if some had to wait for want of time."""
+        """A new look is urgent, while new numbers take turns. True if some had to wait for want of time."""
         session, now = self.session, time.monotonic()
         numbers = (session.status.live, *(history.revision for history in session.histories))
         look = (self._edits, session.folder, *(h.caught_up for h in session.histories))
-        state: Hashable = (look, numbers)
         urgent = [chart for chart in charts if chart.look != (look, chart.size)]
-        due = [
-            chart for chart in charts if chart.drawn_for != state and now - chart.drawn_at > _CHART_SECONDS
-        ]
+        due = [one for one in charts if one.drawn_for != numbers and now - one.drawn_at > _CHART_SECONDS]
         due = sorted(due, key=lambda chart: chart.drawn_at)[: math.ceil(len(charts) / 3)]
         for chart in urgent or due:
             if urgent and time.monotonic() - now > _BUDGET_SECONDS:
                 return True
             chart.redraw()
-            chart.look, chart.drawn_for, chart.drawn_at = (look, chart.size), state, now
+            chart.look, chart.drawn_for, chart.drawn_at = (look, chart.size), numbers, now
         return False
 
     def on_resize(self) -> None:

@@ -94,9 +94,8 @@ class ChartsView(ChartView):
         return chart
 
     def _nothing(self, width: int, height: int) -> list[Line]:
-        return note(
-            "no name matches the filter" if self.query_text else "nothing is logged yet", width, height
-        )
+        text = "no name matches the filter" if self.query_text else "nothing is logged yet"
+        return note(text, width, height)
 
     def _summary_line(self, width: int, height: int) -> list[Line]:
         count, page = len(self._names), self._across * self._down
@@ -107,11 +106,8 @@ class ChartsView(ChartView):
         left = [gap(), Span(place, "muted")]
         if self.query_text:
             left += [Span(" matching ", "muted"), Span(self.query_text, "accent")]
-        return [
-            spread(
-                left, [Span(f"by {self.options.axis}, smoothing {self.options.smoothing} ", "muted")], width
-            )
-        ]
+        drawn = f"by {self.options.axis}, smoothing {self.options.smoothing} "
+        return [spread(left, [Span(drawn, "muted")], width)]
 
     def _select(self, offset: int) -> None:
         if self._names:
