@@ -1,14 +1,21 @@
-"""`fit`: training from Python."""
+"""`fit`: training from Python. It runs in someone else's process, and leaves that as it found it."""
 
+import asyncio
+import contextlib
+import gc
 import os
+import random
 import signal
-from collections.abc import Mapping, Sequence
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tui_trainer.api import isolation
-from tui_trainer.cli.output import show
+from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.training import on_terminal
 from tui_trainer.config import load_config
 from tui_trainer.engine.compute.openmp import release_own_threads
 from tui_trainer.errors import LiveElsewhere, Refusal
@@ -29,6 +36,12 @@ from tui_trainer.run.status import Status
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | Mapping[str, Any]
+
+_training = threading.Lock()
+_engines: list[threading.Thread] = []  # one that was interrupted while it built its job may still be at it
+_ENDING_SECONDS = 2.0
+_HOLDING_THE_JOB = ("engine", "system")  # threads that end a moment after their launch
+_TERMINAL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +81,9 @@ def fit(
     `config` is a path, a mapping in which any component may be a live object, or a list of those.
     Raises `Refusal` for a config or a folder that cannot be used, and `TrainingFailed`.
     """
-    request = Request(_sources(config), _checked(overrides), _path(run_dir), _path(resume), fresh)
+    request = Request(_sources(config, overrides), overrides, _path(run_dir), _path(resume), fresh)
     place = launcher_placement()
-    with isolation.freeing_memory() as spent:
+    with _alone_and_freeing_memory() as spent, _restoring_generators():
         try:
             return _fit(request, headless, spent) if place is None else _fit_as_rank(place, request)
         finally:
@@ -88,8 +101,7 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
             failures.append(failure)
             return Dismissal(FAILED, failure.result)
 
-    with isolation.restoring_generators():
-        dismissal = take_part(place, request, lead, restore_signals=True)
+    dismissal = take_part(place, request, lead, restore_signals=True)
     if dismissal.exit_code in (Refusal.exit_code, LiveElsewhere.exit_code):
         raise Refusal("the run was refused, and rank 0 tells why")
     result: FitResult = dismissal.result or FitResult(
@@ -104,14 +116,14 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
 
 
 def _fit(request: Request, headless: bool, spent: list[object]) -> FitResult:
-    with isolation.one_at_a_time(), isolation.restoring_generators(), Signals() as signals:
+    with Signals() as signals:
         release_own_threads()
         chosen = choose(request)
         launch = None if isinstance(chosen, Settled) else _train(chosen, signals, headless)
     if launch is not None:
         spent.append(launch)  # Textual's caches keep a closed dashboard, and with it the launch
-    if launch is not None and launch.accepted:
-        show(summary(launch.folder, launch.status(), in_python=True))
+        if launch.accepted:
+            show(summary(launch.folder, launch.status(), in_python=True))
     if signals.leave is not None:  # the run is saved; now the signal means what it always meant
         signal.raise_signal(signal.Signals[signals.leave])
     if isinstance(chosen, Settled):
@@ -125,14 +137,29 @@ def _fit(request: Request, headless: bool, spent: list[object]) -> FitResult:
 
 
 def _train(claim: Claim, signals: Signals, headless: bool) -> Launch | None:
-    if not isolation.prints_to_descriptors():
+    if sys.stdout is not sys.__stdout__:
         return run_in_notebook(claim, signals)
-    if headless or not isolation.can_take_terminal():
+    if headless or not _can_take_terminal():
         return run_headless(claim, signals)
     from tui_trainer.cli.interactive import run_dashboard  # Textual takes a while to load
 
-    with isolation.restoring_terminal():
+    # The dashboard takes standard input and these signals for good, as suits a command.
+    keyboard, handlers = os.dup(0), {number: signal.getsignal(number) for number in _TERMINAL_SIGNALS}
+    try:
         return run_dashboard(claim, signals, None)
+    finally:
+        os.dup2(keyboard, 0)
+        os.close(keyboard)
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _can_take_terminal() -> bool:
+    """The dashboard needs the signals, which only the main thread gets, and an event loop of its own."""
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        return False
+    return on_terminal() and threading.current_thread() is threading.main_thread()
 
 
 def _settled(settled: Settled, request: Request) -> FitResult:
@@ -171,23 +198,74 @@ def _result(folder: RunFolder, status: Status, cause: BaseException | None = Non
     return result
 
 
-def _sources(config: Any) -> list[Path | Mapping[str, Any]]:
-    sources = list(config) if isinstance(config, list | tuple) else [config]
+def _sources(config: Any, overrides: Sequence[Any]) -> list[Path | Mapping[str, Any]]:
+    sources = config if isinstance(config, list | tuple) else [config]
     for source in sources:
         if not isinstance(source, str | os.PathLike | Mapping):
             raise TypeError(f"a config is a path or a mapping, not {type(source).__name__}")
-    return [source if isinstance(source, Mapping) else Path(source) for source in sources]
-
-
-def _checked(overrides: tuple[Any, ...]) -> tuple[str, ...]:
     for override in overrides:
         if not isinstance(override, str):
             raise TypeError(
                 f"an override is text such as 'optimizer.lr=0.1', not {type(override).__name__}; "
                 "several configs go in one list"
             )
-    return overrides
+    return [source if isinstance(source, Mapping) else Path(source) for source in sources]
 
 
 def _path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path)
+
+
+@contextlib.contextmanager
+def _alone_and_freeing_memory() -> Iterator[list[object]]:
+    """The caller's next model may need this one's GPU memory, also in the handler of a failure.
+
+    Objects put into the list are emptied, for those that something else keeps alive.
+    """
+    if not _training.acquire(blocking=False):
+        raise Refusal(
+            "another fit() is under way in this process, and the two would share its random generators; "
+            "use a process for each"
+        )
+    others, handled = set(threading.enumerate()), sys.exception()
+    spent: list[object] = []
+    try:
+        for engine in filter(threading.Thread.is_alive, _engines):
+            complain("waiting for the interrupted fit() to get out of your code")
+            engine.join()
+        _engines.clear()
+        yield spent
+    finally:
+        threads = [one for one in set(threading.enumerate()) - others if one.name in _HOLDING_THE_JOB]
+        _engines.extend(one for one in threads if one.name == "engine")
+        _training.release()
+        for thread in threads:
+            thread.join(_ENDING_SECONDS)
+        while spent and not any(thread.is_alive() for thread in threads):  # a stuck engine still needs them
+            vars(spent.pop()).clear()
+        _clear_frames(sys.exception(), {handled})
+        gc.collect()  # a job's parts refer to each other
+
+
+def _clear_frames(error: BaseException | None, seen: set[BaseException | None]) -> None:
+    """Tracebacks keep their lines, and lose their variables."""
+    if error is not None and error not in seen:
+        seen.add(error)
+        traceback.clear_frames(error.__traceback__)
+        _clear_frames(error.__cause__, seen)
+        _clear_frames(error.__context__, seen)
+
+
+@contextlib.contextmanager
+def _restoring_generators() -> Iterator[None]:
+    """Training seeds them. A search that draws its next trial after each `fit` would repeat itself."""
+    import numpy as np
+    import torch
+
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

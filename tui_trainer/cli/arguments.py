@@ -19,6 +19,7 @@ Weights = Annotated[
     str | None,
     Parameter(help="final, best, last, a step, or averaged. By default final, or last before the run's end."),
 ]
+Overrides = Annotated[str, Parameter(help="KEY=VALUE or ~KEY.")]
 Words = Annotated[str, Parameter(help="Config files, and overrides as KEY=VALUE or ~KEY. Later ones win.")]
 
 

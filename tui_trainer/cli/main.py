@@ -6,12 +6,13 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
 import tui_trainer
-from tui_trainer.cli.arguments import Ascii, Json, Run, Saved, TrainFlags, Weights, Words
+from tui_trainer.cli import starting
+from tui_trainer.cli.arguments import Ascii, Json, Overrides, Run, Saved, TrainFlags, Weights, Words
 from tui_trainer.cli.output import complain
 from tui_trainer.errors import Refusal
 from tui_trainer.run import garbage
@@ -35,9 +36,7 @@ def train(*words: Words, flags: TrainFlags | None = None) -> int:
 
 
 @app.command
-def demo(
-    *overrides: Annotated[str, Parameter(help="KEY=VALUE or ~KEY.")], flags: TrainFlags | None = None
-) -> int:
+def demo(*overrides: Overrides, flags: TrainFlags | None = None) -> int:
     """Train on the bundled digits, always in a new run."""
     from tui_trainer.cli.training import demo_command
 
@@ -116,7 +115,7 @@ def export(
 def evaluate(
     run: Saved,
     /,
-    *overrides: Annotated[str, Parameter(help="KEY=VALUE or ~KEY.")],
+    *overrides: Overrides,
     sets: Annotated[
         list[str] | None,
         Parameter(
@@ -168,28 +167,14 @@ def find_lr(
     return find_lr_command(words, low=low, high=high, steps=steps, ascii_only=ascii)
 
 
-@app.command
-def init(name: Annotated[str, Parameter(help="For NAME.yaml and NAME.py.")] = "starter", /) -> int:
-    """Write a starter config and its Python file into this folder."""
-    from tui_trainer.cli.starting import init_command
-
-    return init_command(name)
+app.command(starting.init)
+app.command(starting.schema)
 
 
 @app.command
-def schema() -> int:
-    """Print the config's JSON Schema, for editors."""
-    from tui_trainer.cli.starting import schema_command
-
-    return schema_command()
-
-
-@app.command
-def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Parameter(help="Your shell.")], /) -> int:
+def completion(shell: Annotated[starting.Shell, Parameter(help="Your shell.")], /) -> None:
     """Print a script that gives your shell completion."""
-    from tui_trainer.cli.starting import completion_command
-
-    return completion_command(app, shell)
+    starting.print_completion(app, shell)
 
 
 @app.command

@@ -4,13 +4,15 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from tui_trainer import builtin
 from tui_trainer.cli.output import show
 from tui_trainer.errors import Refusal
+
+Shell = Literal["bash", "zsh", "fish"]
 
 _TEMPLATES = Path(builtin.__file__).with_name("starter")
 _TEMPLATE_NAME = re.compile(r"starter(?=\.(py|yaml)\b)")
@@ -28,7 +30,8 @@ compdef _tui-trainer tui-trainer""",
 _ZSH_HINT = re.compile(r"'\*:Config files[^']*'")  # where zsh shows a hint, it inserts no file
 
 
-def init_command(name: str) -> int:
+def init(name: Annotated[str, Parameter(help="For NAME.yaml and NAME.py.")] = "starter", /) -> None:
+    """Write a starter config and its Python file into this folder."""
     if not name.isidentifier():
         raise Refusal(f"{name} cannot name a Python file; use letters, digits and _")
     if name in sys.stdlib_module_names or name in _IMPORTED_BY_TEMPLATE:
@@ -50,18 +53,15 @@ def init_command(name: str) -> int:
             ) from None
         raise Refusal(f"cannot write {path}: {error.strerror}") from None
     show(f"wrote {config} and {code}\nTrain with: tui-trainer {config}")
-    return 0
 
 
-def schema_command() -> int:
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
     from tui_trainer.config import json_schema
 
     show(json.dumps(json_schema(), indent=2))
-    return 0
 
 
-def completion_command(app: App, shell: Literal["bash", "zsh", "fish"]) -> int:
-    script = app.generate_completion(shell=shell).rstrip()
-    script = _ZSH_HINT.sub("'*:config:_files'", script)
+def print_completion(app: App, shell: Shell) -> None:
+    script = _ZSH_HINT.sub("'*:config:_files'", app.generate_completion(shell=shell).rstrip())
     show(f"{script}\n\n{_OR_ELSE_FILES[shell]}")
-    return 0

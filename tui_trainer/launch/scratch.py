@@ -18,16 +18,14 @@ from tui_trainer.run.write.reporter import Reporter
 
 
 class Transcript(Reporter):
-    """Keeps what a job reports in memory. `warn` hears of each warning at once."""
+    """Keeps each step's figures in memory. `warn` hears of each warning at once."""
 
     def __init__(self, warn: Callable[[str], None] = lambda _: None) -> None:
         super().__init__()
-        self.events: list[Event] = []
         self.steps: dict[int, Mapping[str, float]] = {}
         self._warn = warn
 
     def emit(self, event: Event, step: int | None = None) -> None:
-        self.events.append(event)
         if (told := describe(event)) is not None and told[0] != "info":
             self._warn(told[1])
 
