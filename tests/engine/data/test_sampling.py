@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.support.training import small_job, train
 INPUTS, LABELS = points().tensors
 
 
-def drawn(**data):
+def drawn(also=None, **data):
     """The indexes of the samples trained on, batch by batch for each epoch; and those evaluated on."""
     epochs, evaluated = [[], [], []], set()
 
@@ -26,8 +27,23 @@ def drawn(**data):
             else:
                 evaluated.update(indexes)
 
-    train(plain_job(data={"shuffle": True} | data, callbacks={"spy": Spy()})[0])
+    train(
+        plain_job(data={"shuffle": True} | data, callbacks={"spy": Spy()} | ({"also": also} if also else {}))[
+            0
+        ]
+    )
     return epochs, evaluated
+
+
+class SimpleList:
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return self.samples[index]
 
 
 class Unending:
@@ -79,6 +95,34 @@ def test_the_users_sampler_and_collate_function_equal_a_data_loader():
         loader = DataLoader(points(), 4, sampler=sampler, collate_fn=parts.doubled)
         plain_loop(model, optimizer=optimizer, epochs=1, loader=loader)
     assert_same_weights(train(config), model)
+
+
+class Striding:
+    def __init__(self):
+        self.stride, self.start = torch.tensor(1), 0
+
+    def __iter__(self):
+        self.start += 1
+        return iter([(self.start + index * int(self.stride)) % 22 for index in range(22)])
+
+
+@pytest.mark.parametrize(("hook", "workers"), [("epoch_start", 0), ("epoch_end", 1)])
+@pytest.mark.parametrize("change", [0, 2])
+def test_a_sampler_is_asked_again_only_if_a_callback_has_changed_it(hook, workers, change):
+    sampler = Striding()
+    callback = SimpleNamespace(**{hook: lambda run: sampler.stride.add_(change)})
+    epochs, _ = drawn(train=list(points()), sampler=sampler, workers=workers, also=callback)
+    strides = [(batches[0][1] - batches[0][0]) % 22 for batches in epochs]
+    assert strides == [1 + change * (epoch + (hook == "epoch_start")) for epoch in range(3)]
+    assert change or [batches[0][0] for batches in epochs] == [1, 2, 3]
+
+
+def test_a_data_set_that_grows_at_an_epochs_start_is_whole_in_that_epoch():
+    samples = []
+    callback = SimpleNamespace(epoch_start=lambda run: samples.extend(list(points())[len(samples) :][:5]))
+    samples.append(points()[0])
+    epochs, _ = drawn(train=SimpleList(samples), also=callback)
+    assert [sorted(flat(batches)) for batches in epochs] == [list(range(count)) for count in (6, 11, 16)]
 
 
 def test_the_users_batch_sampler_forms_the_batches():

@@ -40,6 +40,10 @@ class IndexedFeed(Feed):
     def pass_is_over(self) -> bool:
         return self._position.offset >= self._end
 
+    @property
+    def is_between_passes(self) -> bool:
+        return self.pass_is_over or not self._position.offset
+
     def _draw(self) -> Draw | None:
         if self._position.offset >= self._end:
             return None

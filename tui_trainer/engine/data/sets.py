@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -14,6 +15,7 @@ from tui_trainer.engine.data.feed import Feed, LoaderOptions
 from tui_trainer.engine.data.indexed import IndexedFeed, Split, tensor_dataset
 from tui_trainer.engine.data.stream import StreamFeed
 from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.nested import digest
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Data:
     val: dict[str, Feed]  # by the prefix of its figures: `val`, or `val/NAME`
     test: dict[str, Feed]
     _is_stale: bool = False
+    _before_hook: object = None  # what decided the training order then
 
     def feeds(self) -> list[Feed]:
         return [self.train, *self.val.values(), *self.test.values()]
@@ -38,19 +41,21 @@ class Data:
 
     def refresh(self) -> None:
         """Drops what was prefetched, if a data set has changed. Not within a step or an evaluation."""
-        if self._is_stale:
+        before, self._before_hook = self._before_hook, None
+        if self._is_stale or (before is not None and before != _order_inputs(self.train)):
             self._is_stale = False
             for feed in self.feeds():
                 feed.data_changed()
 
     def after_loading(self) -> None:
         """The training feed has just been put in its place, and the others' data sets may have changed."""
-        self._is_stale = False
+        self._is_stale, self._before_hook = False, None
         for feed in (self.val | self.test).values():
             feed.data_changed()
 
     def renew_workers(self) -> None:
-        """Between epochs, where a `DataLoader` would fork anew and so see changes to its data set."""
+        """Before a hook between epochs. A `DataLoader` would see its changes to a data set or sampler."""
+        self._before_hook = self._before_hook or _order_inputs(self.train)
         for feed in self.feeds():
             if isinstance(feed, IndexedFeed):
                 feed.close()
@@ -185,6 +190,29 @@ def make_feed(dataset: Any, options: LoaderOptions, *more: Any) -> Feed:
 
 def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__getitem__")
+
+
+def _order_inputs(feed: Feed) -> object:
+    """The length, and the samplers' attributes. Asking a sampler again might itself change its next order."""
+    if not (isinstance(feed, IndexedFeed) and feed.is_between_passes):
+        return None
+    samplers = (
+        feed.options.sampler,
+        feed.options.batch_sampler,
+        getattr(feed.options.batch_sampler, "sampler", None),
+    )
+    values = (value for sampler in samplers for value in getattr(sampler, "__dict__", {}).values())
+    return len(feed.dataset), [_fingerprint(value) for value in values]
+
+
+def _fingerprint(value: Any) -> object:
+    """Quick also for a list of millions, and blind to the inside of other objects."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return digest(value)
+    try:
+        return hash(tuple(value) if isinstance(value, list) else value)
+    except TypeError:
+        return id(value)
 
 
 def _evaluation_sets(section: EvalSet | dict[str, EvalSet] | None, split: str) -> dict[str, EvalSet]:
