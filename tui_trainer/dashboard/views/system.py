@@ -62,7 +62,7 @@ class SystemView(View):
         hint = "Saving takes much of the time. Save less often." if seconds["saving"] > 0.2 * total else ""
         if share := self.session.history.facts.loader_share:
             hint = (
-                f"The loader is the bottleneck: steps wait {share:.0%} of their time. Try more data.workers."
+                f"The loader is the bottleneck: steps wait {share:.0%} of their time. Give it more workers."
             )
         return lines + wrapped(hint, width, "warning")
 
