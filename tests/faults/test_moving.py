@@ -170,7 +170,7 @@ def test_folds_go_with_their_whole(job, cli):
 
     Path("slowly").unlink()
     unbroken, rescued = train("job.yaml", *words, run_dir="unbroken"), Trained("moved.rescued")
-    assert rescued.folder.fold_table.read_text() == unbroken.folder.fold_table.read_text()
+    assert rescued.folder.table("fold").read_text() == unbroken.folder.table("fold").read_text()
     for name in ("fold-1", "fold-2", "fold-3"):
         assert_identical(Trained(rescued.path / name), Trained(unbroken.path / name))
     assert not (job.path.exists() or Path("moved").exists())

@@ -8,5 +8,5 @@ def folder(tmp_path):
     """A run that has not begun."""
     folder = RunFolder(tmp_path / "run")
     folder.path.mkdir()
-    folder.write_identity(Identity(id="a", name="run", created=0, seed=0, fingerprint="", config={}))
+    folder.write_identity(Identity.new("run"))
     return folder

@@ -9,9 +9,10 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.files import replacing, write_whole
-from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
 from tui_trainer.run.read.gaps import gap_warnings
 from tui_trainer.run.read.history import write_history
+from tui_trainer.run.read.liveness import FolderReader
 
 _WEIGHT_ENDINGS = (".pt", ".pth", ".safetensors")
 
@@ -37,7 +38,7 @@ def _refuse_own_file(file: Path, source: Path) -> None:
     place = file.parent.resolve() / file.name
     folder = RunFolder(place.parent)
     if RunFolder.around(place) or (
-        folder.holds_run() and place in (folder.epochs, folder.model, folder.fold_table)
+        folder.holds_run() and place in (folder.epochs, folder.model, *map(folder.table, MEMBER_KINDS))
     ):
         raise Refusal(f"{file} is one of a run's own files")
     if place == source.resolve():
@@ -49,7 +50,7 @@ def _export_history(run: Path, file: Path) -> str:
     folder.read_identity()  # refuses a newer format
     with replacing(file) as raw:
         lines = io.TextIOWrapper(raw, encoding="utf-8", newline="")
-        rows = write_history(folder.journal, lines)
+        rows = write_history(FolderReader(folder), lines)
         lines.detach()
     for words in gap_warnings(folder):
         complain(f"warning: {words}")

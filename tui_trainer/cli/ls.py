@@ -51,7 +51,7 @@ def _differences(identity: Identity, everyone: list[Identity]) -> dict[str, obje
 
 def _row(folder: RunFolder, status: Status, differences: dict[str, object]) -> list[str]:
     pairs = [f"{key}={'null' if value is None else value}" for key, value in differences.items()]
-    more = [f"(+{len(pairs) - _KEYS_SHOWN})"] * (len(pairs) > _KEYS_SHOWN)
+    more = [f"(+{len(pairs) - _KEYS_SHOWN})"] if len(pairs) > _KEYS_SHOWN else []
     cells = [folder, status.state, status.step, status.epoch, _best(status), text.duration(status.seconds)]
     return [
         " ".join(text.printable(str(cell)).split("\n"))
@@ -60,14 +60,12 @@ def _row(folder: RunFolder, status: Status, differences: dict[str, object]) -> l
 
 
 def _best(status: Status) -> str:
-    """A cross-validation is judged by its mean, and not by the fold that came last."""
+    """A group is judged by its mean, and not by the member that came last."""
     if (best := status.best) is None:
         return "-"
     if (mean := f"mean/{best.name}") in status.metrics:
         return f"{mean} {text.number(status.metrics[mean])}"
-    return f"{best.name} {text.number(best.value)}" + (
-        "" if status.fold is None else f" in fold {status.fold}"
-    )
+    return f"{best.name} {text.number(best.value)}" + (f" in {status.member}" if status.member else "")
 
 
 def _table(rows: list[list[str]]) -> str:

@@ -1,6 +1,7 @@
 """`status`: where one run stands."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
 from tui_trainer.run.read.gaps import gap_warnings, missing_steps
 from tui_trainer.run.read.liveness import read_status
-from tui_trainer.run.status import Status
+from tui_trainer.run.status import Members, Status
 
 _INTERNAL = ("answers", "heartbeat", "locked", "journal_bytes")
 
@@ -21,7 +22,7 @@ def status_command(run: Path, *, as_json: bool) -> int:
     folder = RunFolder.existing(run)
     require_readable(folder)
     status = read_status(folder)
-    status.missing_steps = [] if status.folds else missing_steps(folder)
+    status.missing_steps = [] if status.members else missing_steps(folder)
     status.alerts |= {f"gap {index}": words for index, words in enumerate(gap_warnings(folder), 1)}
     if as_json:
         print_json(status_object(folder, status))
@@ -55,7 +56,7 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("state", f"{status.state}: {detail}" if detail else status.state),
         *(("warning", words) for words in status.alerts.values()),
         ("process", f"{status.pid} on {status.host}" if status.live else None),
-        ("fold", None if status.fold is None else f"{status.fold} of {', '.join(map(str, status.folds))}"),
+        *_member_row(status.members),
         ("step", of(status.step, status.total_steps)),
         ("epoch", of(status.epoch, status.total_epochs)),
         ("time", text.duration(status.seconds)),
@@ -64,7 +65,7 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("lr", text.rate(status.lr)),
         *((name, text.number(value)) for name, value in status.metrics.items() if name != "lr"),
         (
-            "best" if status.fold is None else f"best in fold {status.fold}",
+            f"best in {status.member}" if status.member else "best",
             None if best is None else f"{best.name} {text.number(best.value)} at step {best.step}",
         ),
         ("skipped steps", f"{status.skipped_steps} ({skipped})" if skipped else "0"),
@@ -73,3 +74,8 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("set live", " ".join(f"{key}={value}" for key, value in status.settings.items())),
         ("checkpoint", None if status.checkpoint_step is None else f"step {status.checkpoint_step}"),
     ]
+
+
+def _member_row(members: Members | None) -> Iterator[tuple[str, str]]:
+    if members and members.current:
+        yield members.kind, f"{members.current} of {', '.join(map(str, members.numbers))}"

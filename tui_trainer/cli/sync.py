@@ -6,7 +6,7 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.config import load_config
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve.folders import lock_run, writing_to
-from tui_trainer.launch.sinks import mlflow_order, require_extra
+from tui_trainer.launch.sinks import mlflow_upload, require_extra
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.read.liveness import read_status
@@ -18,7 +18,7 @@ def sync_command(run: Path, overrides: tuple[str, ...]) -> int:
     if foreign := [override for override in overrides if not override.startswith("log.mlflow")]:
         raise Refusal(f"only log.mlflow can be overridden here, not {foreign[0]}")
     config = load_config([folder.config], overrides)
-    if (order := mlflow_order(config, folder)) is None:
+    if (order := mlflow_upload(config, folder)) is None:
         raise Refusal(f"{folder} does not log to MLflow; name a server, as in log.mlflow.uri=URL")
     require_extra(config, "mlflow")
     state = read_status(folder).state

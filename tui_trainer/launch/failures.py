@@ -1,15 +1,28 @@
 """What to tell the user about an exception that ended a run."""
 
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 
 import tui_trainer
 from tui_trainer.errors import Refusal
-from tui_trainer.run.outcome import FAILED, Ending
+from tui_trainer.run.outcome import Ending, failed
 
 _PACKAGE = Path(tui_trainer.__file__).parent
 # These refuse unfit settings and data with a ValueError, as the parts that users write do.
 _PARTS = tuple(str(_PACKAGE / name) for name in ("builtin", "callbacks", "losses.py"))
+
+
+@dataclass(frozen=True)
+class Failure:
+    ending: Ending
+    trace: str | None = None  # where it would help the user
+    error: BaseException | None = None  # if it was raised in this process
+    is_logged: bool = False  # in the member of a group that it befell
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(*explain(error), error)
 
 
 def explain(error: BaseException) -> tuple[Ending, str | None]:
@@ -17,7 +30,7 @@ def explain(error: BaseException) -> tuple[Ending, str | None]:
     report = traceback.TracebackException.from_exception(error)
     is_ours = isinstance(error, ValueError) and report.stack[-1].filename.startswith(_PARTS)
     if isinstance(error, Refusal) or is_ours:
-        return Ending("failed", str(error), getattr(error, "exit_code", Refusal.exit_code)), None
+        return failed(str(error), getattr(error, "exit_code", Refusal.exit_code)), None
     theirs = [frame for frame in report.stack if not frame.filename.startswith((f"{_PACKAGE}/", "<frozen"))]
     if theirs and theirs[-1] is report.stack[-1]:  # otherwise the fault may be ours, and all frames matter
         report.stack[:] = theirs
@@ -29,7 +42,7 @@ def explain(error: BaseException) -> tuple[Ending, str | None]:
     if "more than 1 value per channel" in message:  # BatchNorm's words for a batch of one sample
         reason += "; if that was an epoch's short last batch, data.drop_last=true leaves it out"
         reason += " (a DataLoader has a drop_last of its own)"
-    return Ending("failed", reason, FAILED), "".join(report.format()).rstrip()
+    return failed(reason), "".join(report.format()).rstrip()
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """Sees a launch through without a dashboard."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.process.capture import Capture, point_at_nothing
@@ -13,11 +14,17 @@ from tui_trainer.sinks.console import Console
 _ROUND_SECONDS = 0.1
 
 
-def run_headless(claim: Claim, signals: Signals, watch: Callable[[Launch], None] = lambda _: None) -> Launch:
-    """Returns when the launch is over. `watch` is called again and again, and once at the end."""
+def run_headless(
+    claim: Claim, signals: Signals, while_training: Callable[[Any], None] = lambda _: None
+) -> Launch:
+    """Returns when the launch is over. `while_training` is called again and again once it is accepted."""
     capture = Capture()
     console = Console(capture.out, capture.err)
     capture.on_bytes = lambda data, is_error: console.pass_on(data, error=is_error)
+
+    def watch(launch: Launch) -> None:
+        if launch.accepted and launch.error is None:
+            while_training(launch.folder)
 
     def show(launch: Launch) -> None:
         console.show_progress(launch.status())

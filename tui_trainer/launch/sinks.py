@@ -47,9 +47,6 @@ def mlflow_upload(config: Config, folder: RunFolder) -> Upload | None:
     return None if mlflow is None else Upload(folder, _info(config, folder), mlflow.uri, mlflow.experiment)
 
 
-mlflow_order = mlflow_upload
-
-
 def _info(config: Config, folder: RunFolder) -> RunInfo:
     return RunInfo(
         id=folder.read_identity().id if folder.holds_run() else "",

@@ -3,6 +3,7 @@
 Fields may be added with a default. Anything else that changes these classes needs a new `FORMAT`.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -88,14 +89,19 @@ class StateChanged(Event):
 
 
 class Scalars(Event):
-    """A column per name for the steps `first_step` to `step`, which lie in one epoch."""
+    """A column per name, with rows from `first_step` to `step`, which lie in one epoch."""
 
     first_step: int
     epoch: int  # the epoch that these steps belong to, from 1
     samples: int
     started: float  # seconds of training along this line before the first step
     ended: float
-    columns: dict[str, list[float | None]]  # None where a step did not log the name
+    columns: dict[str, list[float | None]]  # None where a row lacks the name
+    steps: list[int] | None = None  # of the rows, unless each step since the block before has one
+
+    @property
+    def row_steps(self) -> Sequence[int]:
+        return self.steps or range(self.first_step, self.step + 1)
 
 
 class Evaluated(Event):

@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import re
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -17,6 +19,18 @@ from tui_trainer.run.files import AppendOnlyFile, write_whole
 T = TypeVar("T")
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.pt")
+
+
+class MemberKind(NamedTuple):
+    whole: str  # what a group of them is
+    digits: int  # of the number in its folder's name
+
+
+MEMBER_KINDS = {"fold": MemberKind("a cross-validation", digits=1)}
+
+
+class NewerFormat(Refusal):
+    """A later release wrote the file."""
 
 
 class Identity(msgspec.Struct, kw_only=True):
@@ -33,9 +47,37 @@ class Identity(msgspec.Struct, kw_only=True):
     slurm_task: str | None = None
     forked_from: str | None = None
 
+    @classmethod
+    def new(cls, name: str, seed: int = 0) -> "Identity":
+        return cls(id=uuid.uuid4().hex, name=name, created=time.time(), seed=seed, fingerprint="", config={})
+
+
+class _Place:
+    """A path inside a run folder."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self._name
+
 
 class RunFolder:
     """At a fixed path. `TrackedFolder` and `OwnedFolder` follow a live run."""
+
+    identity_file = _Place("run.json")
+    status_file = _Place("status.json")
+    lock_file = _Place(".lock")
+    config = _Place("config.yaml")
+    source = _Place("source")
+    journal = _Place("events.jsonl")
+    epochs = _Place("epochs.csv")
+    log = _Place("train.log")
+    model = _Place("model.pt")
+    replay = _Place("replay.json")
+    checkpoints = _Place("checkpoints")
+    last = _Place("checkpoints/last.pt")
+    best = _Place("checkpoints/best.pt")
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -83,58 +125,6 @@ class RunFolder:
             path = path.relative_to(Path.cwd())
         return str(path)
 
-    @property
-    def identity_file(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def status_file(self) -> Path:
-        return self.path / "status.json"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def source(self) -> Path:
-        return self.path / "source"
-
-    @property
-    def journal(self) -> Path:
-        return self.path / "events.jsonl"
-
-    @property
-    def epochs(self) -> Path:
-        return self.path / "epochs.csv"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "train.log"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model.pt"
-
-    @property
-    def replay(self) -> Path:
-        return self.path / "replay.json"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def last(self) -> Path:
-        return self.checkpoints / "last.pt"
-
-    @property
-    def best(self) -> Path:
-        return self.checkpoints / "best.pt"
-
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.pt"
 
@@ -142,23 +132,33 @@ class RunFolder:
         names = (_CHECKPOINT_NAME.fullmatch(path.name) for path in self.checkpoints.glob("step-*.pt"))
         return sorted(int(name[1]) for name in names if name)
 
-    @property
-    def fold_table(self) -> Path:
-        return self.path / "folds.csv"
+    def member(self, kind: str, number: int) -> "RunFolder":
+        return _Member(self, f"{kind}-{number:0{MEMBER_KINDS[kind].digits}d}")
 
-    def fold(self, number: int) -> "RunFolder":
-        return _Member(self, f"fold-{number}")
+    def members(self) -> list["RunFolder"]:
+        """The runs of a group that have begun."""
+        names = [path.name for kind in MEMBER_KINDS for path in self.path.glob(f"{kind}-*")]
+        members = (_Member(self, name) for name in sorted(names, key=lambda name: (len(name), name)))
+        return [member for member in members if member.holds_run()]
 
-    def folds(self) -> list["RunFolder"]:
-        """The runs of a cross-validation that have begun."""
-        paths = sorted(self.path.glob("fold-*"), key=lambda path: (len(path.name), path.name))
-        return [fold for path in paths if (fold := _Member(self, path.name)).holds_run()]
+    def table(self, kind: str) -> Path:
+        """A group's members side by side."""
+        return self.path / f"{kind}s.csv"
 
     def single(self) -> "RunFolder":
         """For commands that need one model."""
-        if folds := self.folds():
-            raise Refusal(f"{self} is a cross-validation; name one of its folds, such as {folds[0]}")
+        if members := self.members():
+            kind = members[0].path.name.partition("-")[0]
+            raise Refusal(
+                f"{self} is {MEMBER_KINDS[kind].whole}; name one of its {kind}s, such as {members[0]}"
+            )
         return self
+
+    def fold(self, number: int) -> "RunFolder":
+        return self.member("fold", number)
+
+    def folds(self) -> list["RunFolder"]:
+        return self.members()
 
     def holds_run(self) -> bool:
         return self.identity_file.is_file()
@@ -207,7 +207,7 @@ def decode_versioned(data: bytes, kind: type[T], file: Path) -> T:
 
 def require_known_format(number: int, file: Path) -> None:
     if number > FORMAT:
-        raise Refusal(
+        raise NewerFormat(
             f"{file} has format {number}, and this tui-trainer reads formats up to {FORMAT}: "
             "it was written by a newer version, so upgrade to open it"
         )

@@ -10,7 +10,7 @@ import msgspec
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
 from tui_trainer.run.events import AnyEvent, Event, Launched
-from tui_trainer.run.files import AppendOnlyFile as AppendOnlyFile
+from tui_trainer.run.files import AppendOnlyFile
 from tui_trainer.run.folder import RunFolder, decode_versioned
 
 E = TypeVar("E", bound=Event)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from tui_trainer.run.events import EndedBy, State
 
 FAILED, DIVERGED, LEFT = 1, 3, 75
-STOPPED_BY = "stopped by"
 THE_REPLAY = "the replay"  # as the source of a command
 
 
@@ -14,7 +13,7 @@ class Ending(NamedTuple):
     state: State
     reason: str
     exit_code: int
-    ended_by: EndedBy | None = None
+    ended_by: EndedBy
 
 
 def finished(ended_by: EndedBy, reason: str) -> Ending:

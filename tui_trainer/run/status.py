@@ -38,6 +38,12 @@ class Skips(Struct):
     last_step: int | None = None
 
 
+class Members(Struct, frozen=True):
+    kind: str  # what one is called, such as "fold"
+    numbers: list[int]
+    current: int | None  # the one that the step, the rate and the metrics are of
+
+
 class Status(Struct, kw_only=True):
     format: int = FORMAT
     name: str = ""
@@ -57,8 +63,9 @@ class Status(Struct, kw_only=True):
     skips: Skips = field(default_factory=Skips)
     diagnosis: Diagnosed | None = None
 
-    folds: list[int] = []  # of a cross-validation
-    fold: int | None = None  # the one that the step, the rate and the metrics are of
+    members: Members | None = None  # of a group of runs
+    folds: list[int] = []  # these two repeat a cross-validation's `members`, under their released names
+    fold: int | None = None
 
     total_steps: int | None = None
     total_epochs: int | None = None
@@ -90,6 +97,8 @@ class Status(Struct, kw_only=True):
     updated: float = 0.0  # by the training host's clock
 
     def __post_init__(self) -> None:
+        if self.folds and self.members is None:
+            self.members = Members("fold", self.folds, self.fold)
         if not self.live:
             self.actions = ()
             self.ended_by = self.ended_by or _ended_by_in_words(self.state, self.reason)
@@ -97,6 +106,17 @@ class Status(Struct, kw_only=True):
     @property
     def live(self) -> bool:
         return self.state in LIVE_STATES
+
+    @property
+    def member(self) -> str | None:
+        """The member of a group whose figures these are, such as "fold 2"."""
+        members = self.members
+        return f"{members.kind} {members.current}" if members and members.current else None
+
+    def show_members(self, members: Members) -> None:
+        self.members = members
+        if members.kind == "fold":
+            self.folds, self.fold = members.numbers, members.current
 
     def apply(self, event: Event) -> None:
         match event:
@@ -151,6 +171,7 @@ class Status(Struct, kw_only=True):
         """Replace all that follows from the `LINE_EVENTS`."""
         self.metrics, self.best, self.seconds = line.metrics, line.best, line.seconds
         self.skips, self.skipped_steps = line.skips, line.skipped_steps
+        self.missing_steps = line.missing_steps
         self.checkpoint_step = self.checkpoint_time = None
 
 

@@ -13,8 +13,8 @@ import torch
 
 from tests.support import training
 from tests.support.process import Commands, wait_for
-from tui_trainer.launch.distributed import launcher, leading
-from tui_trainer.launch.distributed.lifeline import Dismissal
+from tui_trainer.launch.distributed import launcher, leader
+from tui_trainer.launch.distributed.connection import Shutdown
 from tui_trainer.launch.resolve.request import Request
 from tui_trainer.run.placement import Placement
 
@@ -82,14 +82,14 @@ class Team:
 
     def __init__(self, size, directory):
         self._size, self._commands = size, Commands(directory)
-        self._crew = self._thread = None
+        self._peers = self._thread = None
         self._leave = threading.Event()
 
     def train(self, *arguments, **options):
-        if self._crew is None or self._crew.is_broken:
+        if self._peers is None or self._peers.is_broken:
             self.close()
             self._assemble()
-        with mock.patch.object(leading, "launchers_crew", lambda: self._crew):
+        with mock.patch.object(leader, "launchers_peers", lambda: self._peers):
             return training.train(*arguments, **options)
 
     def close(self):
@@ -98,7 +98,7 @@ class Team:
             self._thread.join()
             self._leave.clear()
         self._commands.end_all()
-        self._crew = self._thread = None
+        self._peers = self._thread = None
 
     def _assemble(self):
         port = free_port()
@@ -108,14 +108,14 @@ class Team:
             self._commands.start(env=env | {"MASTER_ADDR": "127.0.0.1"}, stdout=None, stderr=None)
 
         def hold():
-            crew, launcher._crew = launcher._crew, None  # other launches in this process are on their own
-            self._crew = crew
+            peers, launcher._peers = launcher._peers, None  # other launches in this process are on their own
+            self._peers = peers
             self._leave.wait()
-            return Dismissal(0)
+            return Shutdown(0)
 
         arguments = (Placement(0, self._size, 0, port=port), Request(), hold)
         self._thread = threading.Thread(
             target=launcher.take_part, args=arguments, kwargs={"restore_signals": True}, daemon=True
         )
         self._thread.start()
-        wait_for(lambda: self._crew, "the ranks to meet")
+        wait_for(lambda: self._peers, "the ranks to meet")

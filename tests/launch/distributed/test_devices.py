@@ -129,5 +129,5 @@ def test_fit_starts_the_ranks_for_each_fold():
     del config["data"]["val"]
     together, alone = Trained(fit(config, "devices=2").run_dir), train(config, "data.batch_size=8")
     for number in (1, 2):
-        assert_alike(*(Trained(run.folder.fold(number).path) for run in (together, alone)))
-        assert "training on 2 ranks" in Trained(together.folder.fold(number).path).log
+        assert_alike(*(Trained(run.folder.member("fold", number).path) for run in (together, alone)))
+        assert "training on 2 ranks" in Trained(together.folder.member("fold", number).path).log

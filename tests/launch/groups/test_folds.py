@@ -22,13 +22,13 @@ def folded(**keys):
 
 
 def folds_of(run):
-    return [Trained(fold.path) for fold in run.folder.folds()]
+    return [Trained(fold.path) for fold in run.folder.members()]
 
 
 def assert_same_folds(one, other):
     for fold, twin in zip(folds_of(one), folds_of(other), strict=True):
         assert_identical(fold, twin)
-    assert one.folder.fold_table.read_text() == other.folder.fold_table.read_text()
+    assert one.folder.table("fold").read_text() == other.folder.table("fold").read_text()
 
 
 def test_folds_share_their_initial_weights_and_validate_each_sample_once():
@@ -62,7 +62,7 @@ def test_the_report_is_of_each_folds_final_weights():
     losses = [max(fold.values("val/loss").values()) for fold in folds_of(run)]
     assert run.status.metrics["mean/val/loss"] == pytest.approx(statistics.mean(losses))
     assert run.status.metrics["std/val/loss"] == pytest.approx(statistics.stdev(losses))
-    rows = list(csv.DictReader(run.folder.fold_table.read_text().splitlines()))
+    rows = list(csv.DictReader(run.folder.table("fold").read_text().splitlines()))
     assert [row["fold"] for row in rows] == ["1", "2", "3", "mean", "std"]
     assert [float(row["val/loss"]) for row in rows[:3]] == losses
 

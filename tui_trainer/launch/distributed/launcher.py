@@ -10,9 +10,9 @@ from typing import Any
 from tui_trainer.config import Config, Reach, diff, load_config, reach
 from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.distributed.crew import Crew
-from tui_trainer.launch.distributed.following import Follower
-from tui_trainer.launch.distributed.lifeline import Dismissal, Lifeline, Printed
+from tui_trainer.launch.distributed.connection import Connection, Printed, Shutdown
+from tui_trainer.launch.distributed.follower import Follower
+from tui_trainer.launch.distributed.peers import Peers
 from tui_trainer.launch.process.capture import Capture
 from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.matching import is_of_environment
@@ -21,7 +21,7 @@ from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
 
 _PARTING_SECONDS = 2.0
-_crew: Crew | None = None
+_peers: Peers | None = None
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,16 @@ class Greeting:
     refusal: str | None
 
 
-def launchers_crew() -> Crew | None:
+def launchers_peers() -> Peers | None:
     """Inside `take_part`, the followers for every launch of this process."""
-    return _crew
+    return _peers
 
 
 def take_part(
-    place: Placement, request: Request, lead: Callable[[], Dismissal], *, restore_signals: bool
-) -> Dismissal:
+    place: Placement, request: Request, lead: Callable[[], Shutdown], *, restore_signals: bool
+) -> Shutdown:
     """Rank 0 calls `lead`, which may hold any number of launches. All ranks return what it returns."""
-    from tui_trainer.launch.distributed import meeting  # loads torch
+    from tui_trainer.launch.distributed import rendezvous  # loads torch
 
     config, refusal = None, None
     try:
@@ -54,36 +54,36 @@ def take_part(
     minutes = (DistributedSettings() if config is None else config.settings.distributed).timeout_minutes
     greeting = Greeting(place.rank, place.size, socket.gethostname(), _terms(request, config), refusal)
     if place.rank:
-        line = meeting.find_leader(place, minutes)
+        line = rendezvous.find_leader(place, minutes)
         line.send(greeting)
         return _follow(place, line, config, restore_signals)
     lines, greetings = {}, {0: greeting}
-    with contextlib.closing(meeting.receive_followers(place, minutes)) as arrivals:
+    with contextlib.closing(rendezvous.receive_followers(place, minutes)) as arrivals:
         for line, theirs in arrivals:
             lines[theirs.rank], greetings[theirs.rank] = line, theirs
             if len(greetings) == place.size:
                 break
-    crew = Crew(place, lines, lambda rank: f"its process on {greetings[rank].host} vanished")
-    return _lead(crew, lambda: _check_greetings(greetings, minutes), lead)
+    peers = Peers(place, lines, lambda rank: f"its process on {greetings[rank].host} vanished")
+    return _lead(peers, lambda: _check_greetings(greetings, minutes), lead)
 
 
-def _lead(crew: Crew, check: Callable[[], None], lead: Callable[[], Dismissal]) -> Dismissal:
-    global _crew
-    _crew, dismissal = crew, Dismissal(FAILED)
+def _lead(peers: Peers, check: Callable[[], None], lead: Callable[[], Shutdown]) -> Shutdown:
+    global _peers
+    _peers, shutdown = peers, Shutdown(FAILED)
     try:
         check()
-        dismissal = lead()
+        shutdown = lead()
     except Refusal as refusal:
-        dismissal = Dismissal(refusal.exit_code)
+        shutdown = Shutdown(refusal.exit_code)
         raise
     finally:
-        _crew = None
-        crew.dismiss(dismissal)
-        crew.close(_PARTING_SECONDS)
-    return dismissal
+        _peers = None
+        peers.shut_down(shutdown)
+        peers.close(_PARTING_SECONDS)
+    return shutdown
 
 
-def _follow(place: Placement, line: Lifeline, config: Config | None, restore_signals: bool) -> Dismissal:
+def _follow(place: Placement, line: Connection, config: Config | None, restore_signals: bool) -> Shutdown:
     follower, capture = Follower(place, line, config), Capture()
 
     def pass_on(data: bytes, is_error: bool) -> None:
@@ -93,17 +93,17 @@ def _follow(place: Placement, line: Lifeline, config: Config | None, restore_sig
     capture.on_bytes, capture.on_lines = pass_on, lambda lines: line.send(Printed(lines))
     with Signals(restore=restore_signals) as signals, capture:
         signals.send, follower.before_reporting = follower.send, capture.drain
-        dismissal = follower.serve()
+        shutdown = follower.serve()
         follower.before_reporting = lambda: None
-    if dismissal is None:  # so the run's log may have nothing on it
-        own = follower.failure if follower.failure and not follower.failure.is_echo else None
+    if shutdown is None:  # so the run's log may have nothing on it
+        own = follower.failure if follower.failure and not follower.failure.is_secondary else None
         words = (
             "ends, since rank 0 has vanished" if own is None else f"failed: {own.trace or own.ending.reason}"
         )
         pass_on(f"error: rank {place.rank} {words}\n".encode(errors="backslashreplace"), True)
     capture.release()
     line.close()
-    return dismissal or Dismissal(FAILED)
+    return shutdown or Shutdown(FAILED)
 
 
 def _terms(request: Request, config: Config | None) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _check_greetings(greetings: dict[int, Greeting], minutes: float) -> None:
         )
     for rank, greeting in sorted(greetings.items()):
         if greeting.refusal is not None:
-            raise Refusal(f"rank {rank}: " * bool(rank) + greeting.refusal)
+            raise Refusal(f"rank {rank}: {greeting.refusal}" if rank else greeting.refusal)
     for rank, greeting in greetings.items():
         for change in diff(own.terms, greeting.terms):
             if not (is_of_environment(change) and reach(change) is Reach.RELAUNCH):

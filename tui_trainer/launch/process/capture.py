@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+from tui_trainer.run.nonblocking import write_unless_stalled
 from tui_trainer.run.text import printable
-from tui_trainer.sinks.outlet import write_unless_stalled
 
 _PIPE_BYTES = 1 << 20  # C code that prints while it holds the GIL must never find the pipe full
 _LONGEST_LINE = 1 << 16

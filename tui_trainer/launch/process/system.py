@@ -1,23 +1,29 @@
-"""Readings of the training host, taken on a thread of their own."""
+"""Readings of the training host and of each rank, for the dashboard."""
 
 import contextlib
 import os
+import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 import pynvml
 
-from tui_trainer.run.events import GpuReading, System
+from tui_trainer.run.events import GpuReading, RankReading, System
 from tui_trainer.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    from tui_trainer.engine.parallel.group import Group
 
 T = TypeVar("T")
 
 _SECONDS_BETWEEN = 2.0
+_READINGS_A_SECOND = 4  # over all ranks, so that a large job does not swell the journal
 _OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -108,3 +114,20 @@ def _maybe(read: Callable[[], T]) -> T | None:
     with contextlib.suppress(OSError, psutil.Error, pynvml.NVMLError):
         return read()
     return None
+
+
+def watch_rank(group: "Group", deliver: Callable[[RankReading], None]) -> Callable[[], None]:
+    """This rank's speed and memory, on a thread of its own. Returns the function that ends it."""
+    over = threading.Event()
+
+    def work() -> None:
+        host, process = socket.gethostname(), psutil.Process()
+        samples, then = 0, time.monotonic()
+        while not over.wait(max(_SECONDS_BETWEEN, group.size / _READINGS_A_SECOND)):
+            total, now = group.samples, time.monotonic()
+            speed = (total - samples) / (now - then) if total else None
+            deliver(RankReading(group.rank, host, speed, process.memory_info().rss, group.gpu_memory()))
+            samples, then = total, now
+
+    threading.Thread(target=work, name="readings", daemon=True).start()
+    return over.set

@@ -6,9 +6,9 @@ from pathlib import Path
 from tui_trainer.config import Change, Config, Reach, diff, load_config, load_config_text, reach
 from tui_trainer.engine.origin import Origin
 from tui_trainer.errors import Refusal
+from tui_trainer.launch.advice import failed_untrained
 from tui_trainer.launch.resolve import folders, matching
 from tui_trainer.launch.resolve.request import Claim, Note, Request, Settled
-from tui_trainer.launch.summary import failed_untrained
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.gaps import gap_warnings
 from tui_trainer.run.read.liveness import read_status
@@ -127,7 +127,10 @@ def continue_run(
     if status.live:
         return Settled(folder, status)
     config = _with_seed_of(folder, config)
-    changes, has_saved = diff(identity.config, config.flat), bool(folder.checkpoint_steps() or folder.folds())
+    changes, has_saved = (
+        diff(identity.config, config.flat),
+        bool(folder.checkpoint_steps() or folder.members()),
+    )
     afresh = failed_untrained(folder, status) and origin.checkpoint is None and identity.forked_from is None
     if has_saved and not afresh:
         _applicable(changes, config, origin)
@@ -160,7 +163,7 @@ def _has_more_to_do(status: Status, changes: list[Change], by_resume: bool) -> b
     if status.state == "finished":
         was_stopped = by_resume and status.ended_by == "stop"
         # A new monitor takes back an early stop. At the run's limit it would only lose the best weights.
-        may_be_early = status.folds or status.ended_by in ("patience", "target")
+        may_be_early = status.members or status.ended_by in ("patience", "target")
         keys = (*_REOPENING_KEYS, "monitor") if may_be_early else _REOPENING_KEYS
         return was_stopped or any(change.key.startswith(keys) for change in changes)
     return True

@@ -1,12 +1,10 @@
-"""Makes, locks and fills a new run folder, and removes it again if its launch is refused."""
+"""Makes, locks and fills a run folder, and puts it back as it was if its launch is refused."""
 
 import contextlib
 import os
 import secrets
 import shlex
 import shutil
-import time
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -16,6 +14,8 @@ from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.run.files import copy_whole, write_whole
 from tui_trainer.run.folder import Identity, RunFolder, numbered_runs, source_digest
 from tui_trainer.run.lock import FileLock
+from tui_trainer.run.status import encode_status, write_status
+from tui_trainer.run.write.writer import RunWriter
 
 _PROBE_SECONDS = 0.5  # `status` takes the lock for an instant to see whether it is free
 _QUEUE_SECONDS = 120.0
@@ -73,22 +73,15 @@ def claim_new(folder: RunFolder, config: Config, made: list[Path], forked_from: 
         raise Refusal(f"{folder} already holds a run, and nothing is ever overwritten; choose another folder")
     if config.settings.seed is None:
         config = config.with_values({"seed": secrets.randbits(31)})
-    identity = Identity(
-        id=uuid.uuid4().hex,
-        name=config.settings.name,
-        created=time.time(),
-        seed=config.settings.seed or 0,
-        fingerprint="",
-        config={},
-        forked_from=None if forked_from is None else str(forked_from),
-    )
+    identity = Identity.new(config.settings.name, config.settings.seed or 0)
+    identity.forked_from = None if forked_from is None else str(forked_from)
     claim = Claim(folder, lock, config, identity, made=made)
     try:
         if forked_from is not None:
             _inherit(RunFolder.around(forked_from), folder)
         record_config(claim)
     except OSError:
-        discard(claim)
+        _discard(claim)
         lock.release()
         raise
     return claim
@@ -119,7 +112,31 @@ def record_sources(claim: Claim, files: Iterable[Path], *, only_new: bool = Fals
     folder.write_identity(claim.identity)
 
 
-def discard(claim: Claim) -> None:
+def open_writer(claim: Claim) -> RunWriter:
+    """From here on the claim's folder follows the run."""
+    name, redact = claim.config.settings.name, claim.config.redact
+    try:
+        with writing_to(claim.folder.log):
+            writer = RunWriter(
+                claim.folder, claim.lock, name, previous=claim.previous, group=claim.group, redact=redact
+            )
+    except Refusal:
+        claim.lock.release()
+        raise
+    claim.folder = writer.folder
+    return writer
+
+
+def undo(claim: Claim) -> None:
+    """Leaves the folder as it was before a launch that was refused."""
+    with contextlib.suppress(OSError):
+        if claim.previous is None:
+            _discard(claim)
+        else:
+            write_status(claim.folder, encode_status(claim.previous))
+
+
+def _discard(claim: Claim) -> None:
     """For a new run only. It leaves whatever else the folder held."""
     for path in _own_paths(claim.folder):
         if path.is_dir():
@@ -139,15 +156,16 @@ def slurm_task() -> str | None:
 
 
 def _own_paths(folder: RunFolder) -> list[Path]:
-    files = [
-        folder.identity_file,
-        folder.status_file,
-        folder.config,
-        folder.journal,
-        folder.epochs,
+    files = [folder.identity_file, folder.status_file, folder.config, folder.journal, folder.epochs]
+    return [
+        *files,
         folder.log,
+        folder.model,
+        folder.replay,
+        folder.checkpoints,
+        folder.source,
+        folder.lock_file,
     ]
-    return [*files, folder.model, folder.replay, folder.checkpoints, folder.source, folder.lock_file]
 
 
 def _inherit(parent: RunFolder | None, folder: RunFolder) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tui_trainer.config import Change, Config, diff, without_digests
 from tui_trainer.errors import Refusal
+from tui_trainer.launch.advice import failed_untrained, resume_command
 from tui_trainer.launch.resolve.folders import slurm_task
 from tui_trainer.launch.resolve.request import Note
-from tui_trainer.launch.summary import failed_untrained, resume_command
-from tui_trainer.run.folder import Identity, RunFolder, numbered_runs, source_digest
+from tui_trainer.run.folder import Identity, NewerFormat, RunFolder, numbered_runs, source_digest
 from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import read_snapshot
 
@@ -22,9 +22,10 @@ def newest_first(directory: Path) -> list[tuple[RunFolder, Identity]]:
     for folder in reversed(numbered_runs(directory)):
         try:
             runs.append((folder, folder.read_identity()))
-        except Refusal as refusal:
-            if "newer version" in str(refusal):
-                raise
+        except NewerFormat:
+            raise
+        except Refusal:
+            pass
     return runs
 
 

@@ -1,5 +1,6 @@
 """Turns a run's journal into the script for a replay."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from tui_trainer.run.events import EpochEnded, Evaluated, Launched, Scalars, Seg
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, read_events
-from tui_trainer.run.outcome import Ending, left_by
+from tui_trainer.run.outcome import Ending
 from tui_trainer.run.read.gaps import describe_gaps, missing_steps
 from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.read.liveness import read_status
@@ -83,8 +84,9 @@ def take_up_script(claim: Claim) -> None:
 
 
 def drop_script_if_played(claim: Claim, ending: Ending) -> None:
-    if ending.state in ("finished", "diverged") or ending == left_by("the replay"):
-        claim.folder.replay.unlink(missing_ok=True)
+    if ending.state in ("finished", "diverged") or ending.ended_by == "replay":
+        with contextlib.suppress(OSError):
+            claim.folder.replay.unlink()
 
 
 def _surviving_line(run: RunFolder) -> tuple[list[Cue], int, int]:

@@ -43,7 +43,7 @@ class Claim:
     notes: list[Note] = field(default_factory=list)
     previous: Status | None = None  # None for a new run
     made: list[Path] = field(default_factory=list)  # directories, innermost first
-    group: RunFolder | None = None  # the folder of the cross-validation that it is a fold of
+    group: RunFolder | None = None  # the run that it is a member of
 
 
 @dataclass

@@ -18,7 +18,7 @@ def gaps_in(line: Iterable[Event], last_step: int) -> list[Gap]:
         if isinstance(event, Segment) and event.cause == "fork" and not reached:
             reached = event.step  # from a checkpoint that came without a journal
         elif isinstance(event, Scalars):
-            if event.first_step > reached + 1:
+            if event.steps is None and event.first_step > reached + 1:
                 gaps.append((reached + 1, event.first_step - 1))
             reached = event.step
     return [*gaps, (reached + 1, last_step)] if last_step > reached else gaps
@@ -37,7 +37,7 @@ def missing_steps(folder: RunFolder) -> list[Gap]:
 
 
 def gap_warnings(folder: RunFolder) -> Iterator[str]:
-    for run in folder.folds() or [folder]:
+    for run in folder.members() or [folder]:
         if gaps := missing_steps(run):
             yield describe_gaps(run, gaps)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, TextIO
 
 from tui_trainer.run.events import Evaluated, Event, Scalars
 from tui_trainer.run.read.lineage import surviving_events
+from tui_trainer.run.read.reader import RunReader
 
 
 class Row(NamedTuple):
@@ -19,7 +20,7 @@ class Row(NamedTuple):
 
 def rows_of(event: Event) -> Iterator[Row]:
     if isinstance(event, Scalars):
-        for index, step in enumerate(range(event.first_step, event.step + 1)):
+        for index, step in enumerate(event.row_steps):
             for name, column in event.columns.items():
                 if (value := column[index]) is not None:
                     yield Row(step, event.epoch, name, value)
@@ -28,20 +29,20 @@ def rows_of(event: Event) -> Iterator[Row]:
             yield Row(event.step, event.epoch, name, value)
 
 
-def history(journal: Path) -> Iterator[Row]:
+def history(run: Path | RunReader) -> Iterator[Row]:
     """Each step and name of the surviving line once, by step and then by name."""
-    events = surviving_events(journal, [Scalars, Evaluated])
+    events = surviving_events(run, [Scalars, Evaluated])
     rows = (row for event in events for row in rows_of(event))
     for _, same_step in groupby(rows, key=lambda row: row.step):
         yield from sorted({row.name: row for row in same_step}.values())
 
 
-def write_history(journal: Path, file: TextIO) -> int:
+def write_history(run: Path | RunReader, file: TextIO) -> int:
     """Returns the number of rows."""
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(Row._fields)
     count = 0
-    for step, epoch, name, value in history(journal):
+    for step, epoch, name, value in history(run):
         writer.writerow((step, epoch, csv_text(name), value))
         count += 1
     return count

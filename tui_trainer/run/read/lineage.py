@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from tui_trainer.run.events import Event, Segment
-from tui_trainer.run.journal import JournalReader, read_events
+from tui_trainer.run.journal import JournalReader
+from tui_trainer.run.read.reader import RunReader
 
 Point = tuple[int | None, float]  # a segment, and the last of its events that counts
 
@@ -36,8 +38,9 @@ class Lineage:
 
 
 def surviving_events(
-    journal: Path, kinds: Iterable[type[Event]] | None = None, below: Point | None = None
+    run: Path | RunReader, kinds: Iterable[type[Event]] | None = None, below: Point | None = None
 ) -> Iterator[Event]:
-    """The events of the surviving line in order, or of the line that ends at `below`."""
-    lineage = Lineage(read_events(journal, Segment), below)
-    return (event for event in JournalReader(journal, kinds) if lineage.survives(event.segment, event.seq))
+    """The events of the surviving line in order, or of the line that ends at `below`. A path is a journal."""
+    events = partial(JournalReader, run) if isinstance(run, Path) else run.events
+    lineage = Lineage((event for event in events([Segment]) if isinstance(event, Segment)), below)
+    return (event for event in events(kinds) if lineage.survives(event.segment, event.seq))

@@ -7,16 +7,13 @@ from tui_trainer.run import mailbox
 from tui_trainer.run.commands import Command
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
-from tui_trainer.run.read.liveness import Watch
-from tui_trainer.run.status import Status
+from tui_trainer.run.read.liveness import FolderReader
+from tui_trainer.run.read.reader import RunReader
 from tui_trainer.run.tracking import tracked
 
 
-class Link(Protocol):
-    """History comes from `folder`. A command's answer appears in `status().answers`, under its id."""
-
-    @property
-    def folder(self) -> RunFolder: ...
+class Link(RunReader, Protocol):
+    """A command's answer appears in `status().answers`, under its id."""
 
     @property
     def attached(self) -> bool:
@@ -25,26 +22,20 @@ class Link(Protocol):
     @property
     def read_only(self) -> bool: ...
 
-    def status(self) -> Status: ...
-
     def send(self, command: Command) -> None:
         """Returns at once. Raises `Refusal` if the command cannot be delivered."""
 
 
-class FolderLink:
+class FolderLink(FolderReader):
     """A link to a run in another process, perhaps on another host, or to one that has ended."""
 
     attached = True
 
     def __init__(self, folder: RunFolder, *, read_only: bool = False) -> None:
         require_readable(folder)
-        self.folder = tracked(folder)
+        super().__init__(tracked(folder))
         self.read_only = read_only
-        self._watch = Watch(self.folder)
         self._letters: dict[str, str] = {}
-
-    def status(self) -> Status:
-        return self._watch.status()
 
     def send(self, command: Command) -> None:
         if self.read_only:

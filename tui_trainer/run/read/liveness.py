@@ -2,9 +2,9 @@
 
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from tui_trainer.run.events import Segment, StateChanged
+from tui_trainer.run.events import Event, Segment, StateChanged
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, read_events
 from tui_trainer.run.lock import is_locked
@@ -15,8 +15,8 @@ HEARTBEAT_SECONDS = 0.5
 LOST_AFTER_SECONDS = 5.0
 
 
-class Watch:
-    """Reads a run's status again and again, and notices when its heartbeat stops."""
+class FolderReader:
+    """The `RunReader` of our own run folders. Asked again and again, it notices when a heartbeat stops."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -40,6 +40,9 @@ class Watch:
             status.seconds_left = status.steps_per_second = status.samples_per_second = None
         return status
 
+    def events(self, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> JournalReader:
+        return JournalReader(self.folder, kinds, offset)
+
     def _read(self) -> Status:
         if (snapshot := read_snapshot(self.folder)) is not None:
             return snapshot
@@ -59,14 +62,17 @@ class Watch:
         return True if self._has_beaten else None
 
 
+Watch = FolderReader
+
+
 def read_statuses(folders: Sequence[RunFolder]) -> list[Status]:
     """Waits, for all runs at once, until each remote one has shown whether it lives."""
-    watches = [Watch(folder) for folder in folders]
-    statuses = [watch.status() for watch in watches]
-    while not all(watch.certain for watch in watches):
+    readers = [FolderReader(folder) for folder in folders]
+    statuses = [reader.status() for reader in readers]
+    while not all(reader.certain for reader in readers):
         time.sleep(0.05)
         statuses = [
-            old if watch.certain else watch.status() for watch, old in zip(watches, statuses, strict=True)
+            old if reader.certain else reader.status() for reader, old in zip(readers, statuses, strict=True)
         ]
     return statuses
 

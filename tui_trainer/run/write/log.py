@@ -25,9 +25,6 @@ class RunLog:
         with contextlib.suppress(OSError, ValueError):  # a full disk has its own alert
             self._file.append(text.printable(lines).encode())
 
-    def close(self) -> None:
-        self._file.close()
-
 
 def timestamp(event: Event) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))

@@ -25,11 +25,12 @@ _owned: "weakref.WeakValueDictionary[int, OwnedFolder]" = weakref.WeakValueDicti
 class OwnedFolder(TrackedFolder):
     """For the process that holds the lock. It rebuilds a deleted run from the files that it keeps open."""
 
-    def __init__(self, folder: RunFolder, lock: FileLock, group: RunFolder | None = None) -> None:
+    def __init__(
+        self, folder: RunFolder, lock: FileLock, reporter: Reporter, group: RunFolder | None
+    ) -> None:
         """`group` is the folder of the group of runs that this one lies in."""
         super().__init__(folder)
-        self.reporter = Reporter()  # is told of moves, and asked to save after a rescue
-        self._lock, self._group = lock, group
+        self._lock, self._reporter, self._group = lock, reporter, group
         self._kept: dict[Path, tuple[BinaryIO, str]] = {}  # each with the name of the file, if it is a link
         self._appended: dict[Path, AppendOnlyFile] = {}
         self._has_failed = False
@@ -51,6 +52,11 @@ class OwnedFolder(TrackedFolder):
             file = self._appended[path.relative_to(self._path)] = super().appending(path, limit)
             return file
 
+    def changed_at(self) -> int:
+        """Moves on when a file comes or goes, in one call to the system."""
+        with self._looking:
+            return os.fstat(self._directory).st_ctime_ns
+
     def release(self) -> None:
         """Unlocks the run. From here on this is a plain path."""
         with self._looking:
@@ -66,7 +72,7 @@ class OwnedFolder(TrackedFolder):
     def _follow(self) -> bool:
         before = RunFolder(self._path)
         if (found := super()._follow()) and self._group is None:
-            self.reporter.say(f"{before} was moved, and the run goes on in {RunFolder(self._path)}")
+            self._reporter.say(f"{before} was moved, and the run goes on in {RunFolder(self._path)}")
         return found
 
     def _recover(self) -> bool:
@@ -78,12 +84,12 @@ class OwnedFolder(TrackedFolder):
         try:
             self._rebuild(RunFolder(self._new_directory()))
         except OSError as error:
-            self.reporter.alert("folder", f"{before} was deleted, and cannot be rescued: {error.strerror}")
+            self._reporter.alert("folder", f"{before} was deleted, and cannot be rescued: {error.strerror}")
             self._has_failed = True
             return False
         self._has_failed = False
-        self.reporter.alert("folder", f"{before} was deleted: the run is rescued, and goes on in {self}")
-        self.reporter.commands.put(Command("save", source="the rescue"))
+        self._reporter.alert("folder", f"{before} was deleted: the run is rescued, and goes on in {self}")
+        self._reporter.commands.put(Command("save", source="the rescue"))
         return True
 
     def _new_directory(self) -> Path:

@@ -8,7 +8,7 @@ from tui_trainer.run.events import Alert, Answered, Event, Level, Message, Segme
 
 
 class Reporter:
-    """Keeps nothing, as suits a rank that does not write the run folder. `Recorder` keeps everything.
+    """Keeps nothing, as suits a rank that does not write the run folder. `RunWriter` keeps everything.
 
     Any thread may call these methods, and only `sync` and `open_segment` wait for the disk.
     """

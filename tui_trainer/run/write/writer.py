@@ -1,66 +1,115 @@
-"""The thread between a live run and its folder: it writes the journal and status, and fetches commands."""
+"""Writes a live run's folder, whatever it is that trains."""
 
 import contextlib
 import errno
+import os
+import socket
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import uuid
+from collections.abc import Callable, Iterator
+
+import msgspec
 
 from tui_trainer.run import mailbox
-from tui_trainer.run.events import Event
+from tui_trainer.run.commands import ACTIONS
+from tui_trainer.run.events import Answered, Event, Segment, StateChanged
 from tui_trainer.run.files import AppendOnlyFile
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import encode_events, open_journal
+from tui_trainer.run.journal import encode_events, last_event, open_journal, read_events
+from tui_trainer.run.lock import FileLock
+from tui_trainer.run.outcome import Ending
+from tui_trainer.run.read.gaps import describe_gaps, gaps_in
+from tui_trainer.run.read.lineage import surviving_events
 from tui_trainer.run.read.liveness import HEARTBEAT_SECONDS
-from tui_trainer.run.status import encode_status, write_status
+from tui_trainer.run.status import LINE_EVENTS, Status, encode_status, write_status
+from tui_trainer.run.write.log import RunLog
+from tui_trainer.run.write.owned import OwnedFolder
+from tui_trainer.run.write.recorder import Recorder
 
-if TYPE_CHECKING:
-    from tui_trainer.run.write.recorder import Recorder
+Listener = Callable[[list[Event]], None]
 
 _MAIL_SECONDS = 0.05
 _JOURNAL_SECONDS = 0.25
 
 
-class Scribe:
-    """Until `open_journal`, events wait in memory, so that a launch which is refused leaves no trace."""
+class RunWriter(Recorder):
+    """On a thread of its own it writes the journal, the status and the log, and fetches commands.
 
-    def __init__(self, folder: RunFolder, recorder: "Recorder") -> None:
-        self.listeners: list[Callable[[list[Event]], None]] = []  # told once the journal has the events
-        self._folder = folder
-        self._recorder = recorder
+    A launch calls `start`, `open_journal`, `end` and `folder.release`, in this order. Until `open_journal`
+    events wait in memory, so that a launch which is refused leaves no trace.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        lock: FileLock,
+        name: str,
+        *,
+        previous: Status | None = None,
+        group: RunFolder | None = None,
+        redact: Callable[[str], str] = str,
+    ) -> None:
+        """`previous` is how the last launch left the run, and `group` the run that it is a member of."""
+        super().__init__(_starting(previous or Status(), name, lock), redact, last_event(folder.journal))
+        self.folder = OwnedFolder(folder, lock, self, group)
+        self._log = RunLog(self.folder)
+        self.listeners: list[Listener] = [self._log.write_events]  # told once the journal has the events
+        self.at_end = contextlib.ExitStack()  # closed when the listeners have been told of the ending
         self._journal: AppendOnlyFile | None = None
         self._held = b""
-        self._lock = threading.Lock()
+        self._writing = threading.Lock()
         self._wake = threading.Event()
         self._closing = False
         self._heartbeat = 0
-        self._thread = threading.Thread(target=self._work, name="scribe", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="writer", daemon=True)
 
     def start(self) -> None:
         self._write_status()
         self._thread.start()
 
     def open_journal(self) -> None:
-        with self._lock:
-            self._journal = self._journal or open_journal(self._folder)
-        self.write_events()
+        with self._writing:
+            self._journal = self._journal or open_journal(self.folder)
+        self.flush()
 
-    def hurry(self) -> None:
-        self._wake.set()
+    def emit(self, event: Event, step: int | None = None) -> None:
+        super().emit(event, step)
+        if isinstance(event, Answered | StateChanged):
+            self._wake.set()  # someone is waiting for these
 
-    def write_events(self) -> None:
-        with self._lock:
-            taken = self._recorder.take_events()
+    def open_segment(self, segment: Segment) -> None:
+        self.flush()
+        line, below = Status(), (segment.parent, segment.inherited)
+
+        def inherited() -> Iterator[Event]:
+            for event in surviving_events(self.folder.journal, (*LINE_EVENTS, Segment), below):
+                line.apply(event)
+                yield event
+            yield segment
+
+        line.missing_steps = gaps_in(inherited(), segment.step)
+        numbers = (earlier.segment for earlier in read_events(self.folder.journal, Segment))
+        self._enter(segment, line, max(numbers, default=0))
+        if line.missing_steps:
+            self.say(describe_gaps(self.folder, line.missing_steps), "warning")
+
+    def write_output(self, lines: str) -> None:
+        """What the user's code printed."""
+        self._log.write(self.redact(lines))
+
+    def flush(self) -> None:
+        with self._writing:
+            taken = self._take_events()
             self._held += encode_events(taken)
             if self._journal is not None:
                 data, self._held = self._held, b""
                 try:
                     self._journal.append(data)
                 except OSError as error:
-                    self._recorder.alert("journal", f"the history is held in memory: {error.strerror}")
+                    self.alert("journal", f"the history is held in memory: {error.strerror}")
                 else:
-                    self._recorder.alert("journal", None)
+                    self.alert("journal", None)
             for listener in self.listeners if taken else ():
                 listener(taken)
 
@@ -69,12 +118,10 @@ class Scribe:
             raise OSError(errno.EBADF, "the launch is over")
         self._sync()
 
-    def _sync(self) -> None:
-        self.write_events()
-        if self._journal is not None:
-            self._journal.sync()
-
-    def close(self) -> None:
+    def end(self, ending: Ending) -> None:
+        self.emit(StateChanged(**ending._asdict()))
+        self.flush()
+        self.at_end.close()
         self._closing = True
         self._wake.set()
         self._thread.join()
@@ -85,9 +132,13 @@ class Scribe:
             self._journal.close()
             self._journal = None
 
+    def _sync(self) -> None:
+        self.flush()
+        if self._journal is not None:
+            self._journal.sync()
+
     def _work(self) -> None:
-        launch, next_lines, next_beat = self._recorder.status().launch, 0.0, 0.0
-        listed, next_listing = 0, 0.0
+        next_lines, next_beat, listed, next_listing = 0.0, 0.0, 0, 0.0
         while True:
             if hurried := self._wake.wait(_MAIL_SECONDS):
                 self._wake.clear()
@@ -99,19 +150,37 @@ class Scribe:
                 self._write_status()
             elif now >= next_lines:
                 next_lines = now + _JOURNAL_SECONDS
-                self.write_events()
+                self.flush()
             with contextlib.suppress(OSError):
-                # Listing takes the GIL from the engine once for each file, so look only if there may be news.
-                if (changed := self._folder.path.stat().st_mtime_ns) != listed or now >= next_listing:
+                # Each call to the system takes the GIL from the engine, so list only if there may be news.
+                if (changed := self.folder.changed_at()) != listed or now >= next_listing:
                     listed, next_listing = changed, now + HEARTBEAT_SECONDS
-                    for command in mailbox.collect(self._folder, launch):
-                        self._recorder.commands.put(command)
+                    for command in mailbox.collect(self.folder, self._status.launch):
+                        self.commands.put(command)
 
     def _write_status(self) -> None:
-        status = self._recorder.status()
-        self.write_events()  # the status must never tell of a change that a crash could lose
+        status = self.status()
+        self.flush()  # the status must never tell of a change that a crash could lose
         if self._journal is not None:
             status.journal_bytes = self._journal.size
         self._heartbeat = status.heartbeat = self._heartbeat + 1
         with contextlib.suppress(OSError):  # the journal's alert tells of a full disk
-            write_status(self._folder, encode_status(status))
+            write_status(self.folder, encode_status(status))
+
+
+def _starting(previous: Status, name: str, lock: FileLock) -> Status:
+    return msgspec.structs.replace(
+        previous,
+        name=name,
+        state="starting",
+        reason="",
+        exit_code=None,
+        ended_by=None,
+        actions=ACTIONS,
+        launch=uuid.uuid4().hex[:12],
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        locked=lock.supported,
+        alerts={},
+        answers=[],
+    )

@@ -7,9 +7,16 @@ from collections.abc import Callable
 
 from tui_trainer.config import Config, load_config_text
 from tui_trainer.launch.builders import make_builder
-from tui_trainer.launch.distributed.echoes import RankGone, is_echo
-from tui_trainer.launch.distributed.lifeline import Dismissal, Done, Failure, Lifeline, Order, Ready
-from tui_trainer.launch.distributed.readings import take_readings
+from tui_trainer.launch.distributed.connection import (
+    Assignment,
+    Connection,
+    Done,
+    Failed,
+    RankGone,
+    Ready,
+    Shutdown,
+    is_secondary,
+)
 from tui_trainer.launch.failures import explain
 from tui_trainer.run.commands import Command
 from tui_trainer.run.folder import RunFolder
@@ -21,8 +28,8 @@ _LINGER_SECONDS = 5.0
 
 
 class Follower:
-    def __init__(self, place: Placement, line: Lifeline, own_config: Config | None = None) -> None:
-        self.failure: Failure | None = None
+    def __init__(self, place: Placement, line: Connection, own_config: Config | None = None) -> None:
+        self.failure: Failed | None = None
         self.before_reporting: Callable[[], None] = lambda: None
         self._place, self._line, self._own_config = place, line, own_config
         self._reporter = Reporter()
@@ -32,22 +39,22 @@ class Follower:
         """Safe in a signal handler."""
         self._reporter.commands.put(command)
 
-    def serve(self) -> Dismissal | None:
-        """Until rank 0 dismisses it or vanishes, whatever the engine is doing."""
+    def serve(self) -> Shutdown | None:
+        """Until rank 0 shuts it down or vanishes, whatever the engine is doing."""
         import tui_trainer.engine.training  # noqa: F401  (while rank 0 loads torch too)
 
-        while isinstance(message := self._line.receive(), Order):
+        while isinstance(message := self._line.receive(), Assignment):
             threading.Thread(target=self._work, args=(message,), name="engine", daemon=True).start()
         self._over.set()
-        return message if isinstance(message, Dismissal) else None
+        return message if isinstance(message, Shutdown) else None
 
-    def _work(self, order: Order) -> None:
+    def _work(self, assignment: Assignment) -> None:
         config = None
         try:
-            config = self._config_of(order)
+            config = self._config_of(assignment)
             with contextlib.ExitStack() as cleanup:
                 try:
-                    self._train(order, config, cleanup)
+                    self._train(assignment, config, cleanup)
                 except BaseException as error:  # leaving the process group may hang, so tell of it first
                     self._fail(error, config)
                     raise
@@ -62,34 +69,35 @@ class Follower:
             ending, trace = explain(error)
             redact = str if config is None else config.redact
             ending = ending._replace(reason=redact(ending.reason))
-            self.failure = Failure(ending, trace and redact(trace), is_echo(error))
+            self.failure = Failed(ending, trace and redact(trace), is_secondary(error))
             self.before_reporting()
             self._line.send(self.failure)
             if not self._over.wait(_LINGER_SECONDS):  # rank 0 answers with the run's exit code
                 self._line.hang_up()
 
-    def _config_of(self, order: Order) -> Config:
+    def _config_of(self, assignment: Assignment) -> Config:
         """Read anew, so that `${env:...}` is this machine's."""
-        if order.config_text is not None:
-            return load_config_text(order.config_text, RunFolder(order.folder).config)
+        if assignment.config_text is not None:
+            return load_config_text(assignment.config_text, RunFolder(assignment.folder).config)
         assert self._own_config is not None
-        return self._own_config.with_values({"seed": order.seed})
+        return self._own_config.with_values({"seed": assignment.seed})
 
-    def _train(self, order: Order, config: Config, cleanup: contextlib.ExitStack) -> None:
+    def _train(self, assignment: Assignment, config: Config, cleanup: contextlib.ExitStack) -> None:
         from tui_trainer.engine.build import Site
         from tui_trainer.engine.compute.hardware import choose_device
         from tui_trainer.engine.parallel.joining import find_store, joined
         from tui_trainer.engine.training import train
+        from tui_trainer.launch.process.system import watch_rank
 
-        place, folder = self._place, tracked(RunFolder(order.folder))
+        place, folder = self._place, tracked(RunFolder(assignment.folder))
         choose_device(config, place.local_rank)  # refuses a missing GPU before the others wait for it
         store = find_store(
-            place.leader_address, order.store_port, config.settings.distributed.timeout_minutes
+            place.leader_address, assignment.store_port, config.settings.distributed.timeout_minutes
         )
         self._line.send(Ready())
         group = cleanup.enter_context(joined(config, place, store, self._check))
         if config.settings.log.system:
-            cleanup.callback(take_readings(group, self._line.send))
+            cleanup.callback(watch_rank(group, self._line.send))
         site = Site(
             config=config,
             builder=make_builder(config, folder.source),
@@ -98,7 +106,7 @@ class Follower:
             ranks=group,
             launched=time.monotonic(),
         )
-        train(site, order.origin, lambda: None)
+        train(site, assignment.origin, lambda: None)
 
     def _check(self) -> None:
         if self._over.is_set():

@@ -37,7 +37,7 @@ class Pace:
 
     def seconds_left(self, total_steps: int | None) -> float | None:
         gone = _between_ends(self._long)
-        if gone is None or total_steps is None:
+        if gone is None or gone.steps <= 0 or total_steps is None:
             return None
         return max(0, total_steps - self._long[-1].steps) * gone.seconds / gone.steps
 

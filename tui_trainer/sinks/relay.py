@@ -1,3 +1,0 @@
-from tui_trainer.sinks.base import SinkThread as Relay
-
-__all__ = ["Relay"]
