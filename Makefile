@@ -38,4 +38,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(INSTALLED_FOR_SLOW): $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[slow-tests]"
+	$(BIN)/pip install --quiet --no-deps timm  # its schedulers need no torchvision, which must match the build of torch
 	touch $@

@@ -197,7 +197,6 @@ def _refuse_rate_settings(config: Config) -> None:
     in_use = {
         "scheduler": settings.scheduler is not None,
         "train.warmup_steps": settings.train.warmup_steps,
-        "stop.min_lr": settings.stop.min_lr is not None,
         "nan.rollbacks": settings.nan.rollbacks,
         **{f"groups.{name}.lr_scale": group.lr_scale is not None for name, group in settings.groups.items()},
     }
