@@ -1,4 +1,4 @@
-from tui_trainer.engine.timing import Timer
+from tui_trainer.engine.progress import Timer
 
 
 def test_the_timings_add_up_to_the_runs_clock():

@@ -31,7 +31,7 @@ def rerun_command(file: Path, words: Sequence[str]) -> int:
             config, Transcript(warner(config)), source_copies=None if sources else run.source
         ) as job:
             show(f"{file}: the batch of step {saved['step']}, with {_load_weights(job, saved)}")
-            job.step.environment.seeder.seed = saved["seed"]
+            job.env.seeder.seed = saved["seed"]
             job.progress.load_state_dict(saved["position"])
             job.learner.groups.freeze_for(job.progress.epoch + 1)
             batch = saved_batch.unpack(saved, job.data.train)

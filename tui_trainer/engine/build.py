@@ -1,7 +1,6 @@
 """Builds a job's parts from a config, in the order that `_ref_` may rely on, and wires them together."""
 
 import contextlib
-import difflib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,10 +21,10 @@ from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.evaluation.evaluator import Evaluator
 from tui_trainer.engine.evaluation.metrics import Metrics
-from tui_trainer.engine.evaluation.monitor import Monitor
+from tui_trainer.engine.evaluation.monitor import choose_monitor
 from tui_trainer.engine.forward import DefaultStep, Forward
 from tui_trainer.engine.health.guard import Guard
-from tui_trainer.engine.health.layers import LayerWatch, summarise
+from tui_trainer.engine.health.layers import LayerWatch
 from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.optim.gradients import LossScale
 from tui_trainer.engine.optim.groups import Groups
@@ -36,24 +35,21 @@ from tui_trainer.engine.optim.schedule import Schedule
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.engine.plan import Planner, run_length, steps_per_epoch
-from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.progress import Progress, Timer
 from tui_trainer.engine.state import JobState
 from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
-from tui_trainer.engine.timing import Timer
 from tui_trainer.losses import adapt_loss
-from tui_trainer.run import garbage
+from tui_trainer.run import garbage, text
 from tui_trainer.run.commands import ACTIONS
 from tui_trainer.run.events import Mode
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.write.reporter import Reporter
 
-_MOST_NAMED = 5
-
 
 @dataclass(kw_only=True)
 class Site:
-    """What a job is built from, and where it reports."""
+    """What a launch gives the engine."""
 
     config: Config
     builder: Builder
@@ -62,84 +58,66 @@ class Site:
     ranks: Ranks
     launched: float  # by `time.monotonic`
 
-    def warn(self, text: str) -> None:
-        self.reporter.say(text, "warning")
+
+@contextlib.contextmanager
+def built_job(setup: Site, *, fresh: bool) -> Iterator["Job"]:
+    """Leaving the context ends the loader workers and restores torch's global switches."""
+    config, builder, reporter, ranks = setup.config, setup.builder, setup.reporter, setup.ranks
+    hardware = Hardware(config.settings, choose_device(config, ranks.local_rank))
+    seeder, inbox = Seeder(config.settings.seed or 0, hardware.device), Inbox(reporter, ranks, setup.launched)
+    env = Environment(hardware, ranks, seeder, setup.folder, reporter, inbox, Timer(reporter.emit))
+    builder.check_targets()
+    garbage.collect_as_usual()
+    with hardware.tuned(), torch.enable_grad(), contextlib.closing(_build_data(env, config, builder)) as data:
+        yield Job(env, config, builder, data, fresh=fresh)
 
 
 class Job:
     """The parts, for the loop and for the commands that stand in for it. No part gets the whole."""
 
-    def __init__(self, site: Site, environment: Environment, data: Data, *, fresh: bool) -> None:
-        config, settings = site.config, site.config.settings
-        hardware, self.ranks, seeder = environment
-        self.data = data
-        self.reporter = reporter = site.reporter
+    def __init__(
+        self, env: Environment, config: Config, builder: Builder, data: Data, *, fresh: bool
+    ) -> None:
+        self.env, self.data, settings = env, data, config.settings
         self.progress = progress = Progress()
-        self.inbox = inbox = Inbox(reporter, self.ranks, site.launched)
-        self.timer = Timer(reporter.emit)
         per_epoch = steps_per_epoch(settings, data.train)
-        site.builder.provide("run.total_steps", run_length(settings, per_epoch)[0])
+        builder.provide("run.total_steps", run_length(settings, per_epoch)[0])
 
         # The user's objects. Callbacks are set up before the optimizer is built, as they may add parameters.
-        reporter.activity = "building the model"
-        self.task = task = _build_task(site, environment, progress)
-        self.metrics = metrics = _build_metrics(site, environment)
-        self.monitor = monitor = _choose_monitor(config, data, metrics)
-        _materialise_lazy_layers(task, data, environment)
+        env.reporter.activity = "building the model"
+        self.task = task = _build_task(env, config, builder, progress)
+        self.metrics = metrics = _build_metrics(env, config, builder)
+        self.monitor = monitor = choose_monitor(config, data.val, metrics)
+        _materialise_lazy_layers(env, task, data)
         learners: list[Learner] = []
-        run = Run(config, task, learners, data, progress, environment, inbox, reporter, fresh)
-        self.hooks = hooks = Hooks(config, _build_callbacks(site, seeder), run, task, data, seeder)
+        run = Run(env, config, task, learners, data, progress, fresh)
+        self.hooks = hooks = Hooks(config, _build_callbacks(env, config, builder), run, task, data)
         hooks.setup()
         data.refresh()
-        self.learner = learner = _build_learner(site, seeder, task, monitor.mode)
+        self.learner = learner = _build_learner(env, config, builder, task, monitor.mode)
         learners.append(learner)
 
         # What runs them.
-        self.step = Step(
-            task,
-            learners,
-            data,
-            metrics,
-            hooks,
-            progress,
-            inbox,
-            environment,
-            settings,
-            lambda: reporter.emit(summarise(task.model)),
-        )
-        self.evaluator = Evaluator(
-            task, learners, data, metrics, inbox, environment, hooks.models, hooks.after_batch, reporter
-        )
+        self.step = Step(env, settings, task, learners, metrics, hooks, progress)
+        self.evaluator = Evaluator(env, task, learners, data, metrics, hooks.models, hooks.after_batch)
         can = {"lr": learner.rate.exists, "eval": bool(data.val)}
         actions = tuple(action for action in ACTIONS if can.get(action, True))
         self.planner = planner = Planner(
-            data.train, progress, monitor, metrics.modes, hardware.device, actions, per_epoch
+            env, data.train, progress, monitor, metrics.modes, actions, per_epoch
         )
         self.epochs = epochs = Epochs(
-            data,
-            self.evaluator,
-            metrics,
-            monitor,
-            learner.rate,
-            hooks,
-            progress,
-            planner,
-            self.ranks,
-            reporter,
-            self.timer,
+            env, data, self.evaluator, metrics, monitor, learner.rate, hooks, progress, planner
         )
 
         # What watches, steers and saves them.
-        self.guard = Guard(task, self.step, data.train, progress, environment, reporter.emit)
-        watches = settings.log.layers and self.ranks.leads
+        self.guard = guard = Guard(env, task, self.step, data.train, progress)
+        watches = settings.log.layers and env.ranks.leads
         self.layers = LayerWatch(
-            task.model, progress, learner.scale, reporter, on=watches, compiled=settings.compile
+            task.model, progress, learner.scale, env.reporter, on=watches, compiled=settings.compile
         )
-        self.overrides = Overrides(
-            config, task, learner, hooks.callbacks, planner, epochs, progress, inbox, reporter
-        )
+        self.overrides = Overrides(env, config, task, learner, hooks.callbacks, planner, epochs, progress)
         self.state = JobState(
-            task, data, hooks, learner, self.guard.health, monitor, epochs, progress, self.overrides, reporter
+            env, task, data, hooks, learner, guard.health, monitor, epochs, progress, self.overrides
         )
         if settings.compile:
             task.forward.use_model(torch.compile(task.model))
@@ -150,116 +128,73 @@ class Job:
         return self.overrides.settings
 
 
-@contextlib.contextmanager
-def built_job(site: Site, *, fresh: bool) -> Iterator[Job]:
-    """Leaving the context ends the loader workers and restores torch's global switches."""
-    config, settings = site.config, site.config.settings
-    hardware = Hardware(settings, choose_device(config, site.ranks.local_rank))
-    environment = Environment(hardware, site.ranks, Seeder(settings.seed or 0, hardware.device))
-    site.builder.check_targets()
-    garbage.collect_as_usual()
-    with hardware.tuned(), torch.enable_grad(), contextlib.closing(_build_data(site, environment)) as data:
-        yield Job(site, environment, data, fresh=fresh)
+def _build_data(env: Environment, config: Config, builder: Builder) -> Data:
+    env.reporter.activity = "loading the data"
+    with env.ranks.leader_first():
+        env.seeder.reseed("build", "vars")
+        builder.build_vars()
+        return DataBuilder(config, builder, env.seeder, env.hardware.device, env.ranks, env.warn).build()
 
 
-def _build_data(site: Site, environment: Environment) -> Data:
-    hardware, ranks, seeder = environment
-    site.reporter.activity = "loading the data"
-    with ranks.leader_first():
-        seeder.reseed("build", "vars")
-        site.builder.build_vars()
-        return DataBuilder(site.config, site.builder, seeder, hardware.device, ranks, site.warn).build()
-
-
-def _build_part(site: Site, environment: Environment, spec: Any, key: str) -> Any:
-    """A loss, a step function or a metric."""
-    environment.seeder.reseed("build", key)
-    built = None if spec is None else site.builder.build_callable(spec, key)
-    if isinstance(built, nn.Module):
-        environment.hardware.place_module(built)
-    return built
-
-
-def _build_task(site: Site, environment: Environment, progress: Progress) -> Task:
-    config, settings, (hardware, ranks, seeder) = site.config, site.config.settings, environment
-    seeder.reseed("build", "model")
-    model = site.builder.build(settings.model, "model")
+def _build_task(env: Environment, config: Config, builder: Builder, progress: Progress) -> Task:
+    settings = config.settings
+    env.seeder.reseed("build", "model")
+    model = builder.build(settings.model, "model")
     if not isinstance(model, nn.Module):
         raise config.error("model", f"must build a torch.nn.Module, not {type(model).__name__}")
-    hardware.place_module(model)
+    env.hardware.place_module(model)
     if kept := start_training(model):
-        more = f" and {len(kept) - _MOST_NAMED} more" if len(kept) > _MOST_NAMED else ""
-        site.reporter.say(
-            f"left in eval mode, as you built it: {', '.join(kept[:_MOST_NAMED]) or 'the model'}{more}"
-        )
-    model = ranks.prepare(model)
-    site.builder.provide("model", model)
+        env.reporter.say(f"left in eval mode, as you built it: {text.some_of(kept) or 'the model'}")
+    model = env.ranks.prepare(model)
+    builder.provide("model", model)
 
-    loss = _build_part(site, environment, settings.loss, "loss")
-    step = _build_part(site, environment, settings.step, "step")
+    loss = _build_callable(env, builder, settings.loss, "loss")
+    step = _build_callable(env, builder, settings.step, "step")
     try:
         adapted = None if loss is None or step is not None else adapt_loss(loss)
     except ValueError as error:
         raise config.error("loss", str(error)) from None
     call = DefaultStep(model, adapted, settings.model_input) if step is None else step
-    forward = Forward(model, call, loss, hardware, site.warn)
-    return Task(model, loss, step, forward, hardware, progress, site.folder)
+    return Task(env, model, loss, step, Forward(model, call, loss, env.hardware, env.warn), progress)
 
 
-def _build_metrics(site: Site, environment: Environment) -> Metrics:
-    specs = site.config.settings.metrics
-    built = [_build_part(site, environment, spec, f"metrics.{index}") for index, spec in enumerate(specs)]
+def _build_metrics(env: Environment, config: Config, builder: Builder) -> Metrics:
+    specs = config.settings.metrics
+    built = [_build_callable(env, builder, spec, f"metrics.{index}") for index, spec in enumerate(specs)]
     try:
         return Metrics(built, specs)
     except ValueError as error:
-        raise site.config.error("metrics", str(error)) from None
+        raise config.error("metrics", str(error)) from None
 
 
-def _materialise_lazy_layers(task: Task, data: Data, environment: Environment) -> None:
+def _build_callable(env: Environment, builder: Builder, spec: Any, key: str) -> Any:
+    env.seeder.reseed("build", key)
+    built = None if spec is None else builder.build_callable(spec, key)
+    if isinstance(built, nn.Module):
+        env.hardware.place_module(built)
+    return built
+
+
+def _materialise_lazy_layers(env: Environment, task: Task, data: Data) -> None:
     if any(map(nn.parameter.is_lazy, [*task.forward.parameters(), *task.forward.buffers()])):
-        batch = environment.hardware.place_batch(data.train.first_batch())
-        environment.seeder.reseed("build", "lazy layers")
+        batch = env.hardware.place_batch(data.train.first_batch())
+        env.seeder.reseed("build", "lazy layers")
         task.evaluate(batch)
 
 
-def _build_callbacks(site: Site, seeder: Seeder) -> dict[str, Any]:
+def _build_callbacks(env: Environment, config: Config, builder: Builder) -> dict[str, Any]:
     callbacks = {}
-    for name, spec in site.config.settings.callbacks.items():
-        seeder.reseed("build", "callbacks", name)
-        callbacks[name] = site.builder.build(spec, f"callbacks.{name}")
+    for name, spec in config.settings.callbacks.items():
+        env.seeder.reseed("build", "callbacks", name)
+        callbacks[name] = builder.build(spec, f"callbacks.{name}")
     return callbacks
 
 
-def _build_learner(site: Site, seeder: Seeder, task: Task, mode: Mode) -> Learner:
-    seeder.reseed("build", "optimizer")
-    build = functools.partial(build_optimizer, site.config, site.builder, task.model, task.forward)
-    groups = Groups(task.forward, build, site.warn)
-    site.builder.provide("optimizer", groups.optimizer)
-    schedule = Schedule(site.builder, groups.optimizer, mode, site.warn)
+def _build_learner(env: Environment, config: Config, builder: Builder, task: Task, mode: Mode) -> Learner:
+    env.seeder.reseed("build", "optimizer")
+    build = functools.partial(build_optimizer, config, builder, task.model, task.forward)
+    groups = Groups(task.forward, build, env.warn)
+    builder.provide("optimizer", groups.optimizer)
+    schedule = Schedule(builder, groups.optimizer, mode, env.warn)
     rate = LearningRate(groups.optimizer, schedule, [group.lr_scale for group in groups.settings])
-    return Learner(groups, rate, LossScale(site.config.settings.precision == "fp16"))
-
-
-def default_monitor(data: Data) -> str:
-    return f"{next(iter(data.val), 'train')}/loss"
-
-
-def _choose_monitor(config: Config, data: Data, metrics: Metrics) -> Monitor:
-    stated = config.settings.monitor
-    if stated is None:
-        return Monitor(default_monitor(data), "min")
-    if stated.name.startswith(("test/", "quick/")):
-        raise config.error(
-            "monitor", f"{stated.name} must not pick anything; monitor a figure of `val` or `train`"
-        )
-    if (mode := stated.mode or metrics.mode_of(stated.name)) is None:
-        known = [f"{split}/{name}" for split in (*data.val, "train") for name in ("loss", *metrics.names)]
-        nearest = "".join(
-            f" Or did you mean {name}?" for name in difflib.get_close_matches(stated.name, known, 1)
-        )
-        raise config.error(
-            "monitor",
-            f"nothing is known to log {stated.name}. If your own code does, say which way is better: "
-            f"{{name: {stated.name}, mode: max}} or min.{nearest}",
-        )
-    return Monitor(stated.name, mode)
+    return Learner(groups, rate, LossScale(config.settings.precision == "fp16"))

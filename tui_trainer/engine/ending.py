@@ -15,7 +15,7 @@ from tui_trainer.run.outcome import Ending, failed, left_by
 
 
 def leave(job: Job, checkpointer: Checkpointer, command: Command) -> Ending:
-    job.reporter.activity = "saving"
+    job.env.reporter.activity = "saving"
     error = checkpointer.save_now()
     job.learner.eval()  # for a caller of `fit`, who keeps the model
     return left(command, error)
@@ -30,9 +30,9 @@ def left(command: Command, save_error: str | None) -> Ending:
 def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
     """The run is saved first, so all that follows is left out of the state that a later launch continues."""
     model, step, best_step = job.task.model, job.progress.step, job.monitor.best_step
-    if not job.ranks.share(lambda: weights_are_finite(model.state_dict(), job.state.parameters)):
+    if not job.env.ranks.share(lambda: weights_are_finite(model.state_dict(), job.state.parameters)):
         raise Trouble("the last update left weights that are not finite", fatal=True)
-    job.reporter.activity = "saving"
+    job.env.reporter.activity = "saving"
     error = checkpointer.save_now()
     job.learner.eval()
     if job.epochs.after_training():
@@ -44,7 +44,7 @@ def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
     job.epochs.publish_logged()
     error = checkpointer.with_store(lambda store: _write_model(store, model.state_dict())) or error
     if error is None:
-        job.reporter.say(
+        job.env.reporter.say(
             f"model.pt holds the {'best' if step == best_step else 'last'} weights, of step {step}"
         )
     job.epochs.evaluate("test", job.data.test)
@@ -56,7 +56,7 @@ def _restore(job: Job, checkpointer: Checkpointer, step: int) -> int:
     try:
         job.state.load(checkpointer.read(step), only=("model", "loss", "step", "callbacks"))
     except Refusal as refusal:
-        job.reporter.say(f"the best weights cannot be restored: {refusal}", "warning")
+        job.env.reporter.say(f"the best weights cannot be restored: {refusal}", "warning")
         return job.progress.step
     return step
 

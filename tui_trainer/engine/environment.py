@@ -1,13 +1,25 @@
-"""Where a job runs: on which device and in what precision, among which ranks, and from which seed."""
+"""What every part of a job may count on: where it computes, and how it talks to the run."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tui_trainer.engine.compute.hardware import Hardware
 from tui_trainer.engine.compute.seeding import Seeder
+from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.engine.progress import Timer
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.write.reporter import Reporter
 
 
-class Environment(NamedTuple):
-    hardware: Hardware
+@dataclass(frozen=True)
+class Environment:
+    hardware: Hardware  # device and precision
     ranks: Ranks
     seeder: Seeder
+    folder: RunFolder
+    reporter: Reporter  # events go out
+    inbox: Inbox  # commands come in
+    timer: Timer
+
+    def warn(self, text: str) -> None:
+        self.reporter.say(text, "warning")

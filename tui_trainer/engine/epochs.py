@@ -1,29 +1,25 @@
 """What a step calls for: evaluations, the monitor's verdict, and the end of an epoch with its row."""
 
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tui_trainer.config import Config
-from tui_trainer.config.errors import ConfigError
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.data.sets import Data
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.evaluator import Evaluator
 from tui_trainer.engine.evaluation.metrics import Metrics
-from tui_trainer.engine.evaluation.monitor import Monitor
+from tui_trainer.engine.evaluation.monitor import Monitor, missing_monitor
 from tui_trainer.engine.evaluation.totals import Totals
 from tui_trainer.engine.optim.rate import LearningRate
-from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.engine.plan import Planner
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.step import Outcome
-from tui_trainer.engine.timing import Timer
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import EpochEnded, Evaluated, NewBest
-from tui_trainer.run.write.reporter import Reporter
 
 Cause = Literal["schedule", "start", "request", "quick", "end", "test"]
 _ACTIVITIES = {"test": "testing", "quick": ""}
@@ -31,6 +27,7 @@ _ACTIVITIES = {"test": "testing", "quick": ""}
 
 @dataclass(eq=False)
 class Epochs:
+    env: Environment
     data: Data
     evaluator: Evaluator
     metrics: Metrics
@@ -39,9 +36,6 @@ class Epochs:
     hooks: Hooks
     progress: Progress
     planner: Planner
-    ranks: Ranks
-    reporter: Reporter
-    timer: Timer
 
     def __post_init__(self) -> None:
         # What the last step still calls for, in this order. A run can be saved and left in between.
@@ -82,7 +76,7 @@ class Epochs:
         if logged := self.hooks.take_logged():
             self._row |= logged
             values |= logged
-        self.reporter.log_step(
+        self.env.reporter.log_step(
             progress.step, progress.epoch + 1, outcome.totals.samples, progress.clock(), values
         )
         self.rate.after_step(progress.step)
@@ -110,7 +104,7 @@ class Epochs:
         match self._due[0]:
             case "start":  # training may never beat the weights that it starts from
                 values = self.evaluate("start", self.data.val)
-                value = self.ranks.share(lambda: values.get(self.monitor.name))
+                value = self.env.ranks.share(lambda: values.get(self.monitor.name))
                 if value is not None and self.monitor.compete(value, self.progress.step):
                     self._announce_best(value)
             case "quick":
@@ -128,12 +122,12 @@ class Epochs:
         return self._due[:1] != ["epoch"]
 
     def evaluate(self, cause: Cause, feeds: Mapping[str, Feed]) -> dict[str, float]:
-        self.reporter.activity = _ACTIVITIES.get(cause, "evaluating")
+        self.env.reporter.activity = _ACTIVITIES.get(cause, "evaluating")
         try:
-            with self.timer.timing("evaluation"):
+            with self.env.timer.timing("evaluation"):
                 values = self.evaluator(feeds) | self.hooks.take_logged() if feeds else {}
         finally:
-            self.reporter.activity = ""
+            self.env.reporter.activity = ""
         self._evaluations += 1
         return self._publish(cause, values)
 
@@ -144,7 +138,7 @@ class Epochs:
     def _publish(self, cause: Cause | Literal["callback"], values: dict[str, float]) -> dict[str, float]:
         if values:
             epoch, seconds = self.progress.current_epoch, self.progress.clock()
-            self.reporter.emit(Evaluated(epoch=epoch, seconds=seconds, cause=cause, values=values))
+            self.env.reporter.emit(Evaluated(epoch=epoch, seconds=seconds, cause=cause, values=values))
         return values
 
     def after_training(self) -> bool:
@@ -152,11 +146,11 @@ class Epochs:
         progress, row, is_best = self.progress, self._whole_row(), False
         if self._evaluated_at != progress.step:
             row |= self.evaluate("end", self.data.val)
-            value = self.ranks.share(lambda: row.get(self.monitor.name, float("nan")))
+            value = self.env.ranks.share(lambda: row.get(self.monitor.name, float("nan")))
             if is_best := self.monitor.is_better(value):
                 self._announce_best(value)
         if progress.epoch_steps:
-            self.reporter.emit(
+            self.env.reporter.emit(
                 EpochEnded(epoch=progress.epoch + 1, values=row, seconds=progress.clock(), complete=False)
             )
         return is_best
@@ -169,7 +163,7 @@ class Epochs:
 
     def _consult_monitor(self, config: Config) -> None:
         monitor, awaited = self.monitor, config.settings.stop.wait_for
-        row, target_counts = self.ranks.share(  # what a callback logs may differ by rank
+        row, target_counts = self.env.ranks.share(  # what a callback logs may differ by rank
             lambda: (self._whole_row(), awaited is None or bool(self.hooks.callbacks[awaited].done))
         )
         split, _, figure = monitor.name.partition("/")
@@ -184,11 +178,13 @@ class Epochs:
         self._evaluated_at = self.progress.step
 
     def _announce_best(self, value: float) -> None:
-        self.reporter.emit(NewBest(epoch=self.progress.current_epoch, name=self.monitor.name, value=value))
+        self.env.reporter.emit(
+            NewBest(epoch=self.progress.current_epoch, name=self.monitor.name, value=value)
+        )
 
     def _close_epoch(self, settings: Settings) -> None:
         progress = self.progress
-        self.reporter.emit(
+        self.env.reporter.emit(
             EpochEnded(epoch=progress.epoch + 1, values=self._whole_row(), seconds=progress.clock())
         )
         progress.end_epoch()
@@ -199,7 +195,7 @@ class Epochs:
             self.data.train.next_pass()
         if (plan := self.planner.plan(settings)).steps_per_epoch != self._steps_per_epoch:
             self._steps_per_epoch = plan.steps_per_epoch
-            self.reporter.emit(plan)
+            self.env.reporter.emit(plan)
 
     def add_metrics(self, names: set[str]) -> None:
         """A metric that has missed a part of the epoch gives no figure for the whole of it."""
@@ -229,12 +225,6 @@ class Epochs:
         self.planner.surplus_steps = state.get("surplus_steps", 0)
         self._totals = Totals()
         self._totals.load_state_dict(state["totals"])
-
-
-def missing_monitor(config: Config, name: str, logged: Iterable[str]) -> ConfigError:
-    names = list(logged)
-    nearest = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, names, 1))
-    return config.error("monitor", f"nothing logs {name}. There is {', '.join(names) or 'nothing'}{nearest}")
 
 
 def is_due(count: int, every: int | None) -> bool:

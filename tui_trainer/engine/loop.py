@@ -11,7 +11,7 @@ from tui_trainer.engine.control.timeline import Timeline
 from tui_trainer.engine.data.feed import Window
 from tui_trainer.engine.epochs import is_due
 from tui_trainer.engine.health.guard import Trouble
-from tui_trainer.engine.health.histograms import histograms_of
+from tui_trainer.engine.health.layers import histograms_of
 from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.engine.plan import reason_to_stop
 from tui_trainer.engine.step import Outcome
@@ -58,16 +58,16 @@ class Loop:
             job.epochs.after_last_step(settings)
             return
         board = settings.log.tensorboard
-        if board and is_due(job.progress.step, board.histograms_every_steps) and job.ranks.leads:
-            job.reporter.emit(histograms_of(job.task.model, outcome.applied), job.progress.step)
+        if board and is_due(job.progress.step, board.histograms_every_steps) and job.env.ranks.leads:
+            job.env.reporter.emit(histograms_of(job.task.model, outcome.applied), job.progress.step)
         job.epochs.after_step(outcome, settings)
-        job.timer.add("data", outcome.window.waited)
-        job.timer.report_if_due(job.progress.seconds)
+        job.env.timer.add("data", outcome.window.waited)
+        job.env.timer.report_if_due(job.progress.seconds)
         job.guard.review(outcome, settings.nan)
 
     def _draw(self) -> Window:
         train = self.job.settings.train
-        return Window(self.job.data.train, train.accumulate, cycle=train.steps_per_epoch is not None)
+        return self.job.data.window(train.accumulate, cycle=train.steps_per_epoch is not None)
 
     def _on_skip(self, outcome: Outcome) -> None:
         self.job.layers.hurry()
@@ -89,7 +89,7 @@ class Loop:
             raise
         if self.replay is not None:
             self.replay.play()
-        job.reporter.next_lr = job.learner.rate.at(job.progress.step + 1)
+        job.env.reporter.next_lr = job.learner.rate.at(job.progress.step + 1)
 
     def _finish(self, done: Ending) -> Ending:
         try:

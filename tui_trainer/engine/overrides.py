@@ -11,8 +11,8 @@ import torch
 
 from tui_trainer.config import Config, diff
 from tui_trainer.config.changes import with_settings
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
-from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.optim.learner import Learner
 from tui_trainer.engine.optim.rate import NO_RATE
 from tui_trainer.engine.plan import Planner
@@ -20,11 +20,11 @@ from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Steered
-from tui_trainer.run.write.reporter import Reporter
 
 
 @dataclass(eq=False)
 class Overrides:
+    env: Environment
     launch_config: Config
     task: Task
     learner: Learner
@@ -32,8 +32,6 @@ class Overrides:
     planner: Planner
     epochs: Epochs
     progress: Progress
-    inbox: Inbox
-    reporter: Reporter
 
     def __post_init__(self) -> None:
         self._rate = self.learner.rate
@@ -45,7 +43,7 @@ class Overrides:
     def _apply(self, values: dict[str, Any]) -> None:
         config = with_settings(self.launch_config, values)
         self.learner.configure(config, *self.planner.length(config.settings))
-        self.inbox.quit_after(config.settings.quit_after_minutes)
+        self.env.inbox.quit_after(config.settings.quit_after_minutes)
         self.task.set_loss_weights(config.settings.loss)
         self._values, self.config, self.settings = values, config, config.settings
 
@@ -112,9 +110,9 @@ class Overrides:
         )
 
     def publish(self) -> None:
-        self.reporter.next_lr = self._rate.at(self.progress.step + 1)
-        self.reporter.emit(self.as_event())
-        self.reporter.emit(self.planner.plan(self.settings))
+        self.env.reporter.next_lr = self._rate.at(self.progress.step + 1)
+        self.env.reporter.emit(self.as_event())
+        self.env.reporter.emit(self.planner.plan(self.settings))
 
     def take_over(self, steered: Steered, config_then: Mapping[str, Any] | None = None) -> None:
         """The inverse of `as_event`. A key that the config has changed since then follows the config."""

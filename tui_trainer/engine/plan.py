@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-import torch
-
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.data.feed import Feed
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.monitor import Monitor
 from tui_trainer.engine.optim.rate import LearningRate
 from tui_trainer.engine.progress import Progress
@@ -20,11 +19,11 @@ _DEFAULT_EPOCHS = 10
 
 @dataclass(eq=False)
 class Planner:
+    env: Environment
     feed: Feed
     progress: Progress
     monitor: Monitor
     modes: dict[str, Mode]  # which way each metric is better
-    device: torch.device
     actions: tuple[Action, ...]  # the commands that this launch offers
     first_epoch_steps: int | None  # schedules count on it, since a data set may shrink later
     surplus_steps: int = 0  # what the epochs before a change of `drop_last` took beyond their length now
@@ -54,7 +53,7 @@ class Planner:
             monitor=monitor.name,
             has_best=monitor.best is not None,
             modes=self.modes | {monitor.name.rpartition("/")[2]: monitor.mode},
-            device=str(self.device),
+            device=str(self.env.hardware.device),
             precision=settings.precision,
             actions=self.actions,
         )

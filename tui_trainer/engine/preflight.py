@@ -3,7 +3,7 @@
 import contextlib
 
 from tui_trainer.engine.build import Job
-from tui_trainer.engine.epochs import missing_monitor
+from tui_trainer.engine.evaluation.monitor import missing_monitor
 from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.losses import is_torch_loss
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tui_trainer.engine.build import Job
-from tui_trainer.engine.data.feed import Window
 from tui_trainer.engine.optim.rate import NO_RATE
 from tui_trainer.errors import Refusal
 
@@ -38,7 +37,7 @@ def sweep(job: Job, low: float, high: float, steps: int) -> Iterator[Point]:
     skipped = 0
     for rate in np.geomspace(low, high, steps).tolist():
         job.learner.rate.fixed = rate
-        outcome = job.step(lambda: Window(job.data.train, settings.train.accumulate, cycle=True))
+        outcome = job.step(lambda: job.data.window(settings.train.accumulate, cycle=True))
         assert outcome is not None  # a window that cycles is never empty
         if not outcome.applied:
             skipped += outcome.skipped not in (None, "overflow")
@@ -46,8 +45,8 @@ def sweep(job: Job, low: float, high: float, steps: int) -> Iterator[Point]:
                 return
             continue
         skipped = 0
-        losses.append(outcome.loss)
-        yield Point(rate, outcome.loss)
+        losses.append(outcome.totals.loss)
+        yield Point(rate, outcome.totals.loss)
         if _has_blown_up(losses):
             return
 

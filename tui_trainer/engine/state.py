@@ -12,23 +12,23 @@ from torch import Tensor
 
 from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.checkpoints.file import Checkpoint
-from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
-from tui_trainer.engine.checkpoints.spares import Spares
+from tui_trainer.engine.checkpoints.snapshot import Spares, restored, snapshot
 from tui_trainer.engine.data.sets import Data
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs, is_due
 from tui_trainer.engine.evaluation.monitor import Monitor
-from tui_trainer.engine.health.streaks import Health
+from tui_trainer.engine.health.guard import Health
 from tui_trainer.engine.optim.learner import Learner
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import FORMAT, CheckpointInfo
-from tui_trainer.run.write.reporter import Reporter
 
 
 @dataclass(eq=False)
 class JobState:
+    env: Environment
     task: Task
     data: Data
     hooks: Hooks
@@ -38,7 +38,6 @@ class JobState:
     epochs: Epochs
     progress: Progress
     overrides: Overrides
-    reporter: Reporter
 
     def __post_init__(self) -> None:
         self._names = set(self.task.model.state_dict())  # what building the model gives
@@ -70,7 +69,7 @@ class JobState:
         """A consistent copy, taken between two steps. Its `healthy` does not yet look at the weights."""
         progress, monitor, config = self.progress, self.monitor, self.overrides.launch_config
         self.data.refresh()
-        segment, seq = self.reporter.mark()
+        segment, seq = self.env.reporter.mark()
         info = CheckpointInfo(
             step=progress.step,
             epoch=progress.epoch,
@@ -107,7 +106,7 @@ class JobState:
     def _warn_of_new_form(self, names: set[str]) -> None:
         if changed := names - self._names or self._names - names:
             self._names = names
-            self.reporter.say(
+            self.env.reporter.say(
                 f"the model has changed its form at {min(changed)}, so a resume will not fit it. Add, prune "
                 "or reparametrise layers when the model is built, or in a callback's `setup`",
                 "warning",
@@ -172,7 +171,7 @@ class JobState:
     def check_samples(self, loaded: Checkpoint) -> None:
         then, now = (feed.get("samples") for feed in (loaded["state"]["feed"], self.data.train.state_dict()))
         if then != now:
-            self.reporter.say(
+            self.env.reporter.say(
                 f"data.train had {then} samples and now has {now}: this resume is not exact", "warning"
             )
 

@@ -6,25 +6,38 @@ from typing import Any
 
 from torch import nn
 
-from tui_trainer.engine.compute.hardware import Hardware
 from tui_trainer.engine.compute.modes import Modes, evaluating
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult, Context, Forward, read_result
 from tui_trainer.engine.progress import Progress
-from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.events import ModelSummary, ModuleInfo
 
 
 @dataclass(eq=False)
 class Task:
+    env: Environment
     model: nn.Module  # neither compiled nor wrapped
     loss: Any
     step_function: Any
     forward: Forward  # all three as one module
-    hardware: Hardware
     progress: Progress
-    folder: RunFolder
 
     def __post_init__(self) -> None:
+        self.wrapper = self.env.ranks.wrap(self.forward)
+        self._trainable: list[bool] | None = None
+        self.take_stock()
+
+    def take_stock(self) -> None:
+        """Again after the callbacks' `setup`, which may add, freeze or switch layers."""
         self.modes = Modes(self.forward)
+        self._parameters = list(self.forward.parameters())
+
+    def follow_freezing(self) -> None:
+        """Before each step."""
+        if (trainable := [parameter.requires_grad for parameter in self._parameters]) != self._trainable:
+            self._trainable = trainable
+            self.wrapper.reset()
+            self.env.reporter.emit(summarise(self.model))
 
     def context(self, split: str, batch_index: int, module: nn.Module | None = None) -> Context:
         progress, training = self.progress, split == "train"
@@ -34,8 +47,8 @@ class Task:
             training,
             split,
             batch_index,
-            self.hardware.device,
-            self.folder.last_seen,
+            self.env.hardware.device,
+            self.env.folder.last_seen,
             self.loss,
             self.model if module is None else module,
         )
@@ -56,3 +69,17 @@ class Task:
     def stateful(self) -> dict[str, Any]:
         parts = {"model": self.model, "loss": self.loss, "step": self.step_function, "modes": self.modes}
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
+
+def summarise(model: nn.Module) -> ModelSummary:
+    def count(module: nn.Module, trainable: bool) -> int:
+        return sum(
+            parameter.numel() for parameter in module.parameters() if parameter.requires_grad == trainable
+        )
+
+    return ModelSummary(
+        modules=[
+            ModuleInfo(name, type(module).__name__, count(module, True), count(module, False))
+            for name, module in model.named_modules()
+        ]
+    )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from tui_trainer.config import Reach, diff, reach
-from tui_trainer.engine.build import Job, Site, built_job, default_monitor
+from tui_trainer.engine.build import Job, Site, built_job
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.checkpoints.file import Storage
 from tui_trainer.engine.checkpoints.store import Store
@@ -14,6 +14,7 @@ from tui_trainer.engine.control.reconfiguring import Reconfiguration
 from tui_trainer.engine.control.replay import REPLAY_ACTIONS, Replay, refuse_steering
 from tui_trainer.engine.control.serving import Control
 from tui_trainer.engine.control.timeline import Timeline, find_departure
+from tui_trainer.engine.evaluation.monitor import default_monitor
 from tui_trainer.engine.loop import Loop
 from tui_trainer.engine.origin import Origin, Script
 from tui_trainer.engine.preflight import check_job
@@ -52,42 +53,31 @@ def open_store(site: Site) -> Store | None:
 
 def make_loop(job: Job, store: Store | None, script: Script | None = None) -> Loop:
     """Adds to a job what a run has besides: checkpoints, a history to move along, and commands."""
-    overrides, epochs, progress, reporter = job.overrides, job.epochs, job.progress, job.reporter
-    checkpointer = Checkpointer(
-        store, job.state, lambda: overrides.settings.checkpoint, job.ranks, reporter, job.timer
-    )
+    env, overrides, epochs, progress, learner = job.env, job.overrides, job.epochs, job.progress, job.learner
+    checkpointer = Checkpointer(env, store, job.state, lambda: overrides.settings.checkpoint)
     reconfiguration = Reconfiguration(
-        overrides.launch_config.flat, default_monitor(job.data), job.metrics, job.monitor, epochs, job.planner
-    )
-    timeline = Timeline(
-        job.state, reconfiguration, overrides, checkpointer, epochs, job.hooks, progress, reporter
-    )
-    control = Control(
-        job.inbox,
-        overrides,
-        job.learner.rate,
+        overrides.launch_config.flat,
+        default_monitor(job.data.val),
+        job.metrics,
+        job.monitor,
         epochs,
-        job.data.val,
-        progress,
-        checkpointer,
-        timeline,
-        reporter,
+        job.planner,
     )
-    if script is None:
-        return Loop(job, checkpointer, timeline, control, None)
-    control.vet, job.planner.actions = refuse_steering, REPLAY_ACTIONS
-    replay = Replay(
-        script, overrides, control, job.learner.optimizer, progress, epochs, checkpointer, reporter
-    )
+    timeline = Timeline(env, job.state, reconfiguration, overrides, checkpointer, epochs, job.hooks, progress)
+    control = Control(env, overrides, learner.rate, epochs, job.data.val, progress, checkpointer, timeline)
+    replay = None
+    if script is not None:
+        control.vet, job.planner.actions = refuse_steering, REPLAY_ACTIONS
+        replay = Replay(env, script, overrides, control, learner.optimizer, progress, epochs, checkpointer)
     return Loop(job, checkpointer, timeline, control, replay)
 
 
 def _run(job: Job, loop: Loop) -> Ending:
-    job.reporter.activity = ""
-    job.reporter.emit(StateChanged(state="running"))
+    job.env.reporter.activity = ""
+    job.env.reporter.emit(StateChanged(state="running"))
     ending = failed("the run failed")
     try:
-        job.inbox.exchange(None)
+        job.env.inbox.exchange(None)
         with (
             torch.autograd.set_detect_anomaly(job.settings.nan.detect_anomaly),
             garbage.ignoring_what_exists(),

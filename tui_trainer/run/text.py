@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -57,3 +57,8 @@ def size(count: float | None) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def some_of(names: Collection[object], most: int = 8) -> str:
+    shown = ", ".join(map(str, list(names)[:most]))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

@@ -8,7 +8,8 @@ from torch import nn
 
 from tests.support.parts import net, points
 from tests.support.training import part, small_job, train
-from tui_trainer.engine.health.layers import LayerWatch, summarise
+from tui_trainer.engine.health.layers import LayerWatch
+from tui_trainer.engine.task import summarise
 from tui_trainer.run.events import LayerStats
 
 

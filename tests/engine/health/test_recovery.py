@@ -2,7 +2,7 @@
 
 from tests.engine.jobs import EVERY_STEP, fragile, replay, scaled
 from tests.support.training import assert_identical, train
-from tui_trainer.engine.health.streaks import Health
+from tui_trainer.engine.health.guard import Health
 from tui_trainer.run.events import Segment, Spike
 
 

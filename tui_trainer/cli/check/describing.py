@@ -15,7 +15,7 @@ from tui_trainer.config.config import leaves
 from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY, GroupSettings
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.data.feed import Feed
-from tui_trainer.engine.health.layers import summarise
+from tui_trainer.engine.task import summarise
 from tui_trainer.nested import named_tensors
 from tui_trainer.run import text
 
@@ -114,7 +114,7 @@ def model_lines(job: Job, batch: Any) -> list[str]:
         *table([("module", "type", "output", "parameters"), *rows], right=3),
         *[f"and {text.plural(len(modules) - len(shown), 'further module')}"] * (len(shown) < len(modules)),
         f"{whole.trainable:,} trainable and {whole.frozen:,} frozen parameters, {text.size(weights)}, "
-        f"on {job.task.hardware.device} in {job.settings.precision}",
+        f"on {job.env.hardware.device} in {job.settings.precision}",
     ]
 
 
@@ -130,7 +130,7 @@ def _output_shapes(job: Job, batch: Any, names: list[str]) -> dict[str, str]:
             if not isinstance(module := job.task.model.get_submodule(name), torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(functools.partial(note, name)))
         with contextlib.suppress(Exception):  # the steps that follow meet the fault as training would
-            job.task.evaluate(job.task.hardware.place_batch(batch))
+            job.task.evaluate(job.env.hardware.place_batch(batch))
     return shapes
 
 

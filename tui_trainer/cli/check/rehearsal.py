@@ -82,13 +82,13 @@ class Rehearsal:
     def train(self, job: Job) -> Ending:
         """`job` is built on `site`."""
         self._last_step = min(self._last_step, job.planner.plan(job.settings).total_steps or self._last_step)
-        self._on_gpu = job.task.hardware.device.type != "cpu"
+        self._on_gpu = job.env.hardware.device.type != "cpu"
         loop = make_loop(job, open_store(self.site))
         with contextlib.closing(loop.checkpointer):
             loop.timeline.begin()
             ending = loop.run()
         self._last_step = job.progress.step
-        job.inbox.pending.clear()
+        job.env.inbox.pending.clear()
         return ending
 
     def step_seconds(self) -> float | None:

@@ -83,7 +83,7 @@ def _time_step(job: Job) -> float:
 
     def step() -> None:
         job.step(lambda: window)
-        if job.task.hardware.device.type != "cpu":
+        if job.env.hardware.device.type != "cpu":
             torch.accelerator.synchronize()
 
     return statistics.median(_timings(step))

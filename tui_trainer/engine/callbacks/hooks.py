@@ -12,7 +12,6 @@ from tui_trainer.config import Config
 from tui_trainer.engine.callbacks.protocol import Callback
 from tui_trainer.engine.callbacks.run import Run
 from tui_trainer.engine.checkpoints.snapshot import snapshot
-from tui_trainer.engine.compute.modes import Modes
 from tui_trainer.engine.compute.seeding import Seeder
 from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.forward import BatchResult, Context, one_number
@@ -48,9 +47,7 @@ class Hook:
 
 
 class Hooks:
-    def __init__(
-        self, config: Config, callbacks: dict[str, Any], run: Run, task: Task, data: Data, seeder: Seeder
-    ) -> None:
+    def __init__(self, config: Config, callbacks: dict[str, Any], run: Run, task: Task, data: Data) -> None:
         for name, callback in callbacks.items():
             if (fault := _fault_of(callback)) is not None:
                 raise config.error(f"callbacks.{name}", fault)
@@ -59,7 +56,7 @@ class Hooks:
         named = [(callback, run._for(name)) for name, callback in callbacks.items()]
 
         def hook(name: str) -> Hook:
-            return Hook(name, named, seeder)
+            return Hook(name, named, task.env.seeder)
 
         self._setup, self._start, self._epoch_start = hook("setup"), hook("start"), hook("epoch_start")
         self._around_step, self._after_batch = hook("around_step"), hook("after_batch")
@@ -68,7 +65,7 @@ class Hooks:
 
     def setup(self) -> None:
         self._setup()
-        self._task.modes = Modes(self._task.forward)
+        self._task.take_stock()
 
     def check_states(self) -> None:
         """A state that is no data is refused now, and not at the first save."""

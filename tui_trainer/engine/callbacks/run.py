@@ -19,13 +19,11 @@ from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.data.sets import Data, make_feed
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult
-from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.optim.learner import Learner, at_eval_point
-from tui_trainer.engine.optim.selection import Selection, parameters_of
+from tui_trainer.engine.optim.optimizers import Selection, parameters_of
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
 from tui_trainer.run.commands import parse_command, parse_rate
-from tui_trainer.run.write.reporter import Reporter
 
 T = TypeVar("T")
 
@@ -34,14 +32,12 @@ T = TypeVar("T")
 class Run:
     """The run, as every method of a callback receives it. What begins with `_` is the trainer's own."""
 
+    _env: Environment
     _config: Config
     _task: Task
     _learners: list[Learner]  # empty during `setup`
     _data: Data
     _progress: Progress
-    _environment: Environment
-    _inbox: Inbox
-    _reporter: Reporter
     _fresh: bool
 
     def __post_init__(self) -> None:
@@ -96,23 +92,23 @@ class Run:
 
     @property
     def device(self) -> torch.device:
-        return self._environment.hardware.device
+        return self._env.hardware.device
 
     @property
     def run_dir(self) -> Path:
-        return self._task.folder.path
+        return self._env.folder.path
 
     @property
     def rank(self) -> int:
-        return self._environment.ranks.rank
+        return self._env.ranks.rank
 
     @property
     def ranks(self) -> int:
-        return self._environment.ranks.size
+        return self._env.ranks.size
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value. All ranks must call it together, which rules out `after_batch`."""
-        return self._environment.ranks.gather(value)
+        return self._env.ranks.gather(value)
 
     def parameters(
         self, match: Sequence[str] = (), types: Sequence[str] = (), ndim: Sequence[int] = ()
@@ -123,7 +119,7 @@ class Run:
 
     def example_batch(self) -> Any:
         """The training set's first batch, on the device. Training's position in the data stays."""
-        return self._environment.hardware.place_batch(self._data.train.first_batch())
+        return self._env.hardware.place_batch(self._data.train.first_batch())
 
     def batches(self, dataset: Any, passes: int = 1) -> Iterator[Any]:
         """A data set, shuffled and collated as in training, on the device. Each rank gets all of it."""
@@ -140,7 +136,7 @@ class Run:
         with contextlib.closing(make_feed(dataset, options, self.warn)) as feed:
             for _ in range(passes):
                 for draw in feed:
-                    yield self._environment.hardware.place_batch(draw.batch)
+                    yield self._env.hardware.place_batch(draw.batch)
                 feed.next_pass()
 
     @contextlib.contextmanager
@@ -174,16 +170,16 @@ class Run:
         self._logged[name] = float(value.detach() if isinstance(value, Tensor) else value)
 
     def log_text(self, text: str) -> None:
-        self._reporter.say(str(text))
+        self._env.reporter.say(str(text))
 
     def warn(self, text: str) -> None:
-        self._reporter.say(str(text), "warning")
+        self._env.reporter.say(str(text), "warning")
 
     def log_image(self, name: str, image: Any) -> None:
         """HxW, CxHxW or HxWxC, as floats in 0..1 or as bytes."""
         if self.rank == 0:
             try:
-                self._reporter.emit(store_image(self._task.folder, name, self.step, image), self.step)
+                self._env.reporter.emit(store_image(self._env.folder, name, self.step, image), self.step)
             except OSError as error:
                 self.warn(f"the image {name} was not saved: {error.strerror}")
 
@@ -203,10 +199,10 @@ class Run:
         """
         command = parse_command(words, "callback")
         if command.action != "lr" or words[1] == "undo":
-            self._inbox.post(command)
+            self._env.inbox.post(command)
             return
         # After a crash or a rewind the callback sends this again, so it must be undone with the weights.
-        self._inbox.expect_of_all(command)
+        self._env.inbox.expect_of_all(command)
         rate = self._learner.rate
         rate.script(*parse_rate(words[1]))
-        self._reporter.answer(command, f"the rate is now {rate.at(self.step + 1):.3g}", step=self.step)
+        self._env.reporter.answer(command, f"the rate is now {rate.at(self.step + 1):.3g}", step=self.step)

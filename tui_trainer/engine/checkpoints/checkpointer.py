@@ -13,15 +13,12 @@ from torch import Tensor
 from tui_trainer.config.errors import ConfigError
 from tui_trainer.config.schema import CheckpointSettings
 from tui_trainer.engine.checkpoints.file import Checkpoint
-from tui_trainer.engine.checkpoints.retention import steps_to_keep
-from tui_trainer.engine.checkpoints.spares import Spares, form_of
-from tui_trainer.engine.checkpoints.store import Store
+from tui_trainer.engine.checkpoints.snapshot import Spares, form_of
+from tui_trainer.engine.checkpoints.store import Store, steps_to_keep
 from tui_trainer.engine.compute.openmp import release_own_threads
-from tui_trainer.engine.parallel.ranks import Ranks
-from tui_trainer.engine.timing import Timer
+from tui_trainer.engine.environment import Environment
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command
-from tui_trainer.run.write.reporter import Reporter
 
 T = TypeVar("T")
 
@@ -43,12 +40,10 @@ class Saveable(Protocol):
 
 @dataclass(eq=False)
 class Checkpointer:
+    env: Environment
     store: Store | None  # ranks other than the leader have none, and save nothing
     state: Saveable
     settings: Callable[[], CheckpointSettings]  # as they are now
-    ranks: Ranks
-    reporter: Reporter
-    timer: Timer
 
     def __post_init__(self) -> None:
         self._writer = ThreadPoolExecutor(1, "checkpoints")
@@ -82,7 +77,7 @@ class Checkpointer:
         """A save that someone asked for is pinned, and answered once it is on the disk."""
         if (store := self.store) is None:
             return
-        with self.timer.timing("saving"):
+        with self.env.timer.timing("saving"):
             self.wait()
             self._saved_position = self.state.position
             checkpoint = self.state.capture(self._spares)
@@ -94,13 +89,15 @@ class Checkpointer:
     def save_now(self) -> str | None:
         """Returns once the present state is on the disk, or with the reason why it is not. For all ranks."""
         self._save_and_wait()
-        return self.ranks.share(lambda: self.error)
+        return self.env.ranks.share(lambda: self.error)
 
     def save_before_failing(self, error: Exception) -> None:
         """The step before an evaluation is whole, so a fault in the evaluation need not cost an epoch."""
         if isinstance(error, ConfigError):  # all ranks meet it together
             self.save_now()
-        elif self.ranks.size == 1 or isinstance(error, Refusal):  # any other may mean that a rank has gone
+        elif self.env.ranks.size == 1 or isinstance(
+            error, Refusal
+        ):  # any other may mean that a rank has gone
             self._save_and_wait()
 
     def _save_and_wait(self) -> None:
@@ -119,7 +116,7 @@ class Checkpointer:
     def with_store(self, use: Callable[[Store], T]) -> T:
         """The leader's result, on all ranks, with no save in flight."""
         self.wait()
-        return self.ranks.share(lambda: use(self.store))  # type: ignore[arg-type]
+        return self.env.ranks.share(lambda: use(self.store))  # type: ignore[arg-type]
 
     def read(self, step: int) -> Checkpoint:
         def newest_copy(store: Store) -> Checkpoint:
@@ -137,7 +134,7 @@ class Checkpointer:
         self._writer.shutdown()
 
     def _write(self, store: Store, checkpoint: Checkpoint, asked_by: Command | None) -> None:
-        reporter, info, step = self.reporter, checkpoint["info"], checkpoint["step"]
+        reporter, info, step = self.env.reporter, checkpoint["info"], checkpoint["step"]
         info["healthy"] = info["healthy"] and weights_are_finite(checkpoint["model"], self.state.parameters)
         release_own_threads()
         if info["best_step"] == step:

@@ -1,7 +1,7 @@
 """A copy of state that training can no longer change, and that `weights_only=True` can load."""
 
-from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -9,12 +9,59 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tui_trainer.engine.checkpoints.spares import Spares
 from tui_trainer.errors import Refusal
 
 _TAG = "__tui_trainer__"
 _PLAIN = (type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device, torch.Size)
 _PLAIN_TENSORS = (Tensor, nn.Parameter)  # a subclass may have no address, and keep its data in attributes
+_SMALLEST_BYTES = 1 << 16
+
+Form = tuple[torch.dtype, torch.Size]
+
+
+class Spares:
+    """Memory for one snapshot after another: fresh pages cost more than the copying. For one thread."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[Form, list[Tensor]] = defaultdict(list)
+        self._lent: list[Tensor] = []
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """On the CPU."""
+        tensor = tensor.detach()
+        if (form := form_of(tensor)) is None:
+            return tensor.to("cpu", copy=True)
+        free = self._free[form]
+        self._lent.append(free.pop().copy_(tensor) if free else tensor.to("cpu", copy=True))
+        return self._lent[-1]
+
+    def take_back(self) -> None:
+        """The last snapshot is no longer needed."""
+        self._free.clear()
+        for tensor in self._lent:
+            self._free[tensor.dtype, tensor.shape].append(tensor)
+        self._lent = []
+
+    def give_away(self) -> None:
+        """The last snapshot lives on."""
+        self._lent = []
+
+    def reserve(self, forms: Iterable[Form]) -> None:
+        for (dtype, shape), count in Counter(forms).items():
+            free = self._free[dtype, shape]
+            free += [torch.zeros(shape, dtype=dtype, device="cpu") for _ in range(count - len(free))]
+
+
+def form_of(value: object) -> Form | None:
+    """None for all but large, plain tensors."""
+    if (
+        type(value) is not Tensor
+        or value.layout is not torch.strided
+        or value.is_quantized
+        or value.is_nested
+    ):
+        return None
+    return (value.dtype, value.shape) if value.nbytes >= _SMALLEST_BYTES and value.is_contiguous() else None
 
 
 class _Tensors:

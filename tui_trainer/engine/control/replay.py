@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.control.serving import Control
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.engine.origin import Script
@@ -20,13 +21,13 @@ from tui_trainer.run.commands import Action, Command
 from tui_trainer.run.events import Evaluated, Steered
 from tui_trainer.run.outcome import THE_REPLAY
 from tui_trainer.run.read.lineage import surviving_events
-from tui_trainer.run.write.reporter import Reporter
 
 REPLAY_ACTIONS: tuple[Action, ...] = ("save", "pause", "continue", "quit", "pin", "unpin")
 
 
 @dataclass(eq=False)
 class Replay:
+    env: Environment
     script: Script
     overrides: Overrides
     control: Control
@@ -34,7 +35,6 @@ class Replay:
     progress: Progress
     epochs: Epochs
     checkpointer: Checkpointer
-    reporter: Reporter
 
     def __post_init__(self) -> None:
         self._cues: deque[Steered | Evaluated] | None = None
@@ -64,7 +64,7 @@ class Replay:
         """Of those of the step that a resume begins at, a change may be repeated, but no evaluation."""
         step = self.progress.step
         with contextlib.suppress(OSError):
-            self.reporter.sync()  # so that the journal has the line that this launch is on
+            self.env.reporter.sync()  # so that the journal has the line that this launch is on
         done = self.checkpointer.with_store(
             lambda store: sum(
                 isinstance(event, Evaluated) and (event.cause, event.step) == ("request", step)

@@ -7,8 +7,9 @@ from tui_trainer.config import parse_settings
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.control.timeline import Timeline
 from tui_trainer.engine.data.feed import Feed
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
-from tui_trainer.engine.inbox import Inbox, Interrupted
+from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.engine.optim.rate import NO_RATE, LearningRate
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.progress import Progress
@@ -17,14 +18,13 @@ from tui_trainer.run import text
 from tui_trainer.run.commands import Command, parse_command, parse_rate
 from tui_trainer.run.events import StateChanged
 from tui_trainer.run.outcome import Ending
-from tui_trainer.run.write.reporter import Reporter
 
 _PAUSE_SECONDS = 0.1
 
 
 @dataclass(eq=False)
 class Control:
-    inbox: Inbox
+    env: Environment
     overrides: Overrides
     rate: LearningRate
     epochs: Epochs
@@ -32,7 +32,6 @@ class Control:
     progress: Progress
     checkpointer: Checkpointer
     timeline: Timeline
-    reporter: Reporter
     vet: Callable[[Command], None] = lambda _: None  # may raise `Refusal`
 
     def __post_init__(self) -> None:
@@ -42,7 +41,7 @@ class Control:
 
     def serve(self) -> Command | None:
         """Returns when nothing is left to do and the run is not paused: with a `quit` or `stop`, if any."""
-        inbox, requests = self.inbox, self._requests
+        inbox, requests = self.env.inbox, self._requests
         inbox.refresh()
         while True:
             while inbox.pending and "quit" not in requests:
@@ -58,20 +57,20 @@ class Control:
 
     def take_quit(self) -> Command:
         """The one that an evaluation gave way to."""
-        self.request_end(command := next(one for one in self.inbox.pending if one.action == "quit"))
-        self.inbox.pending.remove(command)
+        self.request_end(command := next(one for one in self.env.inbox.pending if one.action == "quit"))
+        self.env.inbox.pending.remove(command)
         return command
 
     def answer_the_rest(self, ending: Ending) -> None:
         step = self.progress.step
-        for command in [*self._requests.values(), *self.inbox.leftovers()]:
+        for command in [*self._requests.values(), *self.env.inbox.leftovers()]:
             if command.action == "quit" and ending.state != "failed":
                 saved = "saved and left" if ending.state == "interrupted" else f"the run had {ending.state}"
-                self.reporter.answer(command, f"{saved} at step {step}")
+                self.env.reporter.answer(command, f"{saved} at step {step}")
             elif command.action == "stop" and ending.state == "finished":
-                self.reporter.answer(command, f"finished at step {step}")
+                self.env.reporter.answer(command, f"finished at step {step}")
             else:
-                self.reporter.answer(command, f"not carried out: {ending.reason}", ok=False)
+                self.env.reporter.answer(command, f"not carried out: {ending.reason}", ok=False)
 
     def _carry_out(self, command: Command) -> None:
         try:
@@ -79,14 +78,14 @@ class Control:
             self.vet(command)
             answer = self._do(command)
         except Interrupted:
-            self.reporter.answer(command, "the evaluation gave way to quit", ok=False)
+            self.env.reporter.answer(command, "the evaluation gave way to quit", ok=False)
         except Refusal as refusal:
             if self._may_be_apart:
                 raise
-            self.reporter.answer(command, str(refusal), ok=False)
+            self.env.reporter.answer(command, str(refusal), ok=False)
         else:
             if answer is not None:
-                self.reporter.answer(command, answer)
+                self.env.reporter.answer(command, answer)
 
     def _do(self, command: Command) -> str | None:
         """Returns the answer, or None if that comes later."""
@@ -148,7 +147,7 @@ class Control:
             return "the run is already paused" if paused else "the run is not paused"
         self._paused = paused
         self.progress.clock()
-        self.reporter.emit(StateChanged(state="paused" if paused else "running"))
+        self.env.reporter.emit(StateChanged(state="paused" if paused else "running"))
         return f"{'paused at' if paused else 'going on from'} step {self.progress.step}"
 
     def evaluate_now(self) -> str:
@@ -159,7 +158,7 @@ class Control:
         except Interrupted:
             raise
         except Exception as error:
-            self._may_be_apart = self.checkpointer.ranks.size > 1
+            self._may_be_apart = self.env.ranks.size > 1
             self.checkpointer.save_before_failing(error)
             raise
         return text.figures(values)

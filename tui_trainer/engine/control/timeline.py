@@ -10,6 +10,7 @@ from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.control.reconfiguring import Reconfiguration
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.health.guard import Trouble
 from tui_trainer.engine.origin import Origin
@@ -20,7 +21,6 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.events import Launched, Segment, SegmentCause, Steered
 from tui_trainer.run.journal import JournalReader
-from tui_trainer.run.write.reporter import Reporter
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ def find_departure(store: Store, origin: Origin) -> Departure | None:
 
 @dataclass(eq=False)
 class Timeline:
+    env: Environment
     state: JobState
     reconfiguration: Reconfiguration
     overrides: Overrides
@@ -65,10 +66,9 @@ class Timeline:
     epochs: Epochs
     hooks: Hooks
     progress: Progress
-    reporter: Reporter
 
     def begin(self) -> None:
-        self.reporter.open_segment(Segment(cause="start", parent=None, inherited=0, epoch=0))
+        self.env.reporter.open_segment(Segment(cause="start", parent=None, inherited=0, epoch=0))
         self.epochs.before_training(self.overrides.settings)
         self._go_on()
 
@@ -87,7 +87,7 @@ class Timeline:
         """Makes the loaded checkpoint the tip of the surviving line. Without a path it is the run's own."""
         info, with_store = checkpoint["info"], self.checkpointer.with_store
         with_store(lambda store: store.go_to(checkpoint, path or store.folder.checkpoint(info["step"])))
-        self.reporter.open_segment(
+        self.env.reporter.open_segment(
             Segment(
                 cause=cause,
                 parent=info["segment"],
@@ -109,7 +109,7 @@ class Timeline:
             "starts afresh" if monitor.best_step is None else f"is that of step {monitor.best_step} again"
         )
         pinned = "" if old_best is None else f"; step {old_best}, the best until now, is pinned"
-        self.reporter.say(f"the monitor has changed, so the best {monitor.name} {outcome}{pinned}")
+        self.env.reporter.say(f"the monitor has changed, so the best {monitor.name} {outcome}{pinned}")
 
     def rewind(self, step: int) -> None:
         """Raises `Refusal` if the checkpoint cannot be read, and then nothing has changed."""
@@ -124,14 +124,14 @@ class Timeline:
             try:
                 checkpoint = self.checkpointer.read(step)
             except Refusal as refusal:  # damaged, or deleted by hand
-                self.reporter.say(str(refusal), "warning")
+                self.env.warn(str(refusal))
                 continue
             overrides.note_rollback(step)
             self._load(checkpoint)
             self.enter(checkpoint, None, "rollback")
-            self.reporter.say(
+            self.env.reporter.say(
                 f"rollback {overrides.rollbacks} of {allowed}, from step {overrides.rolled_back_from} "
-                f"to step {step} and a rate of {text.rate(self.reporter.next_lr)}: {trouble}",
+                f"to step {step} and a rate of {text.rate(self.env.reporter.next_lr)}: {trouble}",
                 "warning",
             )
             return True

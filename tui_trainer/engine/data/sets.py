@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import EvalSet
 from tui_trainer.engine.compute.seeding import Seeder, derive
-from tui_trainer.engine.data.feed import Feed, LoaderOptions
+from tui_trainer.engine.data.feed import Feed, LoaderOptions, Window
 from tui_trainer.engine.data.indexed import IndexedFeed, Split, tensor_dataset
 from tui_trainer.engine.data.stream import StreamFeed
 from tui_trainer.engine.parallel.ranks import Ranks
@@ -46,6 +46,11 @@ class Data:
             self._is_stale = False
             for feed in self.feeds():
                 feed.data_changed()
+
+    def window(self, batches: int, *, cycle: bool) -> Window:
+        """The next step's."""
+        self.refresh()
+        return Window(self.train, batches, cycle=cycle)
 
     def after_loading(self) -> None:
         """The training feed has just been put in its place, and the others' data sets may have changed."""

@@ -16,12 +16,10 @@ from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.metrics import Metrics, StatefulTally
 from tui_trainer.engine.evaluation.totals import Pending, Totals, combined
 from tui_trainer.engine.forward import BatchResult, Context, detached
-from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.optim.learner import Learner, at_eval_point
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Confusion
-from tui_trainer.run.write.reporter import Reporter
 
 _BATCHES_PER_READ = 32
 _MOST_CLASSES_DRAWN = 200
@@ -29,34 +27,32 @@ _MOST_CLASSES_DRAWN = 200
 
 @dataclass(eq=False)
 class Evaluator:
+    env: Environment
     task: Task
     learners: list[Learner]
     data: Data
     metrics: Metrics
-    inbox: Inbox
-    environment: Environment
     further_models: Callable[[], Mapping[str, nn.Module]]  # the callbacks'
     after_batch: Callable[[Any, BatchResult, Context], None]
-    reporter: Reporter
 
     def __call__(self, feeds: Mapping[str, Feed]) -> dict[str, float]:
         """The live model and the further ones, on each set. Raises `Interrupted` for a `quit`."""
         values: dict[str, float] = {}
         self.data.refresh()
-        self.environment.ranks.copy_buffers(self.task.forward)
+        self.env.ranks.copy_buffers(self.task.forward)
         with at_eval_point(self.learners):
             for split, feed in feeds.items():
                 with evaluating(self.task.forward):
                     values |= self._score(feed, split, split, None)
                 for name, model in self.further_models().items():
-                    self.environment.ranks.copy_buffers(model)
+                    self.env.ranks.copy_buffers(model)
                     with evaluating(self.task.forward), evaluating(model):
                         values |= self._score(feed, split, f"{split}/{name}", model)
         return values
 
     def _score(self, feed: Feed, split: str, prefix: str, model: nn.Module | None) -> dict[str, float]:
-        metrics, (hardware, ranks, _) = self.metrics, self.environment
-        tally = StatefulTally(metrics.stateful, ranks, hardware.device)
+        metrics, ranks = self.metrics, self.env.ranks
+        tally = StatefulTally(metrics.stateful, ranks, self.env.hardware.device)
         try:
             totals = self._run_batches(feed, split, model, tally)
         finally:
@@ -73,34 +69,34 @@ class Evaluator:
             if hasattr(metric, "matrix") and model is None and split != "quick":
                 counts = metric.matrix(totals.tallies[metric.name])
                 if len(counts) <= _MOST_CLASSES_DRAWN:
-                    self.reporter.emit(Confusion(name=f"{prefix}/{metric.name}", counts=counts))
+                    self.env.reporter.emit(Confusion(name=f"{prefix}/{metric.name}", counts=counts))
         return values
 
     def _save_curve(self, name: str, curve: object) -> None:
         """The newest alone, as a curve may have a point for each sample."""
-        if not self.environment.ranks.leads:
+        if not self.env.ranks.leads:
             return
-        file = self.task.folder.path / "curves" / (re.sub(r"[^\w.-]+", "-", name) + ".pt")
+        file = self.env.folder.path / "curves" / (re.sub(r"[^\w.-]+", "-", name) + ".pt")
         if not file.exists():
-            self.reporter.say(
+            self.env.reporter.say(
                 f"{name} is not made of single numbers, so its newest value is in curves/{file.name}"
             )
         try:
             file.parent.mkdir(exist_ok=True)
             write_tensors(file, snapshot({"step": self.task.progress.step, "value": curve}))
         except (OSError, Refusal) as error:
-            self.reporter.say(f"{name} was not saved: {error}", "warning")
+            self.env.warn(f"{name} was not saved: {error}")
 
     def _run_batches(self, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Totals:
-        forward, (hardware, ranks, seeder) = self.task.forward, self.environment
+        forward, env = self.task.forward, self.env
         totals, pending = Totals(), Pending(self.metrics.evaluation)
         for index, draw in enumerate(feed):
-            self.inbox.give_way_to_quit()
+            self.env.inbox.give_way_to_quit()
             if draw.padding:
                 tally.add(None)
                 continue
-            batch, context = hardware.place_batch(draw.batch), self.task.context(split, index, model)
-            seeder.reseed("evaluation", feed.options.key, index, ranks.rank)
+            batch, context = env.hardware.place_batch(draw.batch), self.task.context(split, index, model)
+            env.seeder.reseed("evaluation", feed.options.key, index, env.ranks.rank)
             result = detached(forward.read(forward.forward(batch, context, model), draw, context))
             if model is None:
                 self.after_batch(batch, result, context)

@@ -1,8 +1,13 @@
 """The one figure that picks the best weights and drives early stopping."""
 
+import difflib
 import math
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from tui_trainer.config import Config
+from tui_trainer.config.errors import ConfigError
+from tui_trainer.engine.evaluation.metrics import Metrics
 from tui_trainer.run.events import Mode
 
 _SAVED = ("best", "best_step", "to_beat", "latest", "latest_step", "waited", "target_counts", "replaced")
@@ -60,3 +65,34 @@ class Monitor:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({"to_beat": state["best"], "replaced": None} | state)  # older ones lack these
+
+
+def default_monitor(val_sets: Collection[str]) -> str:
+    return f"{next(iter(val_sets), 'train')}/loss"
+
+
+def choose_monitor(config: Config, val_sets: Collection[str], metrics: Metrics) -> Monitor:
+    stated = config.settings.monitor
+    if stated is None:
+        return Monitor(default_monitor(val_sets), "min")
+    if stated.name.startswith(("test/", "quick/")):
+        raise config.error(
+            "monitor", f"{stated.name} must not pick anything; monitor a figure of `val` or `train`"
+        )
+    if (mode := stated.mode or metrics.mode_of(stated.name)) is None:
+        known = [f"{split}/{name}" for split in (*val_sets, "train") for name in ("loss", *metrics.names)]
+        nearest = "".join(
+            f" Or did you mean {name}?" for name in difflib.get_close_matches(stated.name, known, 1)
+        )
+        raise config.error(
+            "monitor",
+            f"nothing is known to log {stated.name}. If your own code does, say which way is better: "
+            f"{{name: {stated.name}, mode: max}} or min.{nearest}",
+        )
+    return Monitor(stated.name, mode)
+
+
+def missing_monitor(config: Config, name: str, logged: Iterable[str]) -> ConfigError:
+    names = list(logged)
+    nearest = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, names, 1))
+    return config.error("monitor", f"nothing logs {name}. There is {', '.join(names) or 'nothing'}{nearest}")

@@ -21,6 +21,10 @@ class Totals:
         self.means: dict[str, tuple[float, float]] = {}  # by name: the mean, and the count behind it
         self.tallies: dict[str, list[float]] = {}  # by metric
 
+    @property
+    def loss(self) -> float:
+        return self.means["loss"][0]
+
     def add(self, other: "Totals", metrics: Sequence[Any]) -> None:
         self.count += other.count
         self.samples += other.samples

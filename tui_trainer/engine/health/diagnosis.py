@@ -37,7 +37,7 @@ class Examiner:
 
     def examine(self, batch: Any) -> Finding | None:
         """None if this batch is sound."""
-        batch = self._task.hardware.place_batch(batch)
+        batch = self._task.env.hardware.place_batch(batch)
         if (finding := self._trace(batch)) is None:
             return None
         length = batch_length(batch) or 0

@@ -1,8 +1,8 @@
 """What follows from a step that went wrong: counting it, explaining it, and giving up."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tui_trainer.config.schema import NanSettings
 from tui_trainer.engine.data.feed import Draw, Feed
@@ -11,16 +11,58 @@ from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.health import saved_batch
 from tui_trainer.engine.health.diagnosis import TRIES, Examiner
 from tui_trainer.engine.health.probing import Finding
-from tui_trainer.engine.health.streaks import Health
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.step import Outcome, Step
 from tui_trainer.engine.task import Task
-from tui_trainer.run.events import Diagnosed, Event, Skipped, Spike
+from tui_trainer.run.events import Diagnosed, Skipped, Spike
 
 # Searching for samples and saving weights take time, and a NaN in every other batch must not slow a run.
 _THOROUGH_AT_FIRST = 10
 _THOROUGH_EVERY_SECONDS = 600.0
 _NON_FINITE = ("loss", "gradient")
+_SETTLING_STEPS = 5
+_MEMORY = 0.95
+_LONGEST_SPIKE = 100  # steps; after that the high loss is the new level
+# Near zero a loss varies tenfold from batch to batch, so the level is at least this share of the first.
+_FLOOR = 0.05
+
+
+class Health:
+    def __init__(self) -> None:
+        self.in_a_row = 0
+        self.explained = False  # whether this streak has had its diagnosis
+        self.spike_steps = 0
+        self.level = 0.0  # a moving mean of the loss, without the spikes
+        self.first_loss = 0.0
+        self.seen = 0
+
+    @property
+    def calm(self) -> bool:
+        return not self.in_a_row and not self.spike_steps
+
+    def begins_spike(self, loss: float, factor: float | None) -> bool:
+        """Takes in one finite loss."""
+        if factor is not None and self.seen >= _SETTLING_STEPS:
+            # A run that is blowing up still has some lower losses, and those must not pass for its recovery.
+            limit = factor**0.5 if self.spike_steps else factor
+            margin = (limit - 1) * max(abs(self.level), _FLOOR * abs(self.first_loss))
+            if margin and loss - self.level > margin:
+                self.spike_steps += 1
+                if self.spike_steps <= _LONGEST_SPIKE:
+                    return self.spike_steps == 1
+                self.level = loss
+        if not self.seen:
+            self.first_loss = loss
+        self.seen += 1
+        self.spike_steps = 0
+        self.level += (loss - self.level) * max(1 - _MEMORY, 1 / self.seen)
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 class Trouble(Exception):
@@ -33,12 +75,11 @@ class Trouble(Exception):
 
 @dataclass(eq=False)
 class Guard:
+    env: Environment
     task: Task
     step: Step
     feed: Feed
     progress: Progress
-    environment: Environment
-    emit: Callable[[Event], None]
 
     def __post_init__(self) -> None:
         self.health = Health()
@@ -57,15 +98,15 @@ class Guard:
         health = self.health
         if outcome.applied:
             health.in_a_row, health.explained = 0, False
-            if health.begins_spike(outcome.loss, settings.spike_factor):
-                self.emit(Spike(loss=outcome.loss, typical=health.level))
+            if health.begins_spike(outcome.totals.loss, settings.spike_factor):
+                self.env.reporter.emit(Spike(loss=outcome.totals.loss, typical=health.level))
                 if settings.rollback_on_spike:
                     raise Trouble("the loss spiked", fatal=False)
         elif outcome.skipped is not None:
             health.in_a_row += outcome.skipped != "overflow"
-            self.emit(Skipped(cause=outcome.skipped, in_a_row=health.in_a_row))
+            self.env.reporter.emit(Skipped(cause=outcome.skipped, in_a_row=health.in_a_row))
             if self._diagnosed is not None:
-                self.emit(self._diagnosed)
+                self.env.reporter.emit(self._diagnosed)
                 self._diagnosed = None
             if settings.detect_anomaly and outcome.skipped in _NON_FINITE:
                 raise FloatingPointError(f"the {outcome.skipped} is not finite, and nan.detect_anomaly is on")
@@ -78,7 +119,7 @@ class Guard:
                 )
 
     def _diagnosis(self, draws: list[Draw], keep: int) -> Diagnosed:
-        ranks, step, thorough = self.environment.ranks, self.progress.current_step, self._may_be_thorough()
+        ranks, step, thorough = self.env.ranks, self.progress.current_step, self._may_be_thorough()
         findings = ranks.gather(self._examine(draws, TRIES if thorough else 0))
         if (found := next(filter(None, findings), None)) is None:
             text = f"step {step}: the non-finite value did not appear when the batch was run again"
@@ -102,10 +143,10 @@ class Guard:
         return True
 
     def _examine(self, draws: list[Draw], tries: int) -> tuple[Finding, saved_batch.SavedBatch] | None:
-        rank, seed = self.environment.ranks.rank, self.environment.seeder.seed
+        rank, seed = self.env.ranks.rank, self.env.seeder.seed
         for index, draw in enumerate(draws):
             try:
-                with self.step.wrapper.bypassed():
+                with self.task.wrapper.bypassed():
                     examiner = Examiner(self.task, self.step, index, rank, tries)
                     finding = None if draw.padding else examiner.examine(draw.batch)
             except Exception as error:  # a diagnosis must never end a run

@@ -1,4 +1,4 @@
-"""The model's summary, and statistics of each layer taken at a step now and then."""
+"""The model's summary, and statistics and histograms of its layers, taken at a step now and then."""
 
 import contextlib
 import math
@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tui_trainer.engine.optim.gradients import LossScale
 from tui_trainer.engine.progress import Progress
 from tui_trainer.nested import named_tensors, read_numbers
-from tui_trainer.run.events import LayerReading, LayerStats, ModelSummary, ModuleInfo
+from tui_trainer.run.events import Histograms, LayerReading, LayerStats
 from tui_trainer.run.write.reporter import Reporter
 
 _SECONDS_BETWEEN = 5.0
@@ -24,20 +25,7 @@ _MOST_LAYERS = 300
 _MOST_ELEMENTS = 1 << 14  # of each tensor: a copy of all weights might not fit on the GPU
 _DEAD_ZERO_SHARE = 0.99
 _EXPLODING = 1e4
-
-
-def summarise(model: nn.Module) -> ModelSummary:
-    def count(module: nn.Module, trainable: bool) -> int:
-        return sum(
-            parameter.numel() for parameter in module.parameters() if parameter.requires_grad == trainable
-        )
-
-    return ModelSummary(
-        modules=[
-            ModuleInfo(name, type(module).__name__, count(module, True), count(module, False))
-            for name, module in model.named_modules()
-        ]
-    )
+_BUCKETS = 30
 
 
 class LayerWatch:
@@ -177,3 +165,28 @@ def _flag(values: dict[str, float], *, first_step: bool) -> Literal["dead", "exp
     if "grad_norm" in values:  # a layer that starts at zero holds back the first gradient of all before it
         return "dead" if values["grad_norm"] == 0 and not first_step else None
     return "dead" if values.get("zero_share", 0.0) >= _DEAD_ZERO_SHARE else None
+
+
+def histograms_of(model: nn.Module, applied: bool) -> Histograms:
+    """After a step: the new weights and, if it was applied, the gradients that led to them."""
+    event = Histograms(edges={}, counts={})
+    for name, weights in model.named_parameters():
+        for kind, tensor in (("weights", weights), ("gradients", weights.grad if applied else None)):
+            if tensor is not None and tensor.is_floating_point() and (found := _histogram(tensor)):
+                event.edges[f"{kind}/{name}"], event.counts[f"{kind}/{name}"] = found
+    return event
+
+
+def _histogram(tensor: Tensor) -> tuple[list[float], list[int]] | None:
+    """Of the finite values. On the host, since `torch.histc` has no deterministic GPU kernel."""
+    tensor = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+    values = tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return None
+    low, high = float(values.min()), float(values.max())
+    try:
+        counts, edges = np.histogram(values, _BUCKETS, (low, high))
+    except (ValueError, IndexError):  # a range too narrow or too wide to divide
+        return [low, high], [values.size]
+    return [float(f"{edge:.7g}") for edge in edges], counts.tolist()

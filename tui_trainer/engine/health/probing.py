@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from tui_trainer.engine.optim.gradients import gradients_of, total_norm
 from tui_trainer.nested import named_tensors
+from tui_trainer.run import text
 
 Place = Literal["input", "weights", "module", "loss", "gradient", "unknown"]
-
-_SAMPLES_NAMED = 8
 
 
 @dataclass
@@ -28,13 +27,13 @@ class Finding:
         return sorted(samples[row] for row in self.rows if row < len(samples))
 
     def explain(self, samples: list[int]) -> str:
-        text = f"a non-finite value first appears in {self.words}"
+        words = f"a non-finite value first appears in {self.words}"
         numbers, noun = (self.among(samples), "sample") if samples else (self.rows, "batch row")
         if len(numbers) == len(samples) > 1:
-            return f"{text}, for every sample of the batch"
-        named = ", ".join(map(str, numbers[:_SAMPLES_NAMED]))
-        more = f" and {len(numbers) - _SAMPLES_NAMED} more" if len(numbers) > _SAMPLES_NAMED else ""
-        return f"{text}, for {noun}{'s' * (len(numbers) > 1)} {named}{more}" if numbers else text
+            return f"{words}, for every sample of the batch"
+        return (
+            f"{words}, for {noun}{'s' if numbers[1:] else ''} {text.some_of(numbers)}" if numbers else words
+        )
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -34,7 +34,7 @@ def save(saved: SavedBatch, task: Task, progress: Progress, *, keep: int, with_w
     """For the step under way. Returns the file's path within the run folder, if it was written."""
     if not keep or not saved.keys() & {"batch", "tensors"}:
         return None
-    path = task.folder.path / "nan" / f"batch-{progress.current_step:08d}.pt"
+    path = task.env.folder.path / "nan" / f"batch-{progress.current_step:08d}.pt"
     position = {name: getattr(progress, name) for name in _POSITION}
     saved = {"format": FORMAT, "step": progress.current_step, "position": position, **saved}
     try:
@@ -50,7 +50,7 @@ def save(saved: SavedBatch, task: Task, progress: Progress, *, keep: int, with_w
             old.unlink()
     except (OSError, RuntimeError, Refusal):
         return None
-    return str(path.relative_to(task.folder.path))
+    return str(path.relative_to(task.env.folder.path))
 
 
 def read(path: Path) -> SavedBatch:

@@ -20,6 +20,7 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def total_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
+    """As `get_total_norm`, whose sorting by device and type takes a small model longer than the norm."""
     if not gradients:
         return torch.zeros((), device=device)
     norms = torch._foreach_norm(gradients)
@@ -38,7 +39,7 @@ class LossScale:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.value = self._FIRST if enabled else 1.0
-        self.largest_count = 0.0  # of a step on one of several ranks; see `Step._nominal_count`
+        self.largest_count = 0.0  # of a step on one of several ranks; see `Accumulation`
         self._good_steps = 0
 
     def back_off(self) -> bool:
@@ -47,10 +48,6 @@ class LossScale:
             return False
         self.value, self._good_steps = self.value / 2, 0
         return True
-
-    def note_count(self, count: float) -> None:
-        if self.enabled:
-            self.largest_count = max(self.largest_count, count)
 
     def held(self) -> None:
         self._good_steps += self.enabled

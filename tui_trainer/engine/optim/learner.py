@@ -52,6 +52,10 @@ class Learner:
     def gradients(self) -> list[Tensor]:
         return gradients_of(self.groups.parameters)
 
+    def scale_gradients(self, factor: float) -> None:
+        if gradients := self.gradients():
+            torch._foreach_mul_(gradients, factor)
+
     def judge(self, loss: float, grad_norm: float) -> SkipCause | None:
         """Why there must be no update from these."""
         if not math.isfinite(loss):
@@ -61,9 +65,7 @@ class Learner:
         self.scale.held()
         return "norm" if self._max_grad_norm is not None and grad_norm > self._max_grad_norm else None
 
-    def update(
-        self, gradients: list[Tensor], norm: Tensor | None, loss: float, again: Callable[[], float]
-    ) -> None:
+    def update(self, gradients: list[Tensor], norm: Tensor, loss: float, again: Callable[[], float]) -> None:
         """Clips and steps. `again` repeats forward and backward, and returns the loss."""
         self._clip(gradients, norm)
         if self._needs_closure:

@@ -1,8 +1,9 @@
 """Builds the optimizer, or one for each group that has its own, and loads its state."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,38 @@ from torch.optim import Optimizer, lr_scheduler
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import GroupSettings
-from tui_trainer.engine.optim.selection import Named, Selection, parameters_of
 
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 _SETS_THE_RATES = {lr_scheduler.OneCycleLR: "max_lr", lr_scheduler.CyclicLR: "base_lr"}
+
+
+class Named(NamedTuple):
+    name: str
+    layer: nn.Module  # the one that owns it
+    parameter: Tensor
+
+
+def parameters_of(module: nn.Module) -> Iterator[Named]:
+    for name, parameter in module.named_parameters():
+        owner = name.partition("parametrizations.")[0].rpartition(".")[0]
+        yield Named(name, module.get_submodule(owner), parameter)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A parameter must meet each criterion that is given."""
+
+    match: Sequence[str] = ()
+    types: Sequence[str] = ()
+    ndim: Sequence[int] = ()
+
+    def takes(self, named: Named) -> bool:
+        kinds = {kind.__name__ for kind in type(named.layer).__mro__}
+        return (
+            (not self.match or any(fnmatchcase(named.name, pattern) for pattern in self.match))
+            and (not self.types or not kinds.isdisjoint(self.types))
+            and (not self.ndim or named.parameter.ndim in self.ndim)
+        )
 
 
 class Built(NamedTuple):

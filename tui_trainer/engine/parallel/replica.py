@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tui_trainer.engine.parallel.batchnorm import local_statistics
 from tui_trainer.engine.parallel.ranks import Wrapper
 from tui_trainer.errors import Refusal
+from tui_trainer.run import text
 
 _NAMED = 5
 
@@ -61,9 +62,7 @@ class Replica(Wrapper):
                 for name, parameter in self.module.named_parameters()
                 if parameter.requires_grad and parameter.grad is None
             ]
-            names = (
-                ", ".join(unused if len(unused) <= _NAMED else [*unused[:_NAMED], "..."]) or "some parameters"
-            )
+            names = text.some_of(unused, _NAMED) or "some parameters"
             raise Refusal(
                 f"{names} got no gradient in this step; "
                 "with several ranks, that needs distributed.find_unused_parameters=true"
