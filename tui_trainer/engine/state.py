@@ -40,7 +40,7 @@ class JobState:
     overrides: Overrides
 
     def __post_init__(self) -> None:
-        self._names = set(self.task.model.state_dict())  # what building the model gives
+        self._names, self._tensors = set(self.task.model.state_dict()), set(self.task.model.parameters())
         self.parameters = {name for name, _ in self.task.model.named_parameters(remove_duplicate=False)}
 
     def _parts(self) -> dict[str, Any]:
@@ -104,12 +104,13 @@ class JobState:
         }
 
     def _warn_of_new_form(self, names: set[str]) -> None:
-        if changed := names - self._names or self._names - names:
-            self._names = names
-            self.env.reporter.say(
-                f"the model has changed its form at {min(changed)}, so a resume will not fit it. Add, prune "
-                "or reparametrise layers when the model is built, or in a callback's `setup`",
-                "warning",
+        model = self.task.model
+        new = {name for name, parameter in model.named_parameters() if parameter not in self._tensors}
+        if changed := new or names - self._names or self._names - names:
+            self._names, self._tensors = names, set(model.parameters())
+            self.env.warn(
+                f"the model has changed its form at {min(changed)}: new parameters do not train, and a "
+                "resume may not fit. Add, replace or prune layers as it is built, or in a callback's `setup`"
             )
 
     def bulk(self) -> Iterator[Tensor]:

@@ -25,12 +25,23 @@ class Task:
     def __post_init__(self) -> None:
         self.wrapper = self.env.ranks.wrap(self.forward)
         self._trainable: list[bool] | None = None
+        self._trains, self._has_warned = self.model.training, False
         self.take_stock()
 
     def take_stock(self) -> None:
         """Again after the callbacks' `setup`, which may add, freeze or switch layers."""
         self.modes = Modes(self.forward)
         self._parameters = list(self.forward.parameters())
+
+    def restore_training_mode(self) -> None:
+        if self._trains and not self.model.training:
+            self.modes.train_as_at_setup()
+            if not self._has_warned:
+                self._has_warned = True
+                self.env.warn(
+                    "the model was left in eval mode, and is put back into training mode. "
+                    "To train in eval mode, switch to it in each `epoch_start`"
+                )
 
     def follow_freezing(self) -> None:
         """Before each step."""

@@ -181,3 +181,31 @@ def dry(*_):
 )
 def test_stop_iteration_in_the_users_code_is_an_error(keys):
     assert "StopIteration" in train(small_job(**keys), code=1).ending.reason
+
+
+@pytest.mark.parametrize("hook", ["setup", "start", "step_end", "epoch_end"])
+def test_a_model_that_a_callback_leaves_in_eval_mode_is_put_back(hook):
+    sampler = type("Sampler", (), {hook: lambda self, run, *_: run.model.eval()})()
+    run = train(small_job(callbacks={"sampler": sampler}), run_dir="sampled")
+    assert_identical(run, train(small_job(), run_dir="plain"))
+    assert run.log.count("is put back into training mode") == 1
+
+
+def test_epoch_start_can_switch_the_whole_model_to_eval_mode():
+    class Switch:
+        def epoch_start(self, run):
+            run.model.eval()
+
+        def step_end(self, run, applied):
+            pass
+
+    whole = assert_resumes_exactly(small_job(callbacks={"switch": Switch()}))
+    assert not whole.weights()["1.running_mean"].any()
+
+
+def test_a_layer_that_is_replaced_after_setup_gets_a_warning():
+    class Replace:
+        def start(self, run):
+            run.model[4] = nn.Linear(8, 3)
+
+    assert "form at 4.bias: new parameters do not train" in train(small_job(callbacks={"it": Replace()})).log

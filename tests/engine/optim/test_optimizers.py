@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.engine.ordinary_parts import NoRate, Packed, TwoPoints
 from torch.nn.functional import cross_entropy
 
 from tests.callbacks.tools import assert_equal, assert_resumes_exactly, near, ours, plain_loop, refusal
 from tests.engine.jobs import replay
+from tests.engine.ordinary_parts import NoRate, Packed, TwoPoints
 from tests.engine.plain import assert_same_weights, plain_job
 from tests.support.parts import points
 from tests.support.training import assert_identical, small_job, train, write_config

@@ -1,10 +1,10 @@
 """Other people's schedulers: those that hold others, or must be told the epoch, the step or the score."""
 
 import pytest
-from tests.engine.ordinary_parts import Told, WarmUpThen
 from torch.optim import lr_scheduler
 
 from tests.callbacks.tools import assert_resumes_exactly, refusal
+from tests.engine.ordinary_parts import Told, WarmUpThen
 from tests.support.training import scripted, small_job, train
 
 

@@ -52,7 +52,7 @@ class Hooks:
             if (fault := _fault_of(callback)) is not None:
                 raise config.error(f"callbacks.{name}", fault)
         self._config, self.callbacks, self._run, self._task = config, callbacks, run, task
-        self._data, self._has_warned = data, False
+        self._data = data
         named = [(callback, run._for(name)) for name, callback in callbacks.items()]
 
         def hook(name: str) -> Hook:
@@ -64,7 +64,7 @@ class Hooks:
         self._epoch_end, self.finish = hook("epoch_end"), hook("finish")
 
     def setup(self) -> None:
-        self._setup()
+        self._in_training_mode(self._setup)
         self._task.take_stock()
 
     def check_states(self) -> None:
@@ -80,34 +80,29 @@ class Hooks:
 
     def start(self) -> None:
         self.take_logged()
-        self._start()
-
-    def step_end(self, applied: bool) -> None:
-        if self._step_end:
-            self._keeping_training_mode(self._step_end, applied)
+        self._in_training_mode(self._start)
 
     def epoch_start(self) -> None:
+        self._task.restore_training_mode()  # where a plain loop calls `model.train()`
         if self._epoch_start:
             self._data.renew_workers()
             self._epoch_start()
 
+    def step_end(self, applied: bool) -> None:
+        if self._step_end:
+            self._in_training_mode(self._step_end, applied)
+
     def epoch_end(self) -> None:
         if self._epoch_end:
             self._data.renew_workers()
-            self._keeping_training_mode(self._epoch_end)
+            self._epoch_end()
 
-    def _keeping_training_mode(self, hook: Hook, *arguments: Any) -> None:
+    def _in_training_mode(self, hook: Hook, *arguments: Any) -> None:
         """Code that samples from the model often leaves it to the loop to call `train` again."""
         was_training = self._task.model.training
         hook(*arguments)
-        if was_training and not self._task.model.training:
-            self._task.modes.train_as_at_setup()
-            if not self._has_warned:
-                self._has_warned = True
-                self._run.warn(
-                    "a callback left the model in eval mode, and it was put back into training mode. "
-                    "To train in eval mode, switch it in `epoch_start`"
-                )
+        if was_training:
+            self._task.restore_training_mode()
 
     def take_logged(self) -> dict[str, float]:
         """What callbacks have logged since the last call."""
