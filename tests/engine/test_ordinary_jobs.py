@@ -4,6 +4,7 @@ import multiprocessing
 import signal
 
 import pytest
+import torch
 
 from tests.engine import ordinary_parts
 from tests.engine.ordinary import assert_equals_plain_loop, config_of, draw_jobs
@@ -40,3 +41,15 @@ def test_it_equals_a_plain_loop_and_itself_after_a_kill(job):
     resumed = train(config, run_dir="killed")
     assert f"continuing from step {job.stop_step} " in resumed.log
     assert_identical(resumed, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("job", list(draw_jobs(21, seed=3)), ids=str)
+def test_an_evaluation_by_hand_and_a_rewind_change_nothing(job):
+    unbroken = train(config_of(job), run_dir="unbroken")
+    commands = {job.stop_step: ["eval", "save"], unbroken.status.step: f"rewind {job.stop_step}"}
+    steered = train(config_of(job), run_dir="steered", at=commands)
+    assert [ok for _, ok, _ in steered.answers()] == [True] * 3
+    torch.testing.assert_close(steered.weights(), unbroken.weights(), rtol=0, atol=0)
+    assert steered.values("train/loss") == unbroken.values("train/loss")
