@@ -1,5 +1,6 @@
 """What to tell the user about an exception that ended a run."""
 
+import re
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,14 @@ from tui_trainer.run.outcome import Ending, failed
 _PACKAGE = Path(tui_trainer.__file__).parent
 # These refuse unfit settings and data with a ValueError, as the parts that users write do.
 _PARTS = tuple(str(_PACKAGE / name) for name in ("builtin", "callbacks", "losses.py"))
+_OF_TRANSPORT = re.compile(
+    r"gloo.transport|caused pair closure|NCCL communicator was aborted|ncclRemoteError"
+)
+_OF_TORCH = ("DistNetworkError", "DistStoreError")
+
+
+class RankGone(Exception):
+    """This rank stopped waiting for the others, since one of them has failed."""
 
 
 @dataclass(frozen=True)
@@ -18,11 +27,14 @@ class Failure:
     ending: Ending
     trace: str | None = None  # where it would help the user
     error: BaseException | None = None  # if it was raised in this process
+    is_secondary: bool = False  # a collective broke, so the cause lies with another rank
     is_logged: bool = False  # in the member of a group that it befell
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        return cls(*explain(error), error)
+        of_transport = isinstance(error, RuntimeError) and _OF_TRANSPORT.search(str(error))
+        is_secondary = isinstance(error, RankGone) or type(error).__name__ in _OF_TORCH or bool(of_transport)
+        return cls(*explain(error), error, is_secondary)
 
 
 def explain(error: BaseException) -> tuple[Ending, str | None]:

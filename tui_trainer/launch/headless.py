@@ -45,6 +45,10 @@ def run_headless(
 
 def connect(launch: Launch, capture: Capture, signals: Signals) -> None:
     capture.on_lines, capture.on_redraw = launch.write_output, launch.show_bar
+    pass_signals_to(launch, signals)
+
+
+def pass_signals_to(launch: Launch, signals: Signals) -> None:
     signals.send = launch.send
     if signals.leave is not None and launch.ending is None:  # it came before there was anyone to tell
         launch.send(Command("quit", source=signals.leave))

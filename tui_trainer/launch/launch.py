@@ -2,22 +2,27 @@
 
 import contextlib
 import functools
+import platform
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from typing import Protocol
 
+import tui_trainer
+from tui_trainer.config import Config
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.failures import Failure
 from tui_trainer.launch.groups.folds import Folds
 from tui_trainer.launch.groups.group import Group
-from tui_trainer.launch.provenance import launched
 from tui_trainer.launch.resolve import folders
 from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.launch.training import Training
 from tui_trainer.run.commands import Command
-from tui_trainer.run.events import Event
+from tui_trainer.run.events import FORMAT, Event, Launched
 from tui_trainer.run.journal import JournalReader
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.status import Status
@@ -107,7 +112,7 @@ class Launch:
 
     def _run(self, before_torch: Callable[[], object]) -> None:
         try:
-            self._writer.emit(launched(self.config, self.status()))
+            self._writer.emit(_launched(self.config, self.status()))
             for level, text in self._claim.notes:
                 self._writer.say(text, level)
             if not self._claim.lock.supported:
@@ -153,3 +158,32 @@ class Launch:
             with contextlib.suppress(Refusal):
                 self._accept()  # a fault in the user's code is the run's outcome, not a refusal
         return failure.ending
+
+
+def _launched(config: Config, status: Status) -> Launched:
+    """What each launch records about itself."""
+    versions = {"tui-trainer": tui_trainer.__version__, "python": platform.python_version()}
+    for package in ("torch", "numpy"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return Launched(
+        format=FORMAT,
+        launch=status.launch,
+        config=config.flat,
+        config_text=config.to_yaml(),
+        command=[config.redact(word) for word in sys.argv],
+        host=status.host,
+        pid=status.pid or 0,
+        versions=versions,
+        git=_git_commit(),
+    )
+
+
+def _git_commit() -> str | None:
+    """Of the working directory, with `-dirty` for uncommitted changes."""
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=5)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.strip() or None

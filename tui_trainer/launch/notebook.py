@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from tui_trainer.launch.headless import see_through
+from tui_trainer.launch.headless import pass_signals_to, see_through
 from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.run import text
-from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Event
 from tui_trainer.run.write.log import describe
 
@@ -62,9 +61,7 @@ def run_in_notebook(claim: Claim, signals: Signals) -> Launch:
     tees: list[Any] = [_Tee(stream, printed.put) for stream in (out, err)]
     with contextlib.redirect_stdout(tees[0]), contextlib.redirect_stderr(tees[1]):
         launch = Launch(claim, (news.put,))
-        signals.send = launch.send
-        if signals.leave is not None and launch.ending is None:  # it came before there was anyone to tell
-            launch.send(Command("quit", source=signals.leave))
+        pass_signals_to(launch, signals)
         see_through(launch, signals, pass_on)
     pass_on(launch)
     return launch

@@ -39,7 +39,7 @@ class Training:
         try:
             return self._train(accept)
         except BaseException as error:
-            return self._leader.blame(error) or Failure.of(error)
+            return self._leader.blame(own := Failure.of(error)) or own
 
     def write_output(self, lines: str) -> None:
         self._writer.write_output(lines)
@@ -59,16 +59,16 @@ class Training:
         from tui_trainer.engine.parallel.ranks import Ranks
         from tui_trainer.engine.training import train
 
-        config = self._claim.config
+        config, builder, writer, began = self._claim.config, self._builder, self._writer, self._began
         with self._leader.ranks() if self._leader else contextlib.nullcontext(Ranks()) as ranks:
             require_extras(config)
             site = Site(
                 config=config,
-                builder=self._builder,
-                folder=self._writer.folder,
-                reporter=self._writer,
+                builder=builder,
+                folder=writer.folder,
+                reporter=writer,
                 ranks=ranks,
-                launched=self._began,
+                launched=began,
             )
             return train(site, self._claim.origin, lambda: self._begin(accept))
 

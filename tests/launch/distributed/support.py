@@ -89,7 +89,7 @@ class Team:
         if self._peers is None or self._peers.is_broken:
             self.close()
             self._assemble()
-        with mock.patch.object(leader, "launchers_peers", lambda: self._peers):
+        with mock.patch.object(leader.Peers, "of_launcher", self._peers):
             return training.train(*arguments, **options)
 
     def close(self):
@@ -108,7 +108,10 @@ class Team:
             self._commands.start(env=env | {"MASTER_ADDR": "127.0.0.1"}, stdout=None, stderr=None)
 
         def hold():
-            peers, launcher._peers = launcher._peers, None  # other launches in this process are on their own
+            peers, leader.Peers.of_launcher = (
+                leader.Peers.of_launcher,
+                None,
+            )  # other launches in this process are on their own
             self._peers = peers
             self._leave.wait()
             return Shutdown(0)

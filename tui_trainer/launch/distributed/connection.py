@@ -6,7 +6,6 @@ It carries what a collective cannot: news of a rank that is failing, and by brea
 import contextlib
 import os
 import pickle
-import re
 import socket
 import threading
 import weakref
@@ -16,14 +15,9 @@ from typing import Any
 
 from tui_trainer.engine.origin import Origin
 from tui_trainer.launch.process.capture import point_at_nothing
-from tui_trainer.run.outcome import Ending
 
 # A machine that loses power or its network closes nothing, so the system is to give up after 30 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
-_OF_TRANSPORT = re.compile(
-    r"gloo.transport|caused pair closure|NCCL communicator was aborted|ncclRemoteError"
-)
-_OF_TORCH = ("DistNetworkError", "DistStoreError")
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -58,28 +52,6 @@ class Done:
 @dataclass(frozen=True)
 class Printed:
     lines: str
-
-
-@dataclass(frozen=True)
-class Failed:
-    ending: Ending
-    trace: str | None = None
-    is_secondary: bool = False  # a collective broke, so the cause lies with another rank
-
-
-class RankGone(Exception):
-    """This rank stopped waiting for the others, since one of them has failed."""
-
-
-def is_secondary(error: BaseException) -> bool:
-    """Whether it is a collective that broke, and so only follows from another rank's failure."""
-    if isinstance(error, RankGone) or type(error).__name__ in _OF_TORCH:
-        return True
-    return isinstance(error, RuntimeError) and bool(_OF_TRANSPORT.search(str(error)))
-
-
-def is_timeout(words: str) -> bool:
-    return bool(re.search(r"timed out|timeout", words, re.IGNORECASE))
 
 
 class Connection:

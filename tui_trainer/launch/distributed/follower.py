@@ -7,17 +7,8 @@ from collections.abc import Callable
 
 from tui_trainer.config import Config, load_config_text
 from tui_trainer.launch.builders import make_builder
-from tui_trainer.launch.distributed.connection import (
-    Assignment,
-    Connection,
-    Done,
-    Failed,
-    RankGone,
-    Ready,
-    Shutdown,
-    is_secondary,
-)
-from tui_trainer.launch.failures import explain
+from tui_trainer.launch.distributed.connection import Assignment, Connection, Done, Ready, Shutdown
+from tui_trainer.launch.failures import Failure, RankGone
 from tui_trainer.run.commands import Command
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.placement import Placement
@@ -29,7 +20,7 @@ _LINGER_SECONDS = 5.0
 
 class Follower:
     def __init__(self, place: Placement, line: Connection, own_config: Config | None = None) -> None:
-        self.failure: Failed | None = None
+        self.failure: Failure | None = None
         self.before_reporting: Callable[[], None] = lambda: None
         self._place, self._line, self._own_config = place, line, own_config
         self._reporter = Reporter()
@@ -66,10 +57,9 @@ class Follower:
 
     def _fail(self, error: BaseException, config: Config | None) -> None:
         if self.failure is None:
-            ending, trace = explain(error)
-            redact = str if config is None else config.redact
-            ending = ending._replace(reason=redact(ending.reason))
-            self.failure = Failed(ending, trace and redact(trace), is_secondary(error))
+            own, redact = Failure.of(error), str if config is None else config.redact
+            ending = own.ending._replace(reason=redact(own.ending.reason))
+            self.failure = Failure(ending, own.trace and redact(own.trace), is_secondary=own.is_secondary)
             self.before_reporting()
             self._line.send(self.failure)
             if not self._over.wait(_LINGER_SECONDS):  # rank 0 answers with the run's exit code
@@ -98,9 +88,10 @@ class Follower:
         group = cleanup.enter_context(joined(config, place, store, self._check))
         if config.settings.log.system:
             cleanup.callback(watch_rank(group, self._line.send))
+        builder = make_builder(config, folder.source)
         site = Site(
             config=config,
-            builder=make_builder(config, folder.source),
+            builder=builder,
             folder=folder,
             reporter=self._reporter,
             ranks=group,

@@ -12,7 +12,7 @@ from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.distributed.connection import Connection, Printed, Shutdown
 from tui_trainer.launch.distributed.follower import Follower
-from tui_trainer.launch.distributed.peers import Peers
+from tui_trainer.launch.distributed.leader import Peers
 from tui_trainer.launch.process.capture import Capture
 from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.matching import is_of_environment
@@ -21,7 +21,6 @@ from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
 
 _PARTING_SECONDS = 2.0
-_peers: Peers | None = None
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,6 @@ class Greeting:
     host: str
     terms: dict[str, Any]  # its flags, and its config by dotted key
     refusal: str | None
-
-
-def launchers_peers() -> Peers | None:
-    """Inside `take_part`, the followers for every launch of this process."""
-    return _peers
 
 
 def take_part(
@@ -64,20 +58,15 @@ def take_part(
             if len(greetings) == place.size:
                 break
     peers = Peers(place, lines, lambda rank: f"its process on {greetings[rank].host} vanished")
-    return _lead(peers, lambda: _check_greetings(greetings, minutes), lead)
-
-
-def _lead(peers: Peers, check: Callable[[], None], lead: Callable[[], Shutdown]) -> Shutdown:
-    global _peers
-    _peers, shutdown = peers, Shutdown(FAILED)
+    Peers.of_launcher, shutdown = peers, Shutdown(FAILED)
     try:
-        check()
+        _check_greetings(greetings, minutes)
         shutdown = lead()
     except Refusal as refusal:
         shutdown = Shutdown(refusal.exit_code)
         raise
     finally:
-        _peers = None
+        Peers.of_launcher = None
         peers.shut_down(shutdown)
         peers.close(_PARTING_SECONDS)
     return shutdown

@@ -1,29 +1,10 @@
-"""`train.log`: a run's messages in words, and whatever the user's code prints."""
+"""A run's events in words, for `train.log` and the console."""
 
-import contextlib
 import time
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events, text
 from tui_trainer.run.events import Event, Level
-from tui_trainer.run.folder import RunFolder
-
-_BACKLOG_BYTES = 1 << 20
-
-
-class RunLog:
-    def __init__(self, folder: RunFolder) -> None:
-        self._file = folder.appending(folder.log, limit=_BACKLOG_BYTES)
-
-    def write_events(self, batch: list[Event]) -> None:
-        for event in batch:
-            if (told := describe(event)) is not None:
-                level, words = told
-                self.write(f"{timestamp(event)} {level.upper()} {words}\n")
-
-    def write(self, lines: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # a full disk has its own alert
-            self._file.append(text.printable(lines).encode())
 
 
 def timestamp(event: Event) -> str:

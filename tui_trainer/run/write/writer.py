@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from tui_trainer.run import mailbox
+from tui_trainer.run import mailbox, text
 from tui_trainer.run.commands import ACTIONS
 from tui_trainer.run.events import Answered, Event, Segment, StateChanged
 from tui_trainer.run.files import AppendOnlyFile
@@ -23,7 +23,7 @@ from tui_trainer.run.read.gaps import describe_gaps, gaps_in
 from tui_trainer.run.read.lineage import surviving_events
 from tui_trainer.run.read.liveness import HEARTBEAT_SECONDS
 from tui_trainer.run.status import LINE_EVENTS, Status, encode_status, write_status
-from tui_trainer.run.write.log import RunLog
+from tui_trainer.run.write.log import describe, timestamp
 from tui_trainer.run.write.owned import OwnedFolder
 from tui_trainer.run.write.recorder import Recorder
 
@@ -31,6 +31,7 @@ Listener = Callable[[list[Event]], None]
 
 _MAIL_SECONDS = 0.05
 _JOURNAL_SECONDS = 0.25
+_LOG_BACKLOG_BYTES = 1 << 20
 
 
 class RunWriter(Recorder):
@@ -53,8 +54,8 @@ class RunWriter(Recorder):
         """`previous` is how the last launch left the run, and `group` the run that it is a member of."""
         super().__init__(_starting(previous or Status(), name, lock), redact, last_event(folder.journal))
         self.folder = OwnedFolder(folder, lock, self, group)
-        self._log = RunLog(self.folder)
-        self.listeners: list[Listener] = [self._log.write_events]  # told once the journal has the events
+        self._log = self.folder.appending(self.folder.log, limit=_LOG_BACKLOG_BYTES)
+        self.listeners: list[Listener] = [self._log_events]  # told once the journal has the events
         self.at_end = contextlib.ExitStack()  # closed when the listeners have been told of the ending
         self._journal: AppendOnlyFile | None = None
         self._held = b""
@@ -96,7 +97,7 @@ class RunWriter(Recorder):
 
     def write_output(self, lines: str) -> None:
         """What the user's code printed."""
-        self._log.write(self.redact(lines))
+        self._write_log(self.redact(lines))
 
     def flush(self) -> None:
         with self._writing:
@@ -131,6 +132,15 @@ class RunWriter(Recorder):
         if self._journal is not None:
             self._journal.close()
             self._journal = None
+
+    def _log_events(self, batch: list[Event]) -> None:
+        for event in batch:
+            if (told := describe(event)) is not None:
+                self._write_log(f"{timestamp(event)} {told[0].upper()} {told[1]}\n")
+
+    def _write_log(self, lines: str) -> None:
+        with contextlib.suppress(OSError):  # a full disk has its own alert
+            self._log.append(text.printable(lines).encode())
 
     def _sync(self) -> None:
         self.flush()
