@@ -14,9 +14,10 @@ from benchmarks.figures import percentile_95, report
 from benchmarks.terminal import Terminal, headless, write_job
 from tui_trainer.run import events
 from tui_trainer.run.folder import Identity, RunFolder
+from tui_trainer.run.lock import FileLock
+from tui_trainer.run.outcome import finished
 from tui_trainer.run.read.link import FolderLink
-from tui_trainer.run.status import Status
-from tui_trainer.run.write.recorder import Recorder
+from tui_trainer.run.write.writer import RunWriter
 
 _BLOCK, _EPOCH = 25, 1000  # the journal's blocks at 100 steps a second
 _PASSES = 200
@@ -73,10 +74,11 @@ def _yardstick() -> float:
 def _made_up_run(steps: int) -> RunFolder:
     folder, noise = RunFolder(Path(f"run-{steps}").absolute()), np.random.default_rng(0)
     folder.path.mkdir()
-    folder.write_identity(Identity(id="0", name="long", created=0, seed=0, fingerprint="", config={}))
-    recorder = Recorder(folder, Status(name="long"), str)
-    recorder.scribe.start()
-    recorder.scribe.open_journal()
+    folder.write_identity(Identity.new("long"))
+    (lock := FileLock(folder.lock_file)).acquire(0)
+    recorder = RunWriter(folder, lock, "long")
+    recorder.start()
+    recorder.open_journal()
     launch = {
         "launch": "0",
         "config": {},
@@ -97,7 +99,7 @@ def _made_up_run(steps: int) -> RunFolder:
             if step % _BLOCK == 0:
                 recorder.mark()
         recorder.emit(events.EpochEnded(epoch=epoch, values={"train/loss": level}, seconds=step / 100))
-    recorder.emit(events.StateChanged(state="finished", reason="made up", exit_code=0))
     recorder.say(_LAST_WORDS)
-    recorder.scribe.close()
+    recorder.end(finished("limit", "made up"))
+    recorder.folder.release()
     return folder

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -114,3 +114,13 @@ def read_numbers(tensors: list[Tensor]) -> list[float]:
 def _widest(device: torch.device) -> Tensor:
     """Joined to other tensors it gives them its type, which is quicker than converting each."""
     return torch.zeros((), device=device, dtype=torch.float32 if device.type == "mps" else torch.float64)
+
+
+def tables_of(layer: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold its own parameters and buffers. They show an assignment, at a lookup's cost."""
+    return layer._parameters, layer._buffers
+
+
+def versions(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """Differs after one of them was replaced or changed in place, and reads nothing from the device."""
+    return [(id(tensor), tensor._version) for tensor in tensors]

@@ -218,7 +218,7 @@ def test_folds_that_are_still_to_do_take_the_change_and_the_log_names_the_others
     train(config, "folds.only=[1]", run_dir="run")
     train(config, run_dir="run", at={6: "quit"}, code=75)
     run = train(config, "metrics=[accuracy]", "monitor=val/accuracy", run_dir="run")
-    monitors = [Trained(fold.path).status.best.name for fold in run.folder.folds()]
+    monitors = [Trained(fold.path).status.best.name for fold in run.folder.members()]
     assert monitors == ["val/loss", "val/accuracy", "val/accuracy"]
     assert "fold 1 has ended; not applied: monitor.name" in run.log
 

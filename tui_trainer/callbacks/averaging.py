@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tui_trainer import Callback, Run
 from tui_trainer.builtin.arguments import as_list, finite_number, flag
+from tui_trainer.nested import tables_of
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -104,9 +105,9 @@ class _Average:
                 own.copy_(values[name])
         for path, layer in self._model.named_modules():
             live = self._live.get_submodule(path)
-            for name, buffer in live._buffers.items():
+            for name, buffer in tables_of(live)[1].items():
                 if name not in _STATISTICS:
-                    layer._buffers[name] = None if buffer is None else buffer.clone()
+                    tables_of(layer)[1][name] = None if buffer is None else buffer.clone()
             if type(live).get_extra_state is not nn.Module.get_extra_state:
                 layer.set_extra_state(copy.deepcopy(live.get_extra_state()))
         return self._model
@@ -127,7 +128,7 @@ class _Average:
         for name, source in sources.items():
             self._values[name].copy_(earlier.get(source, source))
             layer, key = self._live.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
-            self._places.append((layer._parameters if key in layer._parameters else layer._buffers, key))
+            self._places.append((next(table for table in tables_of(layer) if key in table), key))
         self._widens = any(source.dtype != self._values[name].dtype for name, source in sources.items())
 
 

@@ -9,7 +9,7 @@ from tui_trainer.cli.trial import trial, warner
 from tui_trainer.config import load_config
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.health import saved_batch
-from tui_trainer.engine.health.diagnosis import Examiner
+from tui_trainer.engine.health.diagnosis import Diagnoser
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.scratch import Transcript, scratch_job
 from tui_trainer.run.folder import RunFolder
@@ -35,7 +35,7 @@ def rerun_command(file: Path, words: Sequence[str]) -> int:
             job.progress.load_state_dict(saved["position"])
             job.learner.groups.freeze_for(job.progress.epoch + 1)
             batch = saved_batch.unpack(saved, job.data.train)
-            finding = Examiner(job.task, job.step, saved["index"], saved["rank"]).examine(batch)
+            finding = Diagnoser(job.task, job.step, saved["index"], saved["rank"]).examine(batch)
         if finding is None:
             show("the loss and all gradients are finite")
             return 0

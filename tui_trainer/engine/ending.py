@@ -8,7 +8,7 @@ from tui_trainer.engine.build import Job
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer, weights_are_finite
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
 from tui_trainer.engine.checkpoints.store import Store
-from tui_trainer.engine.health.guard import Trouble
+from tui_trainer.engine.health.guard import Divergence
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command
 from tui_trainer.run.outcome import Ending, failed, left_by
@@ -31,7 +31,7 @@ def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
     """The run is saved first, so all that follows is left out of the state that a later launch continues."""
     model, step, best_step = job.task.model, job.progress.step, job.monitor.best_step
     if not job.env.ranks.share(lambda: weights_are_finite(model.state_dict(), job.state.parameters)):
-        raise Trouble("the last update left weights that are not finite", fatal=True)
+        raise Divergence("the last update left weights that are not finite", fatal=True)
     job.env.reporter.activity = "saving"
     error = checkpointer.save_now()
     job.learner.eval()

@@ -10,7 +10,7 @@ from tui_trainer.engine.control.serving import Control
 from tui_trainer.engine.control.timeline import Timeline
 from tui_trainer.engine.data.feed import Window
 from tui_trainer.engine.epochs import is_due
-from tui_trainer.engine.health.guard import Trouble
+from tui_trainer.engine.health.guard import Divergence
 from tui_trainer.engine.health.layers import histograms_of
 from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.engine.plan import reason_to_stop
@@ -30,10 +30,10 @@ class Loop:
         while True:
             try:
                 return self._train()
-            except Trouble as trouble:  # a streak of skipped steps, or a spike
-                rolled_back = self.replay is None and self.timeline.roll_back(trouble)
-                if not rolled_back and trouble.fatal:
-                    return diverged(str(trouble))
+            except Divergence as divergence:  # a streak of skipped steps, or a spike
+                rolled_back = self.replay is None and self.timeline.roll_back(divergence)
+                if not rolled_back and divergence.fatal:
+                    return diverged(str(divergence))
 
     def _train(self) -> Ending:
         job = self.job

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.checkpoints.file import Checkpoint
-from tui_trainer.engine.checkpoints.snapshot import Spares, restored, snapshot
+from tui_trainer.engine.checkpoints.snapshot import StagingPool, restored, snapshot
 from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs, is_due
@@ -65,7 +65,7 @@ class JobState:
         periods = (settings.every_epochs, settings.keep_every_epochs)
         return not progress.epoch_steps and any(is_due(progress.epoch, every) for every in periods)
 
-    def capture(self, spares: Spares) -> Checkpoint:
+    def capture(self, pool: StagingPool) -> Checkpoint:
         """A consistent copy, taken between two steps. Its `healthy` does not yet look at the weights."""
         progress, monitor, config = self.progress, self.monitor, self.overrides.launch_config
         self.data.refresh()
@@ -83,11 +83,11 @@ class JobState:
             seq=seq,
             seconds=progress.seconds,
         )
-        learned = snapshot(self.learner.state_dict(), spares)
+        learned = snapshot(self.learner.state_dict(), pool)
         with self.learner.at_eval_point():
             states = {name: part.state_dict() for name, part in self._parts().items()}
             models = {name: model.state_dict() for name, model in self.hooks.models().items()}
-            copied = snapshot(states | {"models": models}, spares)
+            copied = snapshot(states | {"models": models}, pool)
         self._warn_of_new_form(set(copied["model"]))
         return {
             "format": FORMAT,

@@ -13,7 +13,7 @@ from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.control.reconfiguring import Reconfiguration
 from tui_trainer.engine.control.replay import REPLAY_ACTIONS, Replay, refuse_steering
 from tui_trainer.engine.control.serving import Control
-from tui_trainer.engine.control.timeline import Timeline, find_departure
+from tui_trainer.engine.control.timeline import Timeline, find_resume_point
 from tui_trainer.engine.evaluation.monitor import default_monitor
 from tui_trainer.engine.loop import Loop
 from tui_trainer.engine.origin import Origin, Script
@@ -28,22 +28,22 @@ def train(site: Site, origin: Origin, accept: Callable[[], None]) -> Ending:
     reporter, ranks = site.reporter, site.ranks
     store = open_store(site)
     reporter.activity = "reading the checkpoint"
-    departure = ranks.share(lambda: None if store is None else find_departure(store, origin))
-    if departure is not None:
-        _refuse_another_run(site, departure.checkpoint["flat_config"], origin)
-    with built_job(site, fresh=departure is None) as job:
+    point = ranks.share(lambda: None if store is None else find_resume_point(store, origin))
+    if point is not None:
+        _refuse_another_run(site, point.checkpoint["flat_config"], origin)
+    with built_job(site, fresh=point is None) as job:
         check_job(job)
         loop = make_loop(job, store, origin.script)
         with contextlib.closing(loop.checkpointer):
-            if departure is None:
+            if point is None:
                 accept()
                 loop.timeline.begin()
             else:
-                loop.timeline.load(departure)
+                loop.timeline.load(point)
                 accept()
-                loop.timeline.enter(departure.checkpoint, departure.path, departure.cause)
-                reporter.say(f"continuing from step {job.progress.step} ({departure.path.name})")
-                del departure
+                loop.timeline.enter(point.checkpoint, point.path, point.cause)
+                reporter.say(f"continuing from step {job.progress.step} ({point.path.name})")
+                del point
             return _run(job, loop)
 
 

@@ -8,7 +8,7 @@ import torch
 from tests.engine.jobs import FAULTS, fault, fragile, planted, scaled, weighted
 from tests.support.training import assert_identical, small_job, train, write_config
 from tui_trainer.cli.rerun import rerun_command
-from tui_trainer.engine.health.diagnosis import Examiner
+from tui_trainer.engine.health.diagnosis import Diagnoser
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Diagnosed
 
@@ -80,7 +80,7 @@ def test_only_the_first_non_finite_step_of_a_streak_is_diagnosed():
 
 
 def test_a_healthy_run_is_never_examined():
-    with mock.patch.object(Examiner, "examine") as examine:
+    with mock.patch.object(Diagnoser, "examine") as examine:
         run = train(small_job())
     assert not examine.called and not (run.path / "nan").exists()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tui_trainer.config.errors import ConfigError
 from tui_trainer.config.schema import CheckpointSettings
 from tui_trainer.engine.checkpoints.file import Checkpoint
-from tui_trainer.engine.checkpoints.snapshot import Spares, form_of
+from tui_trainer.engine.checkpoints.snapshot import StagingPool, form_of
 from tui_trainer.engine.checkpoints.store import Store, steps_to_keep
 from tui_trainer.engine.compute.openmp import release_own_threads
 from tui_trainer.engine.environment import Environment
@@ -34,7 +34,7 @@ class Saveable(Protocol):
     def position(self) -> object: ...
     @property
     def is_milestone(self) -> bool: ...
-    def capture(self, spares: Spares) -> Checkpoint: ...
+    def capture(self, pool: StagingPool) -> Checkpoint: ...
     def bulk(self) -> Iterable[Tensor]: ...
 
 
@@ -48,7 +48,7 @@ class Checkpointer:
     def __post_init__(self) -> None:
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._in_flight: Future[None] | None = None
-        self._spares = Spares()
+        self._pool = StagingPool()
         self._reserving: Future[None] | None = None
         self._unsaved_best: Checkpoint | None = None
         self._saved_position: object = None
@@ -66,7 +66,7 @@ class Checkpointer:
         elif self._reserving is None and self._has_moved_on():
             # The optimizer has its state only now, after the first step.
             self._reserving = self._writer.submit(
-                self._spares.reserve, list(filter(None, map(form_of, self.state.bulk())))
+                self._pool.reserve, list(filter(None, map(form_of, self.state.bulk())))
             )
             self._writer.submit(release_own_threads)
 
@@ -80,7 +80,7 @@ class Checkpointer:
         with self.env.timer.timing("saving"):
             self.wait()
             self._saved_position = self.state.position
-            checkpoint = self.state.capture(self._spares)
+            checkpoint = self.state.capture(self._pool)
             earlier = store.infos.get(checkpoint["step"])
             checkpoint["info"]["pinned"] = asked_by is not None or (earlier is not None and earlier.pinned)
             self._last_try = time.monotonic()
@@ -108,7 +108,7 @@ class Checkpointer:
 
     def wait(self) -> None:
         if self._reserving is not None:
-            self._reserving.exception()  # without spares a save is only slower
+            self._reserving.exception()  # without the pool a save is only slower
         in_flight, self._in_flight = self._in_flight, None
         if in_flight is not None:
             in_flight.result()
@@ -162,7 +162,7 @@ class Checkpointer:
                 reporter.say(f"saving works again: step {step} is on the disk")
             self.error = None
             reporter.alert("save", None)
-        (self._spares.give_away if self._unsaved_best is checkpoint else self._spares.take_back)()
+        (self._pool.give_away if self._unsaved_best is checkpoint else self._pool.take_back)()
         if asked_by is not None:
             words = (
                 f"saved {store.folder.checkpoint(step).name}"

@@ -19,7 +19,7 @@ _SMALLEST_BYTES = 1 << 16
 Form = tuple[torch.dtype, torch.Size]
 
 
-class Spares:
+class StagingPool:
     """Memory for one snapshot after another: fresh pages cost more than the copying. For one thread."""
 
     def __init__(self) -> None:
@@ -65,8 +65,8 @@ def form_of(value: object) -> Form | None:
 
 
 class _Tensors:
-    def __init__(self, spares: Spares) -> None:
-        self._spares = spares
+    def __init__(self, pool: StagingPool) -> None:
+        self._pool = pool
         self._seen: dict[object, tuple[Tensor, Tensor]] = {}
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -75,13 +75,13 @@ class _Tensors:
             key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if key not in self._seen:
             # Holding the original keeps its address from being reused by another tensor.
-            self._seen[key] = tensor, self._spares.copy(tensor)
+            self._seen[key] = tensor, self._pool.copy(tensor)
         return self._seen[key][1]
 
 
-def snapshot(state: Any, spares: Spares | None = None) -> Any:
+def snapshot(state: Any, pool: StagingPool | None = None) -> Any:
     """Tensors that were tied stay tied. Raises `Refusal` for an object that is not data."""
-    return _copy(state, "state", _Tensors(spares or Spares()))
+    return _copy(state, "state", _Tensors(pool or StagingPool()))
 
 
 def _copy(value: Any, path: str, tensors: _Tensors) -> Any:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from tui_trainer.nested import tables_of, versions
+
 
 class BufferBackup:
     def __init__(self, module: nn.Module) -> None:
-        self._tables: list[dict[str, Any]] = [part._buffers for part in module.modules() if part._buffers]
+        self._tables = [buffers for _, buffers in map(tables_of, module.modules()) if buffers]
         self._entries: list[tuple[dict[str, Any], str, Tensor | None]] = []
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -51,17 +53,19 @@ class BufferBackup:
 def keeping_buffers(module: nn.Module) -> Iterator[None]:
     """A layer whose buffers changed also gets its plain attributes back, such as the length of a cache."""
     backup = BufferBackup(module)
-    layers = [(layer, _versions(layer), dict(vars(layer))) for layer in module.modules() if layer._buffers]
+    layers = [
+        (layer, _versions(layer), dict(vars(layer))) for layer in module.modules() if tables_of(layer)[1]
+    ]
     try:
         yield
     finally:
-        for layer, versions, attributes in layers:
-            if versions is not None and _versions(layer) != versions:
+        for layer, before, attributes in layers:
+            if before is not None and _versions(layer) != before:
                 vars(layer).update(attributes)
         backup.restore()
 
 
 def _versions(layer: nn.Module) -> list[tuple[int, int]] | None:
-    """Tells of a change without reading from the device. None for a lazy layer, which is meant to change."""
+    """None for a lazy layer, which is meant to change."""
     buffers = list(layer.buffers(recurse=False))
-    return None if any(map(is_lazy, buffers)) else [(id(buffer), buffer._version) for buffer in buffers]
+    return None if any(map(is_lazy, buffers)) else versions(buffers)

@@ -12,7 +12,7 @@ from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.control.reconfiguring import Reconfiguration
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
-from tui_trainer.engine.health.guard import Trouble
+from tui_trainer.engine.health.guard import Divergence
 from tui_trainer.engine.origin import Origin
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.progress import Progress
@@ -24,7 +24,7 @@ from tui_trainer.run.journal import JournalReader
 
 
 @dataclass(frozen=True)
-class Departure:
+class ResumePoint:
     checkpoint: Checkpoint
     path: Path
     cause: SegmentCause
@@ -32,7 +32,7 @@ class Departure:
     config_then: dict[str, object]  # what `steered` lies on top of
 
 
-def find_departure(store: Store, origin: Origin) -> Departure | None:
+def find_resume_point(store: Store, origin: Origin) -> ResumePoint | None:
     """None for a run that starts at step 0."""
     folder, named = store.folder, origin.checkpoint
     if origin.afresh:
@@ -43,7 +43,7 @@ def find_departure(store: Store, origin: Origin) -> Departure | None:
     checkpoint, path = found
     steered, config_then = msgspec.convert(checkpoint["steered"], Steered), checkpoint["flat_config"]
     if origin.fork:
-        return Departure(checkpoint, path, "fork", steered, config_then)
+        return ResumePoint(checkpoint, path, "fork", steered, config_then)
     launch_config = config_then
     for event in JournalReader(folder.journal, [Launched, Steered]):
         if isinstance(event, Launched):
@@ -53,7 +53,7 @@ def find_departure(store: Store, origin: Origin) -> Departure | None:
             steered, config_then = event, launch_config
     newest = folder.checkpoint(max(folder.checkpoint_steps(), default=0))
     is_other = named is not None and not (newest.exists() and newest.samefile(path))
-    return Departure(checkpoint, path, "rewind" if is_other else "resume", steered, config_then)
+    return ResumePoint(checkpoint, path, "rewind" if is_other else "resume", steered, config_then)
 
 
 @dataclass(eq=False)
@@ -72,14 +72,14 @@ class Timeline:
         self.epochs.before_training(self.overrides.settings)
         self._go_on()
 
-    def load(self, departure: Departure) -> None:
+    def load(self, point: ResumePoint) -> None:
         """Changes nothing in the folder, so a refusal here leaves the run as it was."""
-        checkpoint, steered = departure.checkpoint, departure.steered
+        checkpoint, steered = point.checkpoint, point.steered
         self.state.check_batch_size(checkpoint)
         if steered.configured_lr is None:  # older runs did not note it
             at_start = checkpoint["state"]["rate"]["configured_at_start"]
             steered = msgspec.structs.replace(steered, configured_lr=at_start * steered.in_scheduler)
-        self.overrides.take_over(steered, departure.config_then)
+        self.overrides.take_over(steered, point.config_then)
         self._load(checkpoint)
         self.state.check_samples(checkpoint)
 
@@ -117,7 +117,7 @@ class Timeline:
         self._load(checkpoint)
         self.enter(checkpoint, None, "rewind")
 
-    def roll_back(self, trouble: Trouble) -> bool:
+    def roll_back(self, divergence: Divergence) -> bool:
         """False if there are no rollbacks left, or nowhere to go."""
         overrides, allowed = self.overrides, self.overrides.settings.nan.rollbacks
         for step in self._resorts() if overrides.rollbacks < allowed else ():
@@ -131,7 +131,7 @@ class Timeline:
             self.enter(checkpoint, None, "rollback")
             self.env.reporter.say(
                 f"rollback {overrides.rollbacks} of {allowed}, from step {overrides.rolled_back_from} "
-                f"to step {step} and a rate of {text.rate(self.env.reporter.next_lr)}: {trouble}",
+                f"to step {step} and a rate of {text.rate(self.env.reporter.next_lr)}: {divergence}",
                 "warning",
             )
             return True

@@ -13,7 +13,7 @@ from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
 from tui_trainer.engine.data.collating import Collate, Collated, size_of
 from tui_trainer.engine.data.feed import Draw, Feed, to_its_end
-from tui_trainer.nested import digest, named_tensors
+from tui_trainer.nested import digest, named_tensors, versions
 
 
 @dataclass(eq=False)
@@ -246,8 +246,8 @@ class _AsDataset(IterableDataset[Any]):
 def _digest_later(batch: Any) -> Callable[[], str | None]:
     """Hashing takes time, so it waits until a checkpoint asks. A step may change the batch meanwhile."""
     tensors = [tensor for _, tensor in named_tensors(batch) if not tensor.is_inference()]
-    versions = [tensor._version for tensor in tensors]
-    return lambda: digest(batch) if versions == [tensor._version for tensor in tensors] else None
+    before = versions(tensors)
+    return lambda: digest(batch) if versions(tensors) == before else None
 
 
 def _unknown() -> None:

@@ -28,7 +28,7 @@ from tui_trainer.nested import batch_length, map_tensors, named_tensors
 TRIES = 48  # passes over parts of a batch, to find the samples
 
 
-class Examiner:
+class Diagnoser:
     """Leaves the batch, the model, the loss and the step function as it found them."""
 
     def __init__(self, task: Task, step: Step, index: int, rank: int, tries: int = TRIES) -> None:

@@ -9,7 +9,7 @@ from tui_trainer.engine.data.feed import Draw, Feed
 from tui_trainer.engine.data.indexed import Split
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.health import saved_batch
-from tui_trainer.engine.health.diagnosis import TRIES, Examiner
+from tui_trainer.engine.health.diagnosis import TRIES, Diagnoser
 from tui_trainer.engine.health.probing import Finding
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.step import Outcome, Step
@@ -65,8 +65,8 @@ class Health:
         vars(self).update(state)
 
 
-class Trouble(Exception):
-    """The run should go back to a healthy checkpoint. If it cannot, `fatal` trouble ends it."""
+class Divergence(Exception):
+    """The run should go back to a healthy checkpoint. If it cannot, a `fatal` one ends it."""
 
     def __init__(self, reason: str, *, fatal: bool) -> None:
         super().__init__(reason)
@@ -94,14 +94,14 @@ class Guard:
             self._diagnosed = self._diagnosis(outcome.window.draws, settings.keep_batches)
 
     def review(self, outcome: Outcome, settings: NanSettings) -> None:
-        """After each step is logged. Raises `Trouble`."""
+        """After each step is logged. Raises `Divergence`."""
         health = self.health
         if outcome.applied:
             health.in_a_row, health.explained = 0, False
             if health.begins_spike(outcome.totals.loss, settings.spike_factor):
                 self.env.reporter.emit(Spike(loss=outcome.totals.loss, typical=health.level))
                 if settings.rollback_on_spike:
-                    raise Trouble("the loss spiked", fatal=False)
+                    raise Divergence("the loss spiked", fatal=False)
         elif outcome.skipped is not None:
             health.in_a_row += outcome.skipped != "overflow"
             self.env.reporter.emit(Skipped(cause=outcome.skipped, in_a_row=health.in_a_row))
@@ -114,7 +114,7 @@ class Guard:
                 cause = (
                     "too large a gradient" if outcome.skipped == "norm" else f"a non-finite {outcome.skipped}"
                 )
-                raise Trouble(
+                raise Divergence(
                     f"{health.in_a_row} steps in a row were skipped, the last for {cause}", fatal=True
                 )
 
@@ -147,8 +147,8 @@ class Guard:
         for index, draw in enumerate(draws):
             try:
                 with self.task.wrapper.bypassed():
-                    examiner = Examiner(self.task, self.step, index, rank, tries)
-                    finding = None if draw.padding else examiner.examine(draw.batch)
+                    diagnoser = Diagnoser(self.task, self.step, index, rank, tries)
+                    finding = None if draw.padding else diagnoser.examine(draw.batch)
             except Exception as error:  # a diagnosis must never end a run
                 finding = Finding("unknown", "", f"a batch that could not be run again ({error})")
             if finding is not None:

@@ -1,0 +1,93 @@
+"""What we use of torch without its promise. Each stands in one file, and a test here fails when it changes.
+
+The loader's workers and Textual have such tests beside their own. `torch._foreach_*` is documented.
+"""
+
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+import tui_trainer
+
+SOURCE = Path(tui_trainer.__file__).parent
+
+
+def optimizer():
+    return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)
+
+
+def sequence():
+    one = optimizer()
+    return lr_scheduler.SequentialLR(one, [lr_scheduler.ConstantLR(one), lr_scheduler.StepLR(one, 1)], [3])
+
+
+def silences_the_order_warning():
+    scheduler = lr_scheduler.StepLR(one := optimizer(), 1)
+    one._opt_called = True
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        scheduler.step()
+    return not caught
+
+
+def lists_hooks():
+    (one := optimizer()).register_step_pre_hook(print)
+    return list(one._optimizer_step_pre_hooks.values()) == [print] and not one._optimizer_step_post_hooks
+
+
+class Subclass(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_, **__):
+        raise NotImplementedError
+
+
+USES = {
+    "_fused_adam_": ("engine/optim/fused_adam.py", lambda: torch._fused_adam_ and torch._fused_adamw_),
+    "_optimizer_step_pre_hooks": ("engine/optim/fused_adam.py", lists_hooks),
+    "_opt_called": ("engine/optim/schedule.py", silences_the_order_warning),
+    "_milestones": ("engine/optim/scheduler.py", lambda: sequence()._milestones == [3]),
+    "_schedulers": ("engine/optim/scheduler.py", lambda: len(sequence()._schedulers) == 2),
+    "_buffers": ("nested.py", lambda: "running_mean" in nn.BatchNorm1d(1)._buffers),
+    "_parameters": ("nested.py", lambda: list(nn.Linear(1, 1)._parameters) == ["weight", "bias"]),
+    "_version": ("nested.py", lambda: torch.zeros(1).add_(1)._version == 1),
+    "_apply": ("engine/compute/hardware.py", lambda: not nn.Linear(1, 1)._apply(torch.zeros_like).weight),
+    "_metadata": ("engine/checkpoints/snapshot.py", lambda: "" in nn.Linear(1, 1).state_dict()._metadata),
+    "_C": ("engine/checkpoints/snapshot.py", lambda: torch._C.DisableTorchFunctionSubclass),
+    "_make_wrapper_subclass": (
+        "engine/checkpoints/snapshot.py",
+        lambda: torch.Tensor._make_wrapper_subclass(Subclass, [2], strides=[1]).data_ptr() == 0,
+    ),
+    "_check_input_dim": (
+        "engine/parallel/batchnorm.py",
+        lambda: (
+            nn.BatchNorm2d.forward is nn.modules.batchnorm._BatchNorm.forward
+            and nn.BatchNorm2d._check_input_dim
+        ),
+    ),
+    "_abort_process_group": (
+        "engine/parallel/joining.py",
+        lambda: torch.distributed.distributed_c10d._abort_process_group,
+    ),
+    "_check_reducer_finalized": (
+        "engine/parallel/replica.py",
+        lambda: nn.parallel.DistributedDataParallel._check_reducer_finalized,
+    ),
+    "_python_dispatch": (
+        "engine/parallel/replica.py",
+        lambda: torch.utils._python_dispatch.TorchDispatchMode,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_it_is_as_we_expect_and_stands_in_one_file(name):
+    file, holds = USES[name]
+    assert holds()
+    use = re.compile(rf"(?<!self)\.{name}\b")
+    using = [path for path in SOURCE.rglob("*.py") if use.search(path.read_text(encoding="utf-8"))]
+    assert using == [SOURCE / file]
