@@ -72,7 +72,7 @@ class Timer:
     def __init__(self, emit: Callable[[Timing], None]) -> None:
         self._emit = emit
         self._since: float | None = None
-        self._spent: dict[Purpose, float] = {"data": 0.0, "evaluation": 0.0, "saving": 0.0}
+        self._spent: dict[str, Any] = {"data": 0.0, "evaluation": 0.0, "saving": 0.0}
 
     def add(self, purpose: Purpose, seconds: float) -> None:
         self._spent[purpose] += seconds
@@ -92,12 +92,5 @@ class Timer:
         spent = self._spent
         if self._since is not None and now > self._since:
             compute = max(0.0, now - self._since - sum(spent.values()))
-            self._emit(
-                Timing(
-                    data=spent["data"],
-                    compute=compute,
-                    evaluation=spent["evaluation"],
-                    saving=spent["saving"],
-                )
-            )
+            self._emit(Timing(compute=compute, **spent))
         self._since, self._spent = now, dict.fromkeys(spent, 0.0)

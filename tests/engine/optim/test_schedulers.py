@@ -81,8 +81,8 @@ def test_one_that_holds_another_resumes_inside_a_third():
 
 def test_one_that_takes_the_score_gets_each_once_also_when_it_is_built_anew():
     config = scripted([0.5, 0.2, 0.1, 0.3], scheduler={"_target_": ByScore})
-    train(config, "train.scheduler_interval=epoch", "train.epochs=2", run_dir="run")
-    rates = train(config, "train.scheduler_interval=epoch", run_dir="run").values("lr")
+    train(config, "train.epochs=2", run_dir="run")
+    rates = train(config, run_dir="run").values("lr")
     assert list(rates.values()) == pytest.approx([0.01, 0.005, 0.001, 0.0001])
 
 
@@ -92,3 +92,11 @@ def test_one_that_needs_something_else_is_refused_before_training():
             pass
 
     assert "its step needs `temperature`" in refusal(job(Unknown))
+
+
+def test_one_that_takes_only_the_score_acts_right_after_each_evaluation():
+    run = train(job(ByScore), "evaluation.every_steps=2")
+    rates, scores = run.values("lr"), run.values("val/loss")
+    assert [rates[2], rates[3], rates[5]] == pytest.approx(
+        [0.01, 0.01 * scores[2], 0.01 * scores[2] * scores[4]]
+    )

@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from tui_trainer.config import Builder, Config
-from tui_trainer.engine.optim.scheduler import Scheduler, parameters_of, score_parameter
+from tui_trainer.engine.optim.scheduler import Scheduler, own_interval, parameters_of, score_parameter
 from tui_trainer.run.events import Mode
 
 _PLATEAU_MEMORY = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
@@ -62,12 +62,10 @@ class Schedule:
         self._steps = step
         if self._scheduler is not None and self._scheduler.counts_updates:
             self._advance(self._scheduler.own.step_update, step)
-        elif self._interval == "step":
-            self._tick()
+        self._tick_if("step")
 
     def after_epoch(self) -> None:
-        if self._interval == "epoch" or (self._scheduler is not None and self._scheduler.counts_updates):
-            self._tick()
+        self._tick_if("epoch")
 
     def after_evaluation(self, monitored: float, afresh: bool) -> None:
         if (scheduler := self._scheduler) is not None and scheduler.is_plateau:
@@ -76,8 +74,13 @@ class Schedule:
                 vars(scheduler.own).update(best=worst, num_bad_epochs=0, cooldown_counter=0)
             scheduler.own.mode = self._mode  # a checkpoint brings that of its own monitor
             self._advance(scheduler.own.step, monitored)
-        elif scheduler is not None and scheduler.takes_score:
+        elif scheduler is not None and scheduler.score is not None:
             self._scores[self._ticks + 1] = monitored
+            self._tick_if("evaluation")
+
+    def _tick_if(self, passed: str) -> None:
+        if passed == ((self._scheduler and self._scheduler.interval) or self._interval):
+            self._tick()
 
     def warn_if_past_end(self) -> None:
         if self._scheduler is not None and self._ticks > self._scheduler.end and not self._warned:
@@ -190,8 +193,8 @@ def _interval(config: Config, builder: Builder) -> str:
     for target in targets:
         if (own := getattr(target, "interval", None)) is not None:
             return str(own)
-        if hasattr(target, "step_update"):  # it is told of both
-            return "epoch"
+        if own_interval(target) and target is not lr_scheduler.ReduceLROnPlateau:
+            return "epoch"  # for lengths; its ticks go by what it says itself
         if target is lr_scheduler.LambdaLR or getattr(target, "__module__", "") != lr_scheduler.__name__:
             name = getattr(target, "__name__", "this scheduler")
             raise config.error(

@@ -27,16 +27,10 @@ class Scheduler:
         self.own = own
         self.is_plateau = isinstance(own, lr_scheduler.ReduceLROnPlateau)
         self.counts_updates = hasattr(own, "step_update")
+        self.interval = None if self.is_plateau else own_interval(own)
         self.end = _end_of(own)
-        self._score = score_parameter(own)
-        required = [
-            name
-            for name, parameter in parameters_of(own.step).items()
-            if parameter.default is parameter.empty
-            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        ]
-        self._needs_score = self._score in required
-        self._counts = [name for name in required if name != self._score]
+        self.score = score_parameter(own)
+        self._counts = [name for name in _required(own) if name != self.score]
         if not self.is_plateau and (self._counts[1:] or not all(map(_COUNT.fullmatch, self._counts))):
             raise config.error(
                 "scheduler",
@@ -44,15 +38,12 @@ class Scheduler:
                 "and the monitored value as `metric`",
             )
 
-    @property
-    def takes_score(self) -> bool:
-        return self._score is not None
-
     def tick(self, count: int, score: float | None) -> None:
         """`count` ticks have passed. `score` is the monitored value, if the last of them gave one."""
-        if score is not None or not self._needs_score:
-            scores = {} if score is None or self._score is None else {self._score: score}
-            self.own.step(**dict.fromkeys(self._counts, count), **scores)
+        if self.score is not None and score is not None:
+            self.own.step(**dict.fromkeys(self._counts, count), **{self.score: score})
+        elif self.score is None or self.score not in _required(self.own):
+            self.own.step(**dict.fromkeys(self._counts, count))
 
     def state_dict(self) -> dict[str, Any]:
         """A scheduler's own may include functions and other schedulers, or leave out the state of those."""
@@ -76,6 +67,23 @@ def score_parameter(scheduler: Any) -> str | None:
     """The name under which its `step` takes the monitored value."""
     takes = parameters_of(getattr(scheduler, "step", None))
     return next((name for name in ("metric", "metrics") if name in takes), None)
+
+
+def own_interval(scheduler: Any) -> str | None:
+    """What a tick is, if the methods of a scheduler or of its class tell."""
+    if hasattr(scheduler, "step_update"):  # it is told of the steps besides
+        return "epoch"
+    return "evaluation" if _required(scheduler) == [score_parameter(scheduler)] else None
+
+
+def _required(scheduler: Any) -> list[str]:
+    return [
+        name
+        for name, one in parameters_of(getattr(scheduler, "step", None)).items()
+        if name != "self"
+        and one.default is one.empty
+        and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    ]
 
 
 def _is_scheduler(value: Any) -> bool:
