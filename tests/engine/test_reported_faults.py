@@ -44,6 +44,17 @@ def test_a_callback_that_leaves_the_model_in_eval_mode_does_not_switch_off_train
     assert_same_weights(train(config), by_hand(model, sgd(model)))
 
 
+def test_a_step_function_that_leaves_eval_mode_on_does_not_carry_it_into_the_next_epoch():
+    def sampling_at_the_end(model, batch, context):
+        loss = cross_entropy(model(batch[0]), batch[1])
+        if context.batch_index == 5:
+            model.eval()
+        return loss
+
+    config, model = plain_job(batch_norm=True, step=sampling_at_the_end)
+    assert_same_weights(train(config), by_hand(model, sgd(model)))
+
+
 def test_a_pass_without_gradients_does_not_cut_off_the_next_under_autocast():
     def self_conditioned(model, batch, context):
         with torch.no_grad():
