@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tui_trainer.cli.arguments import split_words
-from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.output import complain, show, table
 from tui_trainer.cli.trial import trial, warner
-from tui_trainer.config import Config, diff
+from tui_trainer.config import diff
 from tui_trainer.engine.build import Job
-from tui_trainer.engine.checkpoints.weights import Weights, find_weights
+from tui_trainer.engine.checkpoints.weights import find_weights
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve.matching import edited_sources
@@ -28,7 +28,8 @@ def eval_command(
     if files:
         raise Refusal(f"{files[0]} is not KEY=VALUE; name a set with --set, and weights with --weights")
     weights = find_weights(source, which)
-    own = _config_of(weights)
+    steered = weights.checkpoint()["steered"]["settings"]  # loss weights that were set by hand count too
+    own = weights.config().with_values({key: steered[key] for key in steered if key.startswith("loss.")})
     config = own.with_overrides(overrides)
     # What a data set saved belongs to that data set, and not to one that an override put in its place.
     same_data = not any(change.key.startswith(_SET_KEYS) for change in diff(own.flat, config.flat))
@@ -53,16 +54,15 @@ def eval_command(
             for feed in feeds.values():
                 cleanup.callback(feed.close)
             values = job.evaluator(feeds)
-        show(_as_json(weights, values) if as_json else _as_table(weights, values))
+        if as_json:
+            place = {key: weights.checkpoint()[key] for key in ("step", "epoch")}
+            show(strict_json.encode(place | {"metrics": values}).decode())
+        else:
+            rows = table([(f"  {name}", text.number(value)) for name, value in values.items()])
+            show("\n".join([f"{folder or weights.file.name}: {weights}", *rows]))
         return 0
 
     return trial(config, score)
-
-
-def _config_of(weights: Weights) -> Config:
-    """Loss weights that were set by hand count too."""
-    steered = weights.checkpoint()["steered"]["settings"]
-    return weights.config().with_values({key: steered[key] for key in steered if key.startswith("loss.")})
 
 
 def _chosen_feeds(job: Job, names: Sequence[str]) -> dict[str, Feed]:
@@ -72,25 +72,9 @@ def _chosen_feeds(job: Job, names: Sequence[str]) -> dict[str, Feed]:
     chosen = {} if names else held_out
     for name in names:
         fitting = {key: feed for key, feed in held_out.items() if f"{key}/".startswith(f"{name}/")}
-        if name == "train":
-            fitting = {name: _whole_training_set(job)}
+        if name == "train":  # each sample once, whatever the sampler would draw
+            fitting = {name: job.data.train.like(shuffle=False, drop_last=False, repeat=True, sampler=None)}
         if not fitting:
             raise Refusal(f"the run has no set {name}; it has {', '.join(['train', *held_out])}")
         chosen |= fitting
     return chosen
-
-
-def _whole_training_set(job: Job) -> Feed:
-    """Each sample once, whatever the sampler would draw."""
-    return job.data.train.like(shuffle=False, drop_last=False, repeat=True, sampler=None)
-
-
-def _as_table(weights: Weights, values: dict[str, float]) -> str:
-    width = max(map(len, values), default=0)
-    rows = (f"  {name:<{width}}  {text.number(value)}" for name, value in values.items())
-    return "\n".join([f"{weights.folder or weights.file.name}: {weights}", *rows])
-
-
-def _as_json(weights: Weights, values: dict[str, float]) -> str:
-    place = {key: weights.checkpoint()[key] for key in ("step", "epoch")}
-    return strict_json.encode(place | {"metrics": values}).decode()

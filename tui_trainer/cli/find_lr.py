@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,14 +11,12 @@ from rich.progress import track
 from rich.segment import Segment, Segments
 from textual.color import Color
 
-from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain, show
-from tui_trainer.cli.trial import trial, warner
-from tui_trainer.config import Config, load_config
+from tui_trainer.cli.trial import config_of, trial, warner
+from tui_trainer.config import Config
 from tui_trainer.dashboard.ascii_filter import AsciiFilter
 from tui_trainer.dashboard.chart.draw import Chart, Curve, Ink, draw_chart
 from tui_trainer.dashboard.data.series import buckets_of
-from tui_trainer.dashboard.lines import Line, Span
 from tui_trainer.dashboard.theme import TERMINAL, style_of
 from tui_trainer.engine.range_test import Point, Suggestion, smoothed, suggest, sweep
 from tui_trainer.errors import Refusal
@@ -32,14 +29,11 @@ _HEIGHT, _WIDTHS = 18, (40, 110)
 
 
 def find_lr_command(words: Sequence[str], *, low: float, high: float, steps: int, ascii_only: bool) -> int:
-    sources, overrides = split_words(words)
-    if not sources:
-        raise Refusal("give a config file")
     if not 0 < low < high < math.inf:
         raise Refusal(f"--min must be above 0 and below a finite --max, not {low:g} and {high:g}")
     if steps < _FEWEST_STEPS:
         raise Refusal(f"--steps must be at least {_FEWEST_STEPS}, not {steps}")
-    config = load_config(sources, overrides)
+    config = config_of(words)
 
     def search() -> int:
         with scratch_job(config, Transcript(warner(config))) as job:
@@ -82,20 +76,18 @@ def _draw(points: list[Point], suggestion: Suggestion | None, ascii_only: bool) 
         "ascii" if ascii_only else "colour" if console.color_system and not console.no_color else "plain"
     )
     width = int(np.clip(shutil.get_terminal_size().columns, *_WIDTHS))
-    segments = [
-        segment
-        for line in _chart(points, suggestion, width, ink)
-        for segment in (*(Segment(span.text, style_of(span.role, TERMINAL)) for span in line), Segment.line())
-    ]
+    segments = []
+    for line in draw_chart(_chart(points, suggestion), width, _HEIGHT, ink).lines:
+        segments += [*(Segment(span.text, style_of(span.role, TERMINAL)) for span in line), Segment.line()]
     if ascii_only:
         segments = AsciiFilter().apply(segments, Color(0, 0, 0))
     with console.capture() as capture:
         console.print(Segments(segments), crop=False, end="")
     with contextlib.suppress(OSError):  # `| head`
-        print(capture.get(), end="", file=sys.stdout, flush=True)
+        print(capture.get(), end="", flush=True)
 
 
-def _chart(points: list[Point], suggestion: Suggestion | None, width: int, ink: Ink) -> list[Line]:
+def _chart(points: list[Point], suggestion: Suggestion | None) -> Chart:
     """The x axis is the rate's logarithm. What blew up is cut off, or it would flatten the rest."""
     exponents = np.log10([point.rate for point in points])
     losses = np.array([point.loss for point in smoothed(points)])
@@ -103,26 +95,19 @@ def _chart(points: list[Point], suggestion: Suggestion | None, width: int, ink: 
     beyond = np.flatnonzero((losses > ceiling) & (np.arange(len(losses)) > losses.argmin()))
     shown = slice(beyond[0] + 1 if len(beyond) else None)
     curve = Curve(buckets_of(exponents[shown], np.minimum(losses, ceiling)[shown]), "curve0")
-    ends = float(exponents[0]), float(exponents[-1])
-    title = "training loss by learning rate"
-    chart = Chart(title, [curve], ends)
-    if suggestion is not None and ends[0] <= (at := math.log10(suggestion.rate)):
+    first, last = float(exponents[0]), float(exponents[-1])
+    chart = Chart(
+        "training loss by learning rate", [curve], (first, last), x_labels=_rate_labels(first, last)
+    )
+    if suggestion is not None and first <= (at := math.log10(suggestion.rate)):
         chart.cursor, chart.marks = at, {"rate": np.array([at])}
-    drawing = draw_chart(chart, width, _HEIGHT, ink)
-    return [*drawing.lines[:-1], _rate_axis(ends, drawing.left, drawing.width, width)]
+    return chart
 
 
-def _rate_axis(ends: tuple[float, float], left: int, columns: int, width: int) -> Line:
-    first, last = ends
+def _rate_labels(first: float, last: float) -> list[tuple[float, str]]:
     multiples = (1,) if last - first >= 3 else (1, 2, 5) if last - first >= 1 else range(1, 10)
-    cells = [Span(symbol, "frame") for symbol in f"╰{'─' * (width - 2)}╯"]
-    free = 1
-    for power in range(math.floor(first), math.floor(last) + 1):
-        for multiple in multiples:
-            share = (power + math.log10(multiple) - first) / (last - first)
-            label = f" {text.rate(multiple * 10.0**power)} "
-            start = min(left + round(share * (columns - 1)) - len(label) // 2, width - 1 - len(label))
-            if -1e-9 <= share <= 1 + 1e-9 and start >= free:
-                free = start + len(label)
-                cells[start:free] = [Span(symbol, "muted") for symbol in label]
-    return cells
+    powers = range(math.floor(first), math.floor(last) + 1)
+    rates = (multiple * 10.0**power for power in powers for multiple in multiples)
+    return [
+        (at, text.rate(rate)) for rate in rates if first - 1e-9 <= (at := math.log10(rate)) <= last + 1e-9
+    ]

@@ -150,7 +150,7 @@ def check(
         return rerun_command(batch, words)
     from tui_trainer.cli.check.command import check_command
 
-    return check_command(words, steps=steps, samples=samples, sample_rate=sample_rate)
+    return check_command(words, steps, samples, sample_rate)
 
 
 @app.command

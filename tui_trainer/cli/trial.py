@@ -4,11 +4,13 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain
-from tui_trainer.config import Config
+from tui_trainer.config import Config, load_config
+from tui_trainer.errors import Refusal
 from tui_trainer.launch.failures import explain
 from tui_trainer.run import signals
 
@@ -17,6 +19,13 @@ _AGAIN_SECONDS = 0.05
 
 class _Terminated(BaseException):
     """Unwinds the stack, so that temporary folders and loader workers go too."""
+
+
+def config_of(words: Sequence[str]) -> Config:
+    sources, overrides = split_words(words)
+    if not sources:
+        raise Refusal("give a config file")
+    return load_config(sources, overrides)
 
 
 def trial(config: Config, work: Callable[[], int]) -> int:

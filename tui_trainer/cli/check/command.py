@@ -1,20 +1,36 @@
-"""The order of the report. Each part is printed once it is known, since the next may fail."""
+"""The report. Each part is printed once it is known, since the next may fail."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
+from typing import Any
 
-from tui_trainer.cli.arguments import split_words
-from tui_trainer.cli.check import describing, speed
+import torch
+from torch import Tensor, nn
+
+from tui_trainer.cli.check import speed
 from tui_trainer.cli.check.rehearsal import Rehearsal
 from tui_trainer.cli.check.samples import write_samples
-from tui_trainer.cli.output import complain, show
-from tui_trainer.cli.trial import trial, warner
-from tui_trainer.config import Config, load_config
-from tui_trainer.engine.build import built_job
+from tui_trainer.cli.output import complain, show, table
+from tui_trainer.cli.trial import config_of, trial, warner
+from tui_trainer.config import Config, without_digests
+from tui_trainer.config.config import leaves
+from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY, GroupSettings
+from tui_trainer.engine.build import Job, built_job
+from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.preflight import check_job
+from tui_trainer.engine.task import summarise
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.scratch import scratch_site
 from tui_trainer.launch.sinks import make_sinks, require_extras
+from tui_trainer.nested import named_tensors
+from tui_trainer.run import text
+
+_MOST_MODULES = 40
+_MOST_TENSORS = 30
+_EXTREMES = {"min": "lowest", "max": "highest"}
 
 # Each of these would make the few steps take long, end them early, or write where nothing stays.
 _WHILE_CHECKING = {
@@ -29,20 +45,13 @@ _WHILE_CHECKING = {
 
 
 def check_command(
-    words: Sequence[str],
-    *,
-    steps: int | None = None,
-    samples: Path | None = None,
-    sample_rate: int | None = None,
+    words: Sequence[str], steps: int | None, samples: Path | None, sample_rate: int | None
 ) -> int:
-    sources, overrides = split_words(words)
-    if not sources:
-        raise Refusal("give a config file to check")
     if steps is not None and steps < 2:
         raise Refusal("--steps must be at least 2: one before the stop, and one after it")
     if sample_rate is not None and not 0 < sample_rate < 1 << 30:
         raise Refusal("--sample-rate must be a rate in Hz, such as 16000")
-    config = load_config(sources, overrides)
+    config = config_of(words)
     return trial(config, lambda: _check(config, steps, samples, sample_rate))
 
 
@@ -50,30 +59,133 @@ def _check(config: Config, steps: int | None, samples: Path | None, sample_rate:
     def section(title: str, lines: Iterable[str]) -> None:
         show(config.redact("\n".join([title, *(f"  {line}" for line in lines), ""])))
 
-    section("Config, without the keys that have their defaults", describing.config_lines(config))
+    section("Config, without the keys that have their defaults", _config_lines(config))
     require_extras(config)
     with scratch_site(config.with_values(_WHILE_CHECKING)) as site:
         rehearsal = Rehearsal(site, warner(config), steps)
         with built_job(rehearsal.site, fresh=True) as job:
             make_sinks(site.config, rehearsal.site.builder, site.folder)  # without events they write nothing
-            section("Data", describing.data_lines(job))
+            feeds = {"train": job.data.train} | job.data.val | job.data.test
+            section("Data", table([(name, _size(feed)) for name, feed in feeds.items()]))
             batch = job.data.train.first_batch()
-            section("First batch", describing.batch_lines(batch))
+            section("First batch", _batch_lines(batch))
             if samples is not None:
                 rate = sample_rate or getattr(job.data.whole, "sample_rate", None)
                 section("Samples", write_samples(batch, samples.expanduser(), rate))
-            section("Model", describing.model_lines(job, batch))
+            section("Model", _model_lines(job, batch))
             check_job(job)
             ending = rehearsal.train(job)
-            section("Training", describing.training_lines(rehearsal.steps))
+            figures = [(f"step {step}", text.figures(values)) for step, values in rehearsal.steps.items()]
+            section("Training", table([figures[0], figures[-1]] if len(figures) > 1 else figures))
             if ending.state in ("diverged", "failed"):
                 complain(f"error: {ending.state} at step {job.progress.step}: {config.redact(ending.reason)}")
                 return ending.exit_code
-            scored = speed.evaluate_briefly(job)
-            title = f"Evaluation, on up to {speed.EVALUATED_BATCHES} batches a set"
-            section(title, describing.evaluation_lines(job, scored.values))
-            section("Speed", speed.speed_lines(job, rehearsal.step_seconds(), scored.whole_seconds))
+            scores, seconds = speed.evaluate_briefly(job)
+            section(
+                f"Evaluation, on up to {speed.EVALUATED_BATCHES} batches a set", _score_lines(job, scores)
+            )
+            section("Speed", speed.speed_lines(job, rehearsal.step_seconds(), seconds))
         del job  # before the second is built
         section("Stop and resume", rehearsal.resume())
     show("Nothing was kept." if samples is None else f"Nothing was kept but the samples in {samples}.")
     return 0
+
+
+def _config_lines(config: Config) -> list[str]:
+    defaults = {key: field.default for key, field in SETTINGS_BY_KEY.items()} | dict(leaves(DEFAULTS))
+    for name in config.settings.groups:
+        defaults |= {f"groups.{name}.{key}": value for key, value in GroupSettings()}
+    shown = {
+        k: v for k, v in config.flat.items() if k.endswith("._target_") or (k, v) not in defaults.items()
+    }
+    return table([(key, _spelled(value)) for key, value in shown.items()])
+
+
+def _spelled(value: Any) -> str:
+    if not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    return without_digests(value).removeprefix(f"{Path.cwd()}/")
+
+
+def _size(feed: Feed) -> str:
+    if (batches := feed.batches_per_pass()) is None:
+        return "a stream of unknown length"
+    counted = f"{batches:,} batch{'' if batches == 1 else 'es'}"
+    has_samples = isinstance(feed.dataset, Sized) and feed.options.batch_size is not None
+    return f"{text.plural(len(feed.dataset), 'sample')}, {counted}" if has_samples else counted
+
+
+def _batch_lines(batch: Any) -> Iterator[str]:
+    rows = [
+        (f"batch{path}", str(tensor.dtype).removeprefix("torch."), _shape(tensor), _range(tensor))
+        for path, tensor in named_tensors(batch)
+    ]
+    parts = batch.items() if isinstance(batch, Mapping) else enumerate(batch) if type(batch) is list else ()
+    rows += [(f"batch[{key!r}]", type(part).__name__, "", "") for key, part in parts if not _has_tensor(part)]
+    yield from table(rows[:_MOST_TENSORS]) or [f"a {type(batch).__name__}"]
+    if len(rows) > _MOST_TENSORS:
+        yield f"and {len(rows) - _MOST_TENSORS} more"
+
+
+def _has_tensor(value: Any) -> bool:
+    return next(named_tensors(value), None) is not None
+
+
+def _shape(tensor: Tensor) -> str:
+    return "nested" if tensor.is_nested else str(list(tensor.shape))
+
+
+def _range(tensor: Tensor) -> str:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_complex() or not tensor.numel():
+        return ""
+    values = tensor.detach().cpu().double()
+    if not tensor.is_floating_point():
+        return f"{values.min():.0f} to {values.max():.0f}"
+    if broken := int(values.isfinite().logical_not().sum()):
+        return f"NOT FINITE in {text.plural(broken, 'place')}"
+    return f"{values.min():.3g} to {values.max():.3g}, mean {values.mean():.3g}"
+
+
+def _model_lines(job: Job, batch: Any) -> Iterator[str]:
+    """As many levels of modules as fit."""
+    whole, *modules = summarise(job.task.model).modules
+    depth = 1
+    while depth < len(modules) and sum(info.name.count(".") <= depth for info in modules) <= _MOST_MODULES:
+        depth += 1
+    shown = [info for info in modules if info.name.count(".") < depth][:_MOST_MODULES]
+    shapes = _output_shapes(job, batch, ["", *(info.name for info in shown)])
+    rows = [
+        (info.name or "(model)", info.kind, shapes.get(info.name, ""), f"{info.trainable + info.frozen:,}")
+        for info in (whole, *shown)
+    ]
+    yield from table([("module", "type", "output", "parameters"), *rows], right=3)
+    if len(shown) < len(modules):
+        yield f"and {text.plural(len(modules) - len(shown), 'further module')}"
+    weights = sum(parameter.numel() * parameter.element_size() for parameter in job.task.model.parameters())
+    yield (
+        f"{whole.trainable:,} trainable and {whole.frozen:,} frozen parameters, {text.size(weights)}, "
+        f"on {job.env.hardware.device} in {job.settings.precision}"
+    )
+
+
+def _output_shapes(job: Job, batch: Any, names: list[str]) -> dict[str, str]:
+    shapes: dict[str, str] = {}
+
+    def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if (first := next(named_tensors(output), None)) is not None:
+            shapes.setdefault(name, _shape(first[1]))
+
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            if not isinstance(module := job.task.model.get_submodule(name), torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_hook(functools.partial(note, name)))
+        with contextlib.suppress(Exception):  # the steps that follow meet the fault as training would
+            job.task.evaluate(job.env.hardware.place_batch(batch))
+    return shapes
+
+
+def _score_lines(job: Job, scores: Mapping[str, float]) -> Iterator[str]:
+    yield text.figures(scores) if job.data.val else "there is no data.val"
+    if job.data.test:
+        yield "a batch of data.test runs too"
+    yield f"the best checkpoint is the one with the {_EXTREMES[job.monitor.mode]} {job.monitor.name}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import itertools
 import statistics
@@ -21,6 +22,7 @@ from tui_trainer.launch.scratch import Transcript
 from tui_trainer.nested import digest
 from tui_trainer.run import text
 from tui_trainer.run.commands import Command
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import Ending
 
 _USUAL_STEPS = 20
@@ -30,99 +32,92 @@ _PATIENCE_SECONDS = 10.0  # a slow job takes fewer steps
 _OWN_STATE = "give it state_dict and load_state_dict"
 
 
+@dataclasses.dataclass
 class _Witness(Ranks):
-    """Sees each training batch on its way to the model."""
+    """Shows each training batch to `see` on its way to the model."""
 
-    def __init__(self) -> None:
-        self.batches: dict[int, list[str]] = defaultdict(list)  # digests, by step
-        self.after_step: float = float("inf")  # the earlier steps are left alone, to be timed
+    see: Callable[[Any, int], None]
 
     def wrap(self, module: nn.Module) -> Wrapper:
-        witness = self
+        see = self.see
 
         class Witnessed(Wrapper):
             def __call__(self, batch: Any, context: Any) -> Any:
-                if context.step > witness.after_step:
-                    witness.batches[context.step].append(digest(batch))
+                see(batch, context.step)
                 return super().__call__(batch, context)
 
         return Witnessed(module)
 
 
-class _Prompter(Transcript):
-    """Calls `after_step` with the step and the seconds of training so far."""
+class Rehearsal(Transcript):
+    """One launch, which saves half-way and quits after `steps`. With `saved_at`, it is the one resumed."""
 
-    def __init__(self, warn: Callable[[str], None], after_step: Callable[[int, float], None]) -> None:
-        super().__init__(warn)
-        self._after_step = after_step
-
-    def log_step(
-        self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
-    ) -> None:
-        super().log_step(step, epoch, samples, seconds, values)
-        self._after_step(step, seconds)
-
-
-class Rehearsal:
-    def __init__(self, site: Site, warn: Callable[[str], None], steps: int | None) -> None:
-        self._warned: set[str] = set()
-        self._warn = warn
-        self._patient = steps is not None
-        self._last_step = steps or _USUAL_STEPS
-        self._saved_at: int | None = None
+    def __init__(self, site: Site, warn: Callable[[str], None], steps: int | None, saved_at: int = 0) -> None:
+        super().__init__(functools.cache(warn))  # once each, over both launches
+        self._patient, self._last, self._saved_at = steps is not None, steps or _USUAL_STEPS, saved_at
         self._clock: list[float] = []
-        self._first, self._first_batches = _Prompter(self._warn_once, self._lead), _Witness()
-        self.site = _relaunched(site, self._first, self._first_batches)
+        self._batches: dict[int, list[str]] = defaultdict(list)  # digests, by step
         self._on_gpu = False
-
-    @property
-    def steps(self) -> Mapping[int, Mapping[str, float]]:
-        return self._first.steps
+        builder = make_builder(site.config)  # of its own, since a builder holds on to what it has built
+        self.site = dataclasses.replace(site, builder=builder, reporter=self, ranks=_Witness(self._see))
 
     def train(self, job: Job) -> Ending:
         """`job` is built on `site`."""
-        self._last_step = min(self._last_step, job.planner.plan(job.settings).total_steps or self._last_step)
+        self._last = min(self._last, job.planner.plan(job.settings).total_steps or self._last)
         self._on_gpu = job.env.hardware.device.type != "cpu"
         loop = make_loop(job, open_store(self.site))
         with contextlib.closing(loop.checkpointer):
             loop.timeline.begin()
             ending = loop.run()
-        self._last_step = job.progress.step
+        self._last = job.progress.step
         job.env.inbox.pending.clear()
         return ending
 
+    def log_step(
+        self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
+    ) -> None:
+        super().log_step(step, epoch, samples, seconds, values)
+        self._clock.append(seconds)
+        is_slow = not self._patient and seconds - self._clock[0] > _PATIENCE_SECONDS / 2
+        if not self._saved_at and is_slow and 2 * step >= _FEWEST_STEPS:
+            self._last = min(self._last, 2 * step)
+        if not self._saved_at and step == self._last // 2:
+            self._saved_at = step
+            self.commands.put(Command("save", source="check"))
+        if step == self._last:
+            self.commands.put(Command("quit", source="check"))
+
+    def _see(self, batch: Any, step: int) -> None:
+        if 0 < self._saved_at < step:  # the earlier steps are left alone, to be timed
+            self._batches[step].append(digest(batch))
+
     def step_seconds(self) -> float | None:
         """Of a typical step in the loop, loading included. The first pays for warming up."""
-        clock = self._clock[: max(2, self._saved_at or 0)]
-        gaps = [later - earlier for earlier, later in itertools.pairwise(clock)]
+        gaps = [
+            later - earlier for earlier, later in itertools.pairwise(self._clock[: max(2, self._saved_at)])
+        ]
         return statistics.median(gaps) if gaps else None
 
     def resume(self) -> list[str]:
-        folder, first, last = self.site.folder, self._saved_at, self._last_step
-        if first is None or first >= last:
+        folder, first, last = self.site.folder, self._saved_at, self._last
+        if not 0 < first < last:
             return [f"not tested: the run ended after {text.plural(last, 'step')}"]
-        weights, size = self._weights_digest(), text.size(folder.checkpoint(first).stat().st_size)
-
-        def quit_at_last(step: int, _: float) -> None:
-            if step == last:
-                second.commands.put(Command("quit", source="check"))
-
-        second, batches = _Prompter(self._warn_once, quit_at_last), _Witness()
-        batches.after_step = first
-        self.site = _relaunched(self.site, second, batches)
+        weights, size = _weights_digest(folder), text.size(folder.checkpoint(first).stat().st_size)
+        again = Rehearsal(self.site, self._warn, last, first)
+        self.site = again.site
         gc.collect()  # a GPU may not have room for the first job too
-        train(self.site, Origin(folder.checkpoint(first)), lambda: None)
+        train(again.site, Origin(folder.checkpoint(first)), lambda: None)
 
         for step in range(first + 1, last + 1):
-            if batches.batches[step] != self._first_batches.batches[step]:
-                return _not_exact(
-                    f"after a resume at step {first}, step {step} got other samples",
+            if again._batches[step] != self._batches[step]:
+                return [
+                    f"NOT EXACT: after a resume at step {first}, step {step} got other samples",
                     f"If the data set keeps a generator or a counter of its own, {_OWN_STATE}.",
                     "Or draw from the global generators of torch, NumPy and Python, which the trainer seeds.",
-                )
-            if name := _first_difference(self.steps[step], second.steps.get(step, {})):
+                ]
+            if name := _first_difference(self.steps[step], again.steps.get(step, {})):
                 return self._other_results(f"step {step} got the same samples, but gave another {name}")
-        if weights != self._weights_digest():
+        if weights != _weights_digest(folder):
             return self._other_results(f"step {last} ended with other weights")
         return [
             f"exact: resumed at step {first}, it has the same samples, figures and weights up to step {last}",
@@ -130,43 +125,18 @@ class Rehearsal:
         ]
 
     def _other_results(self, finding: str) -> list[str]:
-        kernels = ["On a GPU, first try deterministic=true."]
-        return _not_exact(
-            f"after a resume at step {self._saved_at}, {finding}",
-            *(kernels if self._on_gpu and not self.site.config.settings.deterministic else []),
+        may_vary = self._on_gpu and not self.site.config.settings.deterministic
+        return [
+            f"NOT EXACT: after a resume at step {self._saved_at}, {finding}",
+            *(["On a GPU, first try deterministic=true."] if may_vary else []),
             "Look for a counter, a generator or a running value that no checkpoint holds. In a module,",
             f"make it a buffer; in a step, a loss or a callback, {_OWN_STATE}.",
-        )
-
-    def _lead(self, step: int, seconds: float) -> None:
-        self._clock.append(seconds)
-        is_slow = not self._patient and seconds - self._clock[0] > _PATIENCE_SECONDS / 2
-        if self._saved_at is None and is_slow and 2 * step >= _FEWEST_STEPS:
-            self._last_step = min(self._last_step, 2 * step)
-        if step == self._last_step // 2:
-            self._saved_at = self._first_batches.after_step = step
-            self._first.commands.put(Command("save", source="check"))
-        if step == self._last_step:
-            self._first.commands.put(Command("quit", source="check"))
-
-    def _weights_digest(self) -> str:
-        folder = self.site.folder
-        checkpoint = read_checkpoint(folder.checkpoint(max(folder.checkpoint_steps())))
-        return digest([checkpoint["model"], checkpoint["models"]])
-
-    def _warn_once(self, words: str) -> None:
-        if words not in self._warned:
-            self._warned.add(words)
-            self._warn(words)
+        ]
 
 
-def _relaunched(site: Site, reporter: Transcript, ranks: Ranks) -> Site:
-    """With a builder of its own, since a builder holds on to what it has built."""
-    return dataclasses.replace(site, builder=make_builder(site.config), reporter=reporter, ranks=ranks)
-
-
-def _not_exact(finding: str, *advice: str) -> list[str]:
-    return [f"NOT EXACT: {finding}", *advice]
+def _weights_digest(folder: RunFolder) -> str:
+    checkpoint = read_checkpoint(folder.checkpoint(max(folder.checkpoint_steps())))
+    return digest([checkpoint["model"], checkpoint["models"]])
 
 
 def _first_difference(one: Mapping[str, float], other: Mapping[str, float]) -> str | None:

@@ -78,7 +78,7 @@ def _sounds(sounds: Tensor, rate: int) -> tuple[list[bytes], str]:
             file.setparams((len(channels), 2, rate, 0, "NONE", ""))
             file.writeframes(channels.T.contiguous().numpy().tobytes())
         files.append(buffer.getvalue())
-    return files, f", at {rate} Hz" + f", turned down from a peak of {peak:.3g}" * (peak > 1)
+    return files, f", at {rate} Hz, turned down from a peak of {peak:.3g}" if peak > 1 else f", at {rate} Hz"
 
 
 def _write(file: Path, data: bytes) -> None:

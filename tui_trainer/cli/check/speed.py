@@ -5,12 +5,11 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
-from tui_trainer.cli.check.describing import table
+from tui_trainer.cli.output import table
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.data.feed import Window
 from tui_trainer.run import text
@@ -21,12 +20,8 @@ _PATIENCE_SECONDS = 2.0
 _PREFETCHED_PER_WORKER = 2
 
 
-class Scored(NamedTuple):
-    values: dict[str, float]  # of the validation sets' first batches
-    whole_seconds: float | None  # that all of their batches would take
-
-
-def evaluate_briefly(job: Job) -> Scored:
+def evaluate_briefly(job: Job) -> tuple[dict[str, float], float | None]:
+    """The scores on the validation sets' first batches, and the seconds that all of them would take."""
     values: dict[str, float] = {}
     whole: float | None = 0.0
     for name, feed in job.data.val.items():
@@ -38,7 +33,7 @@ def evaluate_briefly(job: Job) -> Scored:
             seconds = time.perf_counter() - began
         whole = None if whole is None or batches is None else whole + seconds * batches / taken
     job.evaluator({name: feed.preview() for name, feed in job.data.test.items()})
-    return Scored(values, whole)
+    return values, whole
 
 
 def speed_lines(job: Job, in_loop: float | None, evaluating: float | None) -> list[str]:
@@ -55,10 +50,10 @@ def speed_lines(job: Job, in_loop: float | None, evaluating: float | None) -> li
     if job.data.val and evaluating is not None:
         rows.append(("evaluation", f"{_brief(evaluating)} each time"))
     rows.append(("whole run", _estimate(job, together, evaluating)))
-    setting = (
+    knob = (
         "num_workers in your DataLoader" if isinstance(job.data.train.dataset, DataLoader) else "data.workers"
     )
-    advice = [f"The loader takes longer than the step: try more {setting}."] if loading > stepping else []
+    advice = [f"The loader takes longer than the step: try more {knob}."] if loading > stepping else []
     return table(rows) + advice
 
 
@@ -103,18 +98,17 @@ def _estimate(job: Job, stepping: float, evaluating: float | None) -> str:
     if plan.total_steps is None:
         return "not known, as data.train has no length; train.steps would give it one"
     schedule = settings.evaluation
-    evaluations = max(
-        1,
-        (plan.total_steps // schedule.every_steps if schedule.every_steps else 0)
-        + ((plan.total_epochs or 0) // schedule.every_epochs if schedule.every_epochs else 0),
-    )
+    by_steps = plan.total_steps // schedule.every_steps if schedule.every_steps else 0
+    by_epochs = (plan.total_epochs or 0) // schedule.every_epochs if schedule.every_epochs else 0
     folds = 1 if settings.folds is None else len(settings.folds.only or range(settings.folds.k))
-    seconds = folds * (plan.total_steps * stepping + evaluations * (evaluating or 0))
+    seconds = folds * (plan.total_steps * stepping + max(1, by_steps + by_epochs) * (evaluating or 0))
     words = f"about {text.duration(math.ceil(seconds))} for {text.plural(plan.total_steps, 'step')}"
-    words += f" in each of {folds} folds" * (folds > 1)
-    words += ", without its evaluations" * (evaluating is None)
+    if folds > 1:
+        words += f" in each of {folds} folds"
+    if evaluating is None:
+        words += ", without its evaluations"
     several = len(settings.devices) if isinstance(settings.devices, list) else settings.devices
-    return words + f", if it were one process and not {several}" * (several > 1)
+    return f"{words}, if it were one process and not {several}" if several > 1 else words
 
 
 def _brief(seconds: float) -> str:
