@@ -19,8 +19,8 @@ from tui_trainer.cli.training import on_terminal
 from tui_trainer.config import load_config
 from tui_trainer.engine.compute.openmp import release_own_threads
 from tui_trainer.errors import LiveElsewhere, Refusal
+from tui_trainer.launch.distributed.connection import Shutdown
 from tui_trainer.launch.distributed.launcher import take_part
-from tui_trainer.launch.distributed.lifeline import Dismissal
 from tui_trainer.launch.headless import run_headless
 from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.notebook import run_in_notebook
@@ -94,12 +94,12 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
     """Every rank calls `fit`, with live objects of its own, and gets rank 0's result."""
     failures: list[TrainingFailed] = []
 
-    def lead() -> Dismissal:
+    def lead() -> Shutdown:
         try:
-            return Dismissal(0, _fit(request, headless=True, spent=[]))
+            return Shutdown(0, _fit(request, headless=True, spent=[]))
         except TrainingFailed as failure:
             failures.append(failure)
-            return Dismissal(FAILED, failure.result)
+            return Shutdown(FAILED, failure.result)
 
     dismissal = take_part(place, request, lead, restore_signals=True)
     if dismissal.exit_code in (Refusal.exit_code, LiveElsewhere.exit_code):

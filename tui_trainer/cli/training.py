@@ -4,21 +4,20 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tui_trainer.cli import background
 from tui_trainer.cli.arguments import TrainFlags, split_words
 from tui_trainer.cli.output import show
 from tui_trainer.cli.reporting import report_launch, report_settled
 from tui_trainer.errors import Refusal
+from tui_trainer.launch.distributed.connection import Shutdown
 from tui_trainer.launch.distributed.launcher import take_part
-from tui_trainer.launch.distributed.lifeline import Dismissal
 from tui_trainer.launch.headless import run_headless
-from tui_trainer.launch.launch import Launch
+from tui_trainer.launch.process import background
 from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.choosing import choose
 from tui_trainer.launch.resolve.replaying import claim_replay
 from tui_trainer.launch.resolve.request import DEMO, Claim, Request, Settled
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.placement import Placement, launcher_placement
+from tui_trainer.run.placement import launcher_placement
 
 
 def train_command(words: Sequence[str], flags: TrainFlags) -> int:
@@ -35,42 +34,42 @@ def demo_command(words: Sequence[str], flags: TrainFlags) -> int:
 
 
 def replay_command(run: Path, run_dir: Path) -> int:
-    def choose_run() -> Claim:
-        return claim_replay(RunFolder.existing(run), run_dir)
-
-    if (place := launcher_placement()) is not None:
-        return _as_rank(place, Request(resume=run, run_dir=run_dir), choose_run)
-    return _headless(choose_run)
+    request = Request(resume=run, run_dir=run_dir)
+    return _train(
+        request, TrainFlags(headless=True), lambda _: claim_replay(RunFolder.existing(run), run_dir)
+    )
 
 
 def on_terminal() -> bool:
     return os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
 
 
-def _train(request: Request, flags: TrainFlags) -> int:
+def _train(
+    request: Request, flags: TrainFlags, choose_run: Callable[[Request], Claim | Settled] = choose
+) -> int:
+    def headless(while_training: Callable[[RunFolder], None] = lambda _: None) -> int:
+        with Signals(restore=False) as signals:
+            chosen = choose_run(request)
+            if isinstance(chosen, Settled):
+                return report_settled(chosen)
+            return report_launch(run_headless(chosen, signals, while_training), cause_was_shown=True)
+
     if (place := launcher_placement()) is not None:
         if flags.detach:
             raise Refusal("--detach does not work under torchrun or srun, which wait for their ranks")
-        return _as_rank(place, request, lambda: choose(request))
+        # A launcher's ranks share its terminal, so they are headless. `attach` has the dashboard.
+        return take_part(place, request, lambda: Shutdown(headless()), restore_signals=False).exit_code
     has_screen = not flags.headless and on_terminal()
     if flags.detach:
-        return _detached(request, has_screen=has_screen, ascii_only=flags.ascii)
+        return _detached(background.start(headless), has_screen=has_screen, ascii_only=flags.ascii)
     if not has_screen:
-        return _headless(lambda: choose(request))
+        return headless()
     from tui_trainer.cli.interactive import train_with_dashboard  # Textual takes a while to load
 
     return train_with_dashboard(None if request == Request([], []) else request, ascii_only=flags.ascii)
 
 
-def _as_rank(place: Placement, request: Request, choose_run: Callable[[], Claim | Settled]) -> int:
-    """A launcher's ranks share its terminal, so they are headless. `attach` has the dashboard."""
-    return take_part(
-        place, request, lambda: Dismissal(_headless(choose_run)), restore_signals=False
-    ).exit_code
-
-
-def _detached(request: Request, *, has_screen: bool, ascii_only: bool) -> int:
-    started = background.start(lambda watch: _headless(lambda: choose(request), watch))
+def _detached(started: RunFolder | int, *, has_screen: bool, ascii_only: bool) -> int:
     if not isinstance(started, RunFolder):
         return started
     if not has_screen:
@@ -79,13 +78,3 @@ def _detached(request: Request, *, has_screen: bool, ascii_only: bool) -> int:
     from tui_trainer.cli.interactive import attach_command
 
     return attach_command([started.path], read_only=False, ascii_only=ascii_only)
-
-
-def _headless(
-    choose_run: Callable[[], Claim | Settled], watch: Callable[[Launch], None] = lambda _: None
-) -> int:
-    with Signals(restore=False) as signals:
-        chosen = choose_run()
-        if isinstance(chosen, Settled):
-            return report_settled(chosen)
-        return report_launch(run_headless(chosen, signals, watch), cause_was_shown=True)

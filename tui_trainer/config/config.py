@@ -43,14 +43,8 @@ class Config:
         self._flat = _without_spent_vars(self._as_data(self.settings, masked), resolver.referenced)
         pairs = zip(walk(values), walk(masked), strict=True)
         self.source_names = SourceNames((value, mask) for (_, value), (_, mask) in pairs if _is_masked(mask))
-
-    @property
-    def has_live_objects(self) -> bool:
-        return bool(self._lives)
-
-    @property
-    def folder_name(self) -> str:
-        return file_name(self.settings.name)
+        self.has_live_objects = bool(self._lives)
+        self.folder_name = file_name(self.settings.name)
 
     def is_live(self, value: object) -> bool:
         return id(value) in self._lives

@@ -65,8 +65,7 @@ def _check(config: Config, steps: int | None, samples: Path | None, sample_rate:
         rehearsal = Rehearsal(site, warner(config), steps)
         with built_job(rehearsal.site, fresh=True) as job:
             make_sinks(site.config, rehearsal.site.builder, site.folder)  # without events they write nothing
-            feeds = {"train": job.data.train} | job.data.val | job.data.test
-            section("Data", table([(name, _size(feed)) for name, feed in feeds.items()]))
+            section("Data", _data_lines(job))
             batch = job.data.train.first_batch()
             section("First batch", _batch_lines(batch))
             if samples is not None:
@@ -81,9 +80,8 @@ def _check(config: Config, steps: int | None, samples: Path | None, sample_rate:
                 complain(f"error: {ending.state} at step {job.progress.step}: {config.redact(ending.reason)}")
                 return ending.exit_code
             scores, seconds = speed.evaluate_briefly(job)
-            section(
-                f"Evaluation, on up to {speed.EVALUATED_BATCHES} batches a set", _score_lines(job, scores)
-            )
+            title = f"Evaluation, on up to {speed.EVALUATED_BATCHES} batches a set"
+            section(title, _score_lines(job, scores))
             section("Speed", speed.speed_lines(job, rehearsal.step_seconds(), seconds))
         del job  # before the second is built
         section("Stop and resume", rehearsal.resume())
@@ -95,16 +93,19 @@ def _config_lines(config: Config) -> list[str]:
     defaults = {key: field.default for key, field in SETTINGS_BY_KEY.items()} | dict(leaves(DEFAULTS))
     for name in config.settings.groups:
         defaults |= {f"groups.{name}.{key}": value for key, value in GroupSettings()}
-    shown = {
-        k: v for k, v in config.flat.items() if k.endswith("._target_") or (k, v) not in defaults.items()
-    }
-    return table([(key, _spelled(value)) for key, value in shown.items()])
+    usual = [(key, value) for key, value in defaults.items() if not key.endswith("._target_")]
+    return table([(key, _spelled(value)) for key, value in config.flat.items() if (key, value) not in usual])
 
 
 def _spelled(value: Any) -> str:
     if not isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
     return without_digests(value).removeprefix(f"{Path.cwd()}/")
+
+
+def _data_lines(job: Job) -> list[str]:
+    feeds = {"train": job.data.train} | job.data.val | job.data.test
+    return table([(name, _size(feed)) for name, feed in feeds.items()])
 
 
 def _size(feed: Feed) -> str:

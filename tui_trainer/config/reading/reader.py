@@ -98,10 +98,8 @@ class Reader:
             case yaml.MappingNode(), "!!map" | "!!seq" | "!!python/tuple":
                 return Node(self._entries(node, where, path), where)
             case yaml.SequenceNode(), "!!map" | "!!seq" | "!!python/tuple":
-                items = enumerate(node.value)
-                return Node(
-                    [self._convert(v, where.at(v.start_mark.line), (*path, i)) for i, v in items], where
-                )
+                places = [(item, where.at(item.start_mark.line)) for item in node.value]
+                return Node([self._convert(*place, (*path, i)) for i, place in enumerate(places)], where)
             case yaml.ScalarNode(value=text), tag if tag == _UNQUOTED:
                 value = _unquoted(text, where, path)
                 return Node(expand_here(text, where.folder) if value is text else value, where, text)
@@ -179,9 +177,8 @@ class _Composer(yaml.BaseLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._text = text
-        self._disguised = _INTERPOLATION.sub(lambda found: "_" * len(found[0]), f"{text}\0").replace(
-            "\t", " "
-        )
+        spaced = text.replace("\t", " ") + "\0"
+        self._disguised = _INTERPOLATION.sub(lambda found: "_" * len(found[0]), spaced)
 
     def peek(self, index: int = 0) -> str:
         return self._disguised[self.pointer + index]

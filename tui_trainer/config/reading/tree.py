@@ -10,16 +10,7 @@ from types import FunctionType
 from typing import Any, Self
 
 from tui_trainer.config.errors import ConfigError, Location
-from tui_trainer.config.values import (
-    TARGET,
-    KeyPath,
-    Scalar,
-    dotted,
-    is_spec,
-    items_of,
-    map_items,
-    read_number,
-)
+from tui_trainer.config.values import TARGET, KeyPath, dotted, is_spec, items_of, map_items, read_number
 
 MARKER = re.compile(r"\\\$\{|\$\{([^{}]*)\}|\$\{")  # an escaped `${`, a whole `${...}`, or an open one
 MAX_DEPTH = 64
@@ -129,7 +120,7 @@ def from_python(value: Any, where: Location, path: KeyPath = (), *, literal: boo
         holds_component = not in_component and is_component_key(path)
         may_be_data = (in_component or holds_component) and type(value) is not dict
         is_mapping = isinstance(value, Mapping) and (not may_be_data or TARGET in value)
-        if is_mapping and all(isinstance(key, Scalar) for key in value):
+        if is_mapping and all(isinstance(key, str | int | float | None) for key in value):
             inside = in_component or TARGET in value or path == ("vars",)
             return Node({key: convert(item, (*path, key), inside) for key, item in value.items()}, where)
         if type(value) in (list, tuple) and not holds_component and len(value) <= _LONGEST_PLAIN_LIST:
