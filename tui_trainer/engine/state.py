@@ -144,11 +144,15 @@ class JobState:
 
     @contextlib.contextmanager
     def _fitting(self, name: str) -> Iterator[None]:
+        # Torch loads what fits before it raises, which in mid-run would leave a mixture of two models.
+        before = snapshot(self.task.model.state_dict()) if name == "model" and self.progress.step else None
         try:
             yield
         except (RuntimeError, ValueError) as error:
             if name not in ("model", "optimizer") or isinstance(error, torch.OutOfMemoryError):
                 raise
+            if before is not None:
+                self.task.model.load_state_dict(restored(before))
             raise self.overrides.config.error(name, f"does not fit the checkpoint: {error}") from None
 
     def check_batch_size(self, checkpoint: Checkpoint) -> None:

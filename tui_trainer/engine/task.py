@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from tui_trainer.engine.compute.modes import Modes, evaluating
+from tui_trainer.engine.compute.modes import Modes, evaluating, modes_of, set_modes
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult, Context, Forward, read_result
 from tui_trainer.engine.progress import Progress
@@ -25,7 +25,7 @@ class Task:
     def __post_init__(self) -> None:
         self.wrapper = self.env.ranks.wrap(self.forward)
         self._trainable: list[bool] | None = None
-        self._trains, self._has_warned = self.model.training, False
+        self._training_modes, self._has_warned = modes_of(self.model), False
         self.take_stock()
 
     def take_stock(self) -> None:
@@ -33,9 +33,12 @@ class Task:
         self.modes = Modes(self.forward)
         self._parameters = list(self.forward.parameters())
 
-    def restore_training_mode(self) -> None:
-        if self._trains and not self.model.training:
-            self.modes.train_as_at_setup()
+    def keep_training_mode(self) -> None:
+        """Notes the layers' modes, or goes back to those last noted if the whole model is in eval mode."""
+        if self.model.training:
+            self._training_modes = modes_of(self.model)
+        elif (self.model, True) in self._training_modes:
+            set_modes(self._training_modes)
             if not self._has_warned:
                 self._has_warned = True
                 self.env.warn(

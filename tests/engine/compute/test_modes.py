@@ -9,8 +9,9 @@ from torch.nn.utils import parametrizations, prune
 from tests.callbacks.tools import assert_equal, assert_resumes_exactly, assert_rewinds_exactly
 from tests.engine.jobs import fault, planted
 from tests.engine.plain import plain_job
-from tests.support.training import assert_identical, small_job, train
+from tests.support.training import assert_identical, scripted, small_job, train
 from tui_trainer.engine.compute.modes import evaluating, start_training
+from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Diagnosed
 
 
@@ -97,18 +98,19 @@ def test_no_kind_of_evaluation_changes_a_buffer():
     assert busy.checkpoint(0)["model"]["1.activation_post_process.min_val"].isinf()  # it has seen nothing
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length = 2
+        self.register_buffer("table", torch.arange(2.0), persistent=False)
+
+    def forward(self, rows):
+        if len(rows) > self.length:
+            self.length, self.table = len(rows), torch.arange(float(len(rows)))
+        return rows + self.table[: len(rows)].reshape(-1, *[1] * (rows.ndim - 1))
+
+
 def test_a_cache_that_grew_in_evaluation_goes_back_with_its_length():
-    class Positions(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.length = 2
-            self.register_buffer("table", torch.arange(2.0), persistent=False)
-
-        def forward(self, rows):
-            if len(rows) > self.length:
-                self.length, self.table = len(rows), torch.arange(float(len(rows)))
-            return rows + self.table[: len(rows)]
-
     layer = Positions()
     with evaluating(layer):
         layer(torch.zeros(5))
@@ -209,3 +211,38 @@ def test_a_layer_that_is_replaced_after_setup_gets_a_warning():
             run.model[4] = nn.Linear(8, 3)
 
     assert "form at 4.bias: new parameters do not train" in train(small_job(callbacks={"it": Replace()})).log
+
+
+def test_a_cache_that_grew_in_a_skipped_step_goes_back_with_its_length():
+    run = train(planted(fault("points", nan=[0]), nn.Sequential(Positions(), nn.Linear(4, 3))))
+    assert (run.status.state, run.status.skipped_steps) == ("finished", 1)
+
+
+def test_putting_the_model_back_keeps_what_another_callback_froze():
+    class Sample:
+        def step_end(self, run, applied):
+            run.model.eval()
+
+        def epoch_end(self, run):
+            run.model.eval()
+
+    sampled = train(small_job(callbacks={"freeze": FreezeOnce(), "sample": Sample()}), run_dir="sampled")
+    assert_identical(sampled, train(small_job(callbacks={"freeze": FreezeOnce()})))
+
+
+def test_a_hook_on_a_gradient_in_evaluation_gets_the_same_advice():
+    with pytest.raises(Refusal, match="enable_grad"), evaluating(layer := nn.Linear(1, 1)):
+        layer(torch.ones(1)).register_hook(print)
+
+
+def test_weights_that_no_longer_fit_are_not_loaded_in_part():
+    class Prune:
+        def epoch_start(self, run):
+            if run.epoch == 2:
+                prune.l1_unstructured(run.model[0], "weight", 0.1)
+
+    config = scripted([0.9, 0.1, 0.1], callbacks={"prune": Prune()}, final_weights="best")
+    run = train(config, at={3: "rewind 1"})
+    assert "the best weights cannot be restored" in run.log and not run.answers()[0][1]
+    assert_equal(run.weights(), run.checkpoint(3)["model"])
+    assert_equal(run.weights(), train(config, "final_weights=last", run_dir="last").weights())

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, StepLR
 
 from tests.callbacks.tools import assert_resumes_exactly, assert_rewinds_exactly, ours, plain_steps
 from tests.engine.plain import assert_same_weights, plain_job, sgd
@@ -72,11 +72,35 @@ def test_a_group_of_the_config_can_wait_for_it():
     assert_same_weights(train(config), by_hand(model, optimizer))
 
 
-def test_a_callback_can_add_a_group_itself():
-    config, model = frozen_job(AddGroup, scheduler=ours("StepLR", step_size=1, gamma=0.5))
+def filtering(params, lr):
+    """Has a group for the first layer also while that is frozen."""
+    params = list(params)
+    groups = [[each for each in params if (len(each) == 8) == first] for first in (False, True)]
+    return torch.optim.SGD([{"params": group} for group in groups], lr=lr, momentum=0.9)
+
+
+@pytest.mark.parametrize(("build", "peaks"), [(filtering, [0.3, 0.003]), (by_shape, 0.1)])
+def test_it_gets_its_own_groups_schedule_and_momentum(build, peaks):
+    config, model = frozen_job(
+        optimizer={"_target_": build, "lr": 0.1}, scheduler=ours("OneCycleLR", max_lr=peaks)
+    )
+    scheduler = OneCycleLR(optimizer := build(model.parameters(), 0.1), peaks, total_steps=18)
+    for step in plain_steps(model, optimizer=optimizer):
+        model[0].requires_grad_(step >= 5)
+        if step < 18:
+            scheduler.step()
+    assert_same_weights(train(config), model, 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [(StepLR, {"step_size": 1, "gamma": 0.5}), (CosineAnnealingLR, {"T_max": 3, "eta_min": 0.01})],
+)
+def test_a_callback_can_add_a_group_itself(kind, arguments):
+    config, model = frozen_job(AddGroup, scheduler=ours(kind.__name__, **arguments))
     optimizer = sgd(model[4])
     group = {"params": model[0].parameters(), "lr": 0.02}
-    by_hand(model, optimizer, StepLR(optimizer, 1, 0.5), lambda: optimizer.add_param_group(group))
+    by_hand(model, optimizer, kind(optimizer, **arguments), lambda: optimizer.add_param_group(group))
     assert_same_weights(train(config), model, 1e-7)
 
 
@@ -88,7 +112,7 @@ def test_it_resumes_and_rewinds_exactly(callback, optimizer):
         model={"_target_": first_frozen},
         callbacks={"release": {"_target_": callback}},
         optimizer={"_target_": optimizer, "lr": 0.01},
-        scheduler=ours("OneCycleLR", max_lr=0.05, cycle_momentum=False),
+        scheduler="CosineAnnealingLR" if callback is AddGroup else ours("OneCycleLR", max_lr=0.05),
     )
     whole = assert_resumes_exactly(config, "checkpoint.keep=null", stops=(4, 5, 6, 9))
     assert_rewinds_exactly(config, whole)
@@ -114,3 +138,16 @@ def test_an_optimizer_that_cannot_take_it_in_gives_advice_that_works():
     config, model = plain_job(optimizer=ours("LBFGS", max_iter=2), callbacks={"release": FreezeFirst()})
     before = copy.deepcopy(model[0].weight)
     assert not torch.equal(train(config).weights()["0.weight"], before)
+
+
+def test_a_group_that_a_callback_added_keeps_its_rate_when_the_limit_is_raised():
+    config = small_job(
+        model={"_target_": first_frozen},
+        callbacks={"add": {"_target_": AddGroup}},
+        scheduler=ours("StepLR", step_size=2, gamma=0.9),
+        train={"epochs": 3, "scheduler_interval": "step"},
+    )
+    train(config, "train.epochs=2", run_dir="raised")
+    torch.testing.assert_close(
+        train(config, run_dir="raised").weights(), train(config).weights(), rtol=0, atol=0
+    )

@@ -83,7 +83,7 @@ class Hooks:
         self._in_training_mode(self._start)
 
     def epoch_start(self) -> None:
-        self._task.restore_training_mode()  # where a plain loop calls `model.train()`
+        self._task.keep_training_mode()  # where a plain loop calls `model.train()`
         if self._epoch_start:
             self._data.renew_workers()
             self._epoch_start()
@@ -95,14 +95,16 @@ class Hooks:
     def epoch_end(self) -> None:
         if self._epoch_end:
             self._data.renew_workers()
-            self._epoch_end()
+            self._in_training_mode(self._epoch_end)
 
     def _in_training_mode(self, hook: Hook, *arguments: Any) -> None:
         """Code that samples from the model often leaves it to the loop to call `train` again."""
-        was_training = self._task.model.training
-        hook(*arguments)
-        if was_training:
-            self._task.restore_training_mode()
+        if not self._task.model.training:  # `epoch_start` wanted it so
+            hook(*arguments)
+            return
+        self._task.keep_training_mode()
+        for _ in hook.results(*arguments):
+            self._task.keep_training_mode()
 
     def take_logged(self) -> dict[str, float]:
         """What callbacks have logged since the last call."""

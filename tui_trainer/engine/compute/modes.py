@@ -1,6 +1,7 @@
 """Which layers are in eval mode, and which parameters are frozen."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,18 @@ from torch import nn
 
 from tui_trainer.engine.compute.buffers import keeping_buffers
 from tui_trainer.errors import Refusal
+
+
+def modes_of(module: nn.Module) -> list[tuple[nn.Module, bool]]:
+    return [(layer, layer.training) for layer in module.modules()]
+
+
+def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """By `train`, in which some layers do more than set the flag. It reaches children, so they come later."""
+    for layer, training in modes:
+        if layer.training != training:
+            layer.train(training)
+            layer.training = training
 
 
 def start_training(model: nn.Module) -> list[str]:
@@ -24,34 +37,29 @@ def start_training(model: nn.Module) -> list[str]:
         is_chosen = not part.training and (part is model or parent.training)
         if is_chosen and (is_frozen or hasattr(part, "running_mean")):
             kept.append(name)
-    modes = [(layer, layer.training) for name in kept for layer in model.get_submodule(name).modules()]
+    modes = [mode for name in kept for mode in modes_of(model.get_submodule(name))]
     model.train()
-    for name in kept:
-        model.get_submodule(name).eval()  # some layers do more there than set the flag
-    for layer, training in modes:
-        layer.training = training
+    set_modes(modes)
     return kept
 
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Afterwards each layer has the mode and the buffers that it had."""
-    modes = [(part, part.training) for part in module.modules()]
+    modes = modes_of(module)
     module.eval()
     try:
         with torch.no_grad(), keeping_buffers(module):
             yield
     except RuntimeError as error:
-        if "does not require grad" not in str(error):
+        if not re.search("does(n't| not) require grad", str(error)):
             raise
         raise Refusal(
             "evaluation runs without gradients, and your code asked for one. "
             "Put `with torch.enable_grad():` around the forward pass that needs them"
         ) from error
     finally:
-        module.train(modes[0][1])
-        for part, training in modes:
-            part.training = training
+        set_modes(modes)
 
 
 class Modes:
@@ -60,9 +68,6 @@ class Modes:
     def __init__(self, module: nn.Module) -> None:
         self._parameters, self._layers = dict(module.named_parameters()), dict(module.named_modules())
         self._at_setup = self._flags()
-
-    def train_as_at_setup(self) -> None:
-        self._switch(self._at_setup["training"])
 
     def _flags(self) -> dict[str, dict[str, bool]]:
         return {
@@ -81,9 +86,4 @@ class Modes:
         wanted = {kind: flags | state.get(kind, {}) for kind, flags in self._at_setup.items()}
         for name, parameter in self._parameters.items():
             parameter.requires_grad_(wanted["requires_grad"][name])
-        self._switch(wanted["training"])
-
-    def _switch(self, training: dict[str, bool]) -> None:
-        for name, layer in self._layers.items():  # parents come first, as `train` reaches their children
-            if layer.training != training[name]:
-                layer.train(training[name])
+        set_modes([(layer, wanted["training"][name]) for name, layer in self._layers.items()])

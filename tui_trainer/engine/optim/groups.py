@@ -59,11 +59,14 @@ class Groups:
         added = []
         for part, other in zip(parts, twins, strict=True):
             homes = {frozenset(map(id, group["params"])): group for group in part.param_groups}
-            for group in other.param_groups:
+            for index, group in enumerate(other.param_groups):
                 if not (joining := [parameter for parameter in group["params"] if id(parameter) in new]):
                     continue
-                if (old := frozenset(map(id, group["params"])) - new) and old in homes:
+                old = frozenset(map(id, group["params"])) - new
+                if old and old in homes:
                     homes[old]["params"] = group["params"]
+                elif not old and not next(iter(part.param_groups[index:]), group)["params"]:
+                    part.param_groups[index]["params"] = joining  # the factory had left this one empty
                 elif isinstance(self.optimizer, Combined):
                     raise self._no_room(new)
                 else:

@@ -32,11 +32,9 @@ class LearningRate:
         self._scripted = 1.0  # by callbacks, which do the same again after a rewind
         self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
         self._lr_scales = [1.0 if scale is None else scale for scale in lr_scales]
-        self._shares: list[float] = []  # of the first group's rate, for the groups that were added in mid-run
         self.configured = self._configured_at_start = self._default_rate()
         self._warmup_steps = 0
         self._written = self._in_optimizer()
-        self._first_as_built = self._written[0] if self.exists else 0.0
 
     def at(self, step: int) -> float | None:
         """The first group's rate for a step, counted from 1."""
@@ -62,7 +60,7 @@ class LearningRate:
             group["lr"] = rate
 
     def _rates(self, step: int) -> list[float]:
-        rates = self._scheduled()
+        rates = list(self._schedule.rates)
         for index, scale in enumerate(self._lr_scales):
             rates[index] *= scale
         if self.fixed is not None:
@@ -73,10 +71,6 @@ class LearningRate:
         if step < self._warmup_steps:
             factor *= step / self._warmup_steps
         return [rate * factor for rate in rates]
-
-    def _scheduled(self) -> list[float]:
-        rates = self._schedule.rates
-        return rates + [rates[0] * share for share in self._shares]
 
     # What moves the scheduler on
 
@@ -155,20 +149,18 @@ class LearningRate:
 
     def join(self, groups: Sequence[dict[str, Any]]) -> None:
         """New groups, with the rates that they would have started the run with."""
-        if self.exists:
-            self._shares += [float(group["lr"]) / (self._first_as_built or 1) for group in groups]
-            self._written += [float(group["lr"]) for group in groups]
+        if groups and self.exists:
+            self._schedule.insert_groups([float(group["lr"]) for group in groups])
+            self._written = self._in_optimizer()
 
     def notice(self) -> None:
         """Takes over rates that a callback or the optimizer has written, and groups that were added."""
         if (found := self._in_optimizer()) == self._written:
             return
-        pairs = zip(self._scheduled(), self._written, found, strict=False)
+        pairs = zip(self._schedule.rates, self._written, found, strict=False)
         rates = [own if new == old else new / (old / own if old and own else 1) for own, old, new in pairs]
-        rates += found[len(rates) :]
-        count = len(self._schedule.rates)
-        self._schedule.rates, self._written = rates[:count], found
-        self._shares = [rate / (rates[0] or self._first_as_built or 1) for rate in rates[count:]]
+        self._schedule.take_over(rates + found[len(rates) :])
+        self._written = found
 
     def _in_optimizer(self) -> list[float]:
         return [float(group["lr"]) for group in self._optimizer.param_groups] if self.exists else []
@@ -179,7 +171,6 @@ class LearningRate:
             "configured_at_start": self._configured_at_start,
             "scripted": self._scripted,
             "aim": self._aim,
-            "shares": self._shares,
         }
         return {"rate": own, "schedule": self._schedule.state_dict()}
 
@@ -187,7 +178,7 @@ class LearningRate:
         """After the optimizer's."""
         own = state["rate"]
         self._configured_at_start, self._scripted = own["configured_at_start"], own["scripted"]
-        self._aim, self._shares = own["aim"], own.get("shares", [])
+        self._aim = own["aim"]
         self._schedule.load_state_dict(state["schedule"])
         self._written = self._in_optimizer()
 

@@ -1,6 +1,5 @@
 """Runs a scheduler so that it sees only its own rates, whatever warm-up and steering make of them."""
 
-import contextlib
 import functools
 import hashlib
 import itertools
@@ -31,7 +30,8 @@ class Schedule:
         rates = [group.get("lr") for group in optimizer.param_groups]
         self.rates = [] if any(rate is None for rate in rates) else list(map(float, rates))  # type: ignore[arg-type]
         self.peak = 0.0  # of the first group, so that a rate that is still rising does not pass for the floor
-        self._initial = list(self.rates)
+        self._initial, self._as_built = list(self.rates), list(self.rates)
+        self._added_at: dict[int, int] = {}  # the tick at which a callback added a group, by its index
         self._interval = ""  # it stays for the whole run, whatever becomes of the limits
         self._ticks = self._steps = 0
         self._scores: dict[int, float] = {}  # by tick, for a scheduler that takes the monitored value with it
@@ -57,6 +57,22 @@ class Schedule:
             rebuild = functools.partial(self._build, config, length)
             self._replace(rebuild, None if self._scheduler is None else self._scheduler.own.state_dict())
             self._recipe, self._rebuild = recipe, rebuild
+
+    def take_over(self, rates: list[float]) -> None:
+        """The scheduler goes on from these, and meets any further group as it would in a plain loop."""
+        for index in range(len(self.rates), len(rates)):
+            self._added_at[index] = self._ticks
+            self._initial = [*self._initial, rates[index]]
+        self.rates = rates
+
+    def insert_groups(self, rates: list[float]) -> None:
+        """As if they had been there from the start. The rates are as this launch builds them."""
+        first, now = self._as_built[0] or 1, self.rates
+        self._initial = self._initial + [rate * (self._initial[0] / first) for rate in rates]
+        self.rates = now + [rate * (now[0] / first) for rate in rates]
+        if self._rebuild is not None and self._scheduler is not None:
+            self._replace(self._rebuild, self._scheduler.own.state_dict())
+            self.rates[: len(now)] = now
 
     def after_step(self, step: int) -> None:
         self._steps = step
@@ -96,22 +112,16 @@ class Schedule:
     def _advance(self, move: Callable[..., object], *arguments: object) -> None:
         self._optimizer._opt_called = True  # type: ignore[attr-defined]  # a skipped step moves it on too
         self.peak = max(self.peak, self.rates[0])
-        with self._showing(self.rates) as groups:
-            move(*arguments)
+        groups = self._show(self.rates)
+        move(*arguments)
         self.rates = [float(group["lr"]) for group in groups]
 
-    @contextlib.contextmanager
-    def _showing(self, rates: list[float]) -> Iterator[list[dict[str, Any]]]:
-        """The optimizer as the scheduler must see it: with its own rates, and no group that came later."""
+    def _show(self, rates: list[float]) -> list[dict[str, Any]]:
+        """The scheduler must find its own rates in the optimizer."""
         groups = self._optimizer.param_groups
-        own, later = groups[: len(rates)], groups[len(rates) :]
-        for group, rate in zip(own, rates, strict=True):
+        for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
-        groups[:] = own
-        try:
-            yield own
-        finally:
-            groups += later
+        return groups
 
     def _replace(self, rebuild: Callable[[], Scheduler], old_state: dict[str, Any] | None) -> None:
         """If this fails, also while winding forward, nothing has changed: a live setting may be refused."""
@@ -126,10 +136,10 @@ class Schedule:
             raise
 
     def _build_and_wind(self, rebuild: Callable[[], Scheduler], old_state: dict[str, Any] | None) -> None:
-        with self._showing(self._initial) as groups:
-            for group, key in itertools.product(groups, _SCHEDULER_KEYS):
-                group.pop(key, None)
-            self._scheduler = scheduler = rebuild()
+        groups = self._show(self._initial)
+        for group, key in itertools.product(groups, _SCHEDULER_KEYS):
+            group.pop(key, None)
+        self._scheduler = scheduler = rebuild()
         if scheduler.is_plateau and old_state is not None:
             vars(scheduler.own).update({key: old_state[key] for key in _PLATEAU_MEMORY})
             return
@@ -137,6 +147,8 @@ class Schedule:
         ticks, self._ticks = self._ticks, 0
         for _ in range(ticks):
             self._tick()
+            for index in (index for index, tick in self._added_at.items() if tick == self._ticks):
+                self.rates[index] = self._initial[index]
         if scheduler.counts_updates and self._steps:
             self.after_step(self._steps)
 
@@ -169,19 +181,28 @@ class Schedule:
             "ticks": self._ticks,
             "steps": self._steps,
             "scores": self._scores,
+            "added_at": self._added_at,
             "interval": self._interval,
             "recipe": self._recipe,
             **({"scheduler": None} if self._scheduler is None else self._scheduler.state_dict()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rates, self._initial = state["rates"], state["initial"]
+        has_other_groups = len(state["rates"]) != len(self.rates)
+        self.rates, self._initial, self._added_at = (
+            state["rates"],
+            state["initial"],
+            state.get("added_at", {}),
+        )
         self.peak, self._ticks = state["peak"], state["ticks"]
         self._steps, self._scores = state.get("steps", 0), state.get("scores", {})
         self._interval = state.get("interval", self._interval)
         if self._rebuild is not None and state["recipe"] != self._recipe:
             self._replace(self._rebuild, state["scheduler"])  # loading would bring back its old length
         elif self._scheduler is not None:
+            if self._rebuild is not None and has_other_groups:
+                self._replace(self._rebuild, state["scheduler"])
+                self.rates, self.peak = state["rates"], state["peak"]
             self._scheduler.load_state_dict(state)
 
 
