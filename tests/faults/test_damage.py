@@ -13,7 +13,7 @@ from tests.support.training import assert_identical, small_job, train, write_con
 from tui_trainer.cli.main import run_command
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve.replaying import claim_replay
-from tui_trainer.run.read.gaps import missing_steps
+from tui_trainer.run.read.history import missing_steps
 
 RUN = "runs/small/001"
 

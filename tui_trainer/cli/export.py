@@ -10,8 +10,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.files import replacing, write_whole
 from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
-from tui_trainer.run.read.gaps import gap_warnings
-from tui_trainer.run.read.history import write_history
+from tui_trainer.run.read.history import gap_warnings, write_history
 from tui_trainer.run.read.liveness import FolderReader
 
 _WEIGHT_ENDINGS = (".pt", ".pth", ".safetensors")

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from rich.cells import cell_len, set_cell_size
-
-from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.output import complain, show, table
 from tui_trainer.cli.status import print_json, status_object
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
@@ -36,7 +34,8 @@ def ls_command(directory: Path | None, *, as_json: bool) -> int:
         )
     elif runs:
         header = ["RUN", "STATE", "STEP", "EPOCH", "BEST", "TIME", "DIFFERS IN"]
-        show(_table([header, *(_row(folder, status, differences[folder]) for folder, status in runs)]))
+        rows = [_row(folder, status, differences[folder]) for folder, status in runs]
+        show("\n".join(table([header, *rows])))
     else:
         show(f"no runs in {directory or 'runs'}")
     return 0
@@ -66,8 +65,3 @@ def _best(status: Status) -> str:
     if (mean := f"mean/{best.name}") in status.metrics:
         return f"{mean} {text.number(status.metrics[mean])}"
     return f"{best.name} {text.number(best.value)}" + (f" in {status.member}" if status.member else "")
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from tui_trainer.cli.output import show
+from tui_trainer.cli.output import show, table
 from tui_trainer.run import strict_json, text
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
-from tui_trainer.run.read.gaps import gap_warnings, missing_steps
+from tui_trainer.run.read.history import gap_warnings, missing_steps
 from tui_trainer.run.read.liveness import read_status
 from tui_trainer.run.status import Members, Status
 
@@ -27,9 +27,7 @@ def status_command(run: Path, *, as_json: bool) -> int:
     if as_json:
         print_json(status_object(folder, status))
     else:
-        rows = [(label, value) for label, value in _rows(folder, status) if value]
-        width = max(len(label) for label, _ in rows)
-        show("\n".join(f"{label:<{width}}  {value}" for label, value in rows))
+        show("\n".join(table([(label, value) for label, value in _rows(folder, status) if value])))
     return 0
 
 

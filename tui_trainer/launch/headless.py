@@ -1,13 +1,13 @@
 """Sees a launch through without a dashboard."""
 
 from collections.abc import Callable
-from typing import Any
 
 from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.process.capture import Capture, point_at_nothing
 from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.run.commands import Command
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import Ending, left_by
 from tui_trainer.sinks.console import Console
 
@@ -15,7 +15,7 @@ _ROUND_SECONDS = 0.1
 
 
 def run_headless(
-    claim: Claim, signals: Signals, while_training: Callable[[Any], None] = lambda _: None
+    claim: Claim, signals: Signals, while_training: Callable[[RunFolder], None] = lambda _: None
 ) -> Launch:
     """Returns when the launch is over. `while_training` is called again and again once it is accepted."""
     capture = Capture()

@@ -16,8 +16,7 @@ from tui_trainer.run.events import (
     StateChanged,
 )
 from tui_trainer.run.folder import Identity, RunFolder
-from tui_trainer.run.read.gaps import missing_steps
-from tui_trainer.run.read.history import history, write_history
+from tui_trainer.run.read.history import history, missing_steps, write_history
 from tui_trainer.run.read.liveness import status_from_journal
 from tui_trainer.run.status import read_snapshot
 

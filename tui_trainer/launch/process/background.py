@@ -6,7 +6,7 @@ import select
 import signal
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tui_trainer.launch.process.capture import keep_copy, point_at_nothing
 from tui_trainer.run import signals
@@ -17,7 +17,7 @@ from tui_trainer.run.parenting import die_with_parent
 _FORWARDED = (*signals.TO_THE_RUN, signal.SIGQUIT)
 
 # It is given a function to call once training has begun, and returns the exit code.
-Train = Callable[[Callable[[Any], None]], int]
+Train = Callable[[Callable[[RunFolder], None]], int]
 
 
 def start(train: Train) -> RunFolder | int:

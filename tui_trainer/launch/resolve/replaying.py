@@ -21,7 +21,7 @@ from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, read_events
 from tui_trainer.run.outcome import Ending
-from tui_trainer.run.read.gaps import describe_gaps, missing_steps
+from tui_trainer.run.read.history import describe_gaps, missing_steps
 from tui_trainer.run.read.lineage import Lineage
 from tui_trainer.run.read.liveness import read_status
 

@@ -1,14 +1,18 @@
-"""A run's numbers as rows, for export."""
+"""A run's numbers as rows, and the steps that are missing among them after its journal was cut short."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from tui_trainer.run.events import Evaluated, Event, Scalars
+from tui_trainer.run.events import Evaluated, Event, Scalars, Segment
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.lineage import surviving_events
 from tui_trainer.run.read.reader import RunReader
+from tui_trainer.run.status import Status, read_snapshot
+
+Gap = tuple[int, int]  # the first and the last step
 
 
 class Row(NamedTuple):
@@ -51,3 +55,42 @@ def write_history(run: Path | RunReader, file: TextIO) -> int:
 def csv_text(text: str) -> str:
     """Keep a spreadsheet from running a name as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def gaps_in(line: Iterable[Event], last_step: int) -> list[Gap]:
+    """`line` holds the surviving `Segment` and `Scalars` events of a run that has reached `last_step`."""
+    gaps: list[Gap] = []
+    reached = 0
+    for event in line:
+        if isinstance(event, Segment) and event.cause == "fork" and not reached:
+            reached = event.step  # from a checkpoint that came without a journal
+        elif isinstance(event, Scalars):
+            if event.steps is None and event.first_step > reached + 1:
+                gaps.append((reached + 1, event.first_step - 1))
+            reached = event.step
+    return [*gaps, (reached + 1, last_step)] if last_step > reached else gaps
+
+
+def missing_steps(folder: RunFolder) -> list[Gap]:
+    """It reads the journal only if that is shorter than its writer left it."""
+    status = read_snapshot(folder) or Status()
+    size = folder.journal.stat().st_size if folder.journal.exists() else 0
+    if status.journal_bytes is not None and size >= status.journal_bytes:
+        return status.missing_steps
+    # On another host the journal of a run in motion lags behind its status.
+    last_step = 0 if status.state == "running" else status.step
+    line = surviving_events(folder.journal, [Segment, Scalars])
+    return gaps_in(line, max([last_step, *folder.checkpoint_steps()]))
+
+
+def gap_warnings(folder: RunFolder) -> Iterator[str]:
+    for run in folder.members() or [folder]:
+        if gaps := missing_steps(run):
+            yield describe_gaps(run, gaps)
+
+
+def describe_gaps(folder: RunFolder, gaps: list[Gap]) -> str:
+    steps = ", ".join(
+        f"step {first}" if first == last else f"steps {first} to {last}" for first, last in gaps
+    )
+    return f"the journal {folder}/{folder.journal.name} was cut short: its history is missing {steps}"

@@ -19,7 +19,7 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import encode_events, last_event, open_journal, read_events
 from tui_trainer.run.lock import FileLock
 from tui_trainer.run.outcome import Ending
-from tui_trainer.run.read.gaps import describe_gaps, gaps_in
+from tui_trainer.run.read.history import describe_gaps, gaps_in
 from tui_trainer.run.read.lineage import surviving_events
 from tui_trainer.run.read.liveness import HEARTBEAT_SECONDS
 from tui_trainer.run.status import LINE_EVENTS, Status, encode_status, write_status
