@@ -81,7 +81,8 @@ class Step:
         gradients = learner.gradients()
         norm = total_norm(gradients, self.env.hardware.device)
         totals, grad_norm, correction = accumulation.read(norm)
-        skipped = learner.judge(totals.loss, grad_norm) if totals.count else None
+        loss = totals.loss
+        skipped = learner.judge(loss, grad_norm) if totals.count else None
         if skipped or not totals.count:
             self._buffers.restore()
             return Outcome(window, totals, grad_norm, learner.rate.in_use, skipped, applied=False)
@@ -94,7 +95,7 @@ class Step:
             gradients = learner.gradients()
             norm = total_norm(gradients, self.env.hardware.device)
         rate = learner.rate.in_use
-        learner.update(gradients, norm, totals.loss, lambda: self._repeat(learner, window))
+        learner.update(gradients, norm, loss, lambda: self._repeat(learner, window))
         return Outcome(window, totals, grad_norm, rate, None, applied=True)
 
     def _forward_and_backward(self, learner: Learner, window: Window, *, again: bool = False) -> Accumulation:

@@ -1,5 +1,7 @@
 """Fused Adam without `Optimizer.step`, whose bookkeeping takes a small model longer than the update."""
 
+import functools
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -7,30 +9,40 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim import optimizer as all_optimizers
 
+_GRADIENT, _KIND = attrgetter("grad"), attrgetter("dtype", "device", "layout")
+_STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
+
 
 def step_directly(optimizer: Optimizer) -> bool:
     """Calls the kernel that `step` would, with the same arguments. False, with nothing done, if in doubt."""
     if type(optimizer) not in (Adam, AdamW) or _is_watched(optimizer):
         return False
-    calls = [_arguments(optimizer, group) for group in optimizer.param_groups]
-    if None in calls:
+    calls = [(group, _arguments(optimizer, group)) for group in optimizer.param_groups]
+    if not all(map(itemgetter(1), calls)):
         return False
     with torch.no_grad():
-        for group, tensors in zip(optimizer.param_groups, calls, strict=True):
-            if tensors and tensors[0]:
-                is_decoupled = group.get("decoupled_weight_decay", type(optimizer) is AdamW)
-                torch._foreach_add_(tensors[-1], 1)
-                (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
-                    *tensors,
-                    lr=group["lr"],
-                    beta1=group["betas"][0],
-                    beta2=group["betas"][1],
-                    weight_decay=group["weight_decay"],
-                    eps=group["eps"],
-                    amsgrad=False,
-                    maximize=group["maximize"],
-                )
+        for group, tensors in calls:
+            assert tensors is not None
+            is_decoupled = group.get("decoupled_weight_decay", type(optimizer) is AdamW)
+            steps = tensors[-1]
+            torch._foreach_add_(steps, [_one(steps[0].device)] * len(steps))
+            (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
+                *tensors,
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=group["maximize"],
+            )
     return True
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    """A plain number would be wrapped anew for each tensor that it is added to."""
+    return torch.ones((), dtype=torch.float32, device=device)
 
 
 def _is_watched(optimizer: Optimizer) -> bool:
@@ -49,22 +61,10 @@ def _is_watched(optimizer: Optimizer) -> bool:
 def _arguments(optimizer: Optimizer, group: dict[str, Any]) -> tuple[list[Tensor], ...] | None:
     if not group["fused"] or group["amsgrad"] or isinstance(group["betas"][0], Tensor):
         return None
-    parameters, gradients, means, squares, steps = [], [], [], [], []
-    for parameter in group["params"]:
-        if (gradient := parameter.grad) is None:
-            continue
-        state = optimizer.state.get(parameter)
-        parameters.append(parameter)
-        first = parameters[0]
-        if (
-            not state
-            or gradient.is_sparse
-            or parameter.dtype != first.dtype
-            or parameter.device != first.device
-        ):
-            return None
-        gradients.append(gradient)
-        means.append(state["exp_avg"])
-        squares.append(state["exp_avg_sq"])
-        steps.append(state["step"])
+    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+    gradients = list(map(_GRADIENT, parameters))
+    states: list[Any] = list(map(optimizer.state.get, parameters))
+    if not all(states) or len(set(map(_KIND, gradients))) != 1 or gradients[0].is_sparse:
+        return None
+    means, squares, steps = map(list, zip(*map(_STATE, states), strict=True))
     return parameters, gradients, means, squares, [], steps

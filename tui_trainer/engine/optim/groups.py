@@ -1,12 +1,15 @@
 """The optimizer's parameter groups in mid-run: which parameters they hold, and their weight decay."""
 
 from collections.abc import Callable, Collection, Mapping
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
 
 from tui_trainer.engine.optim.optimizers import Built, Combined, needs_closure, parts_of
 from tui_trainer.errors import Refusal
+
+_MEMBERS, _IS_TRAINABLE = itemgetter("params"), attrgetter("requires_grad")
 
 
 class Groups:
@@ -40,11 +43,11 @@ class Groups:
 
     def follow_releases(self) -> list[dict[str, Any]]:
         """Before each step. Returns the groups that it had to add."""
-        if self._size != sum([len(group["params"]) for group in self.optimizer.param_groups]):
+        if self._size != sum(map(len, map(_MEMBERS, self.optimizer.param_groups))):
             self._list(self._left_out)  # a callback has added some itself
-        if not (released := {id(one) for one in self._left_out if one.requires_grad}):
+        if not any(map(_IS_TRAINABLE, self._left_out)):
             return []
-        added = self._take_in(released)
+        added = self._take_in({id(one) for one in self._left_out if one.requires_grad})
         self._list([parameter for parameter in self._left_out if not parameter.requires_grad])
         return added
 

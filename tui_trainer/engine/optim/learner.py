@@ -39,7 +39,8 @@ class Learner:
 
     def begin_step(self, step: int) -> None:
         self.rate.notice()
-        self.rate.join(self.groups.follow_releases())
+        if added := self.groups.follow_releases():
+            self.rate.join(added)
         self.rate.apply(step)
         for optimizer in self._with_modes:
             optimizer.train()

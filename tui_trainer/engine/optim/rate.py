@@ -31,16 +31,20 @@ class LearningRate:
         self.fixed: float | None = None  # in place of all else, for the range test
         self._scripted = 1.0  # by callbacks, which do the same again after a rewind
         self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
-        self._lr_scales = [1.0 if scale is None else scale for scale in lr_scales]
+        self._lr_scales = {index: scale for index, scale in enumerate(lr_scales) if scale is not None}
         self.configured = self._configured_at_start = self._default_rate()
         self._warmup_steps = 0
         self._written = self._in_optimizer()
 
     def at(self, step: int) -> float | None:
         """The first group's rate for a step, counted from 1."""
-        if not self.exists:
-            return None
-        return self._rates(step)[0] if self._aim is None else self._aim * self.manual[-1]
+        if self._aim is not None:
+            return self._aim * self.manual[-1]
+        return (
+            self._schedule.rates[0] * self._lr_scales.get(0, 1.0) * self._factor(step)
+            if self.exists
+            else None
+        )
 
     @property
     def in_use(self) -> float | None:
@@ -54,30 +58,30 @@ class LearningRate:
         self._schedule.warn_if_past_end()
         if self._aim is not None:
             wanted, self._aim = self._aim * self.manual[-1], None
-            self._scripted *= wanted / (self._rates(step)[0] or wanted)
-        self._written = self._rates(step)
-        for group, rate in zip(self._optimizer.param_groups, self._written, strict=True):
-            group["lr"] = rate
-
-    def _rates(self, step: int) -> list[float]:
-        rates = list(self._schedule.rates)
-        for index, scale in enumerate(self._lr_scales):
-            rates[index] *= scale
+            self._scripted *= wanted / (self.at(step) or wanted)
+        factor, scales = self._factor(step), self._lr_scales
+        rates = [rate * scales.get(index, 1.0) * factor for index, rate in enumerate(self._schedule.rates)]
         if self.fixed is not None:
-            return [self.fixed * (rate / rates[0] if rates[0] else 1.0) for rate in rates]
+            rates = [self.fixed * (rate / rates[0] if rates[0] else 1.0) for rate in rates]
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        self._written = rates
+
+    def _factor(self, step: int) -> float:
+        if self.fixed is not None:
+            return 1.0
         factor = self.manual[-1] * self._scripted
         if self._configured_at_start:
             factor *= self.configured / self._configured_at_start / self.in_scheduler
-        if step < self._warmup_steps:
-            factor *= step / self._warmup_steps
-        return [rate * factor for rate in rates]
+        return factor * (step / self._warmup_steps) if step < self._warmup_steps else factor
 
     # What moves the scheduler on
 
     def after_step(self, step: int) -> None:
-        self.notice()
-        self._schedule.after_step(step)
-        self._written = self._in_optimizer()
+        if self._schedule.scheduler is not None:
+            self.notice()
+            self._schedule.after_step(step)
+            self._written = self._in_optimizer()
 
     def after_epoch(self) -> None:
         self.notice()
@@ -149,7 +153,7 @@ class LearningRate:
 
     def join(self, groups: Sequence[dict[str, Any]]) -> None:
         """New groups, with the rates that they would have started the run with."""
-        if groups and self.exists:
+        if self.exists:
             self._schedule.insert_groups([float(group["lr"]) for group in groups])
             self._written = self._in_optimizer()
 

@@ -35,7 +35,7 @@ class Schedule:
         self._interval = ""  # it stays for the whole run, whatever becomes of the limits
         self._ticks = self._steps = 0
         self._scores: dict[int, float] = {}  # by tick, for a scheduler that takes the monitored value with it
-        self._scheduler: Scheduler | None = None
+        self.scheduler: Scheduler | None = None
         self._recipe: str | None = None
         self._rebuild: Callable[[], Scheduler] | None = None
         self._warned = False
@@ -48,14 +48,14 @@ class Schedule:
         if spec is None or not (isinstance(spec, Mapping) or callable(spec)):
             if getattr(spec, "optimizer", self._optimizer) is not self._optimizer:
                 raise config.error("scheduler", "was built for another optimizer; pass that as `optimizer`")
-            if spec is not None and self._scheduler is None:
-                self._scheduler = Scheduler(spec, self._mode, config)
+            if spec is not None and self.scheduler is None:
+                self.scheduler = Scheduler(spec, self._mode, config)
             return
         described = [(key, value) for key, value in config.flat.items() if key.startswith("scheduler")]
         recipe = hashlib.sha256(repr((sorted(described), length, total_steps)).encode()).hexdigest()
         if recipe != self._recipe:
             rebuild = functools.partial(self._build, config, length)
-            self._replace(rebuild, None if self._scheduler is None else self._scheduler.own.state_dict())
+            self._replace(rebuild, None if self.scheduler is None else self.scheduler.own.state_dict())
             self._recipe, self._rebuild = recipe, rebuild
 
     def take_over(self, rates: list[float]) -> None:
@@ -70,21 +70,21 @@ class Schedule:
         first, now = self._as_built[0] or 1, self.rates
         self._initial = self._initial + [rate * (self._initial[0] / first) for rate in rates]
         self.rates = now + [rate * (now[0] / first) for rate in rates]
-        if self._rebuild is not None and self._scheduler is not None:
-            self._replace(self._rebuild, self._scheduler.own.state_dict())
+        if self._rebuild is not None and self.scheduler is not None:
+            self._replace(self._rebuild, self.scheduler.own.state_dict())
             self.rates[: len(now)] = now
 
     def after_step(self, step: int) -> None:
         self._steps = step
-        if self._scheduler is not None and self._scheduler.counts_updates:
-            self._advance(self._scheduler.own.step_update, step)
+        if self.scheduler is not None and self.scheduler.counts_updates:
+            self._advance(self.scheduler.own.step_update, step)
         self._tick_if("step")
 
     def after_epoch(self) -> None:
         self._tick_if("epoch")
 
     def after_evaluation(self, monitored: float, afresh: bool) -> None:
-        if (scheduler := self._scheduler) is not None and scheduler.is_plateau:
+        if (scheduler := self.scheduler) is not None and scheduler.is_plateau:
             if afresh:
                 worst = math.inf if self._mode == "min" else -math.inf
                 vars(scheduler.own).update(best=worst, num_bad_epochs=0, cooldown_counter=0)
@@ -95,17 +95,17 @@ class Schedule:
             self._tick_if("evaluation")
 
     def _tick_if(self, passed: str) -> None:
-        if passed == ((self._scheduler and self._scheduler.interval) or self._interval):
+        if passed == ((self.scheduler and self.scheduler.interval) or self._interval):
             self._tick()
 
     def warn_if_past_end(self) -> None:
-        if self._scheduler is not None and self._ticks > self._scheduler.end and not self._warned:
+        if self.scheduler is not None and self._ticks > self.scheduler.end and not self._warned:
             self._warned = True
             self._warn(f"the schedule has ended, and its last rate of {self.rates[0]:.3g} holds from here on")
 
     def _tick(self) -> None:
         self._ticks += 1
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         if scheduler is not None and not scheduler.is_plateau and self._ticks <= scheduler.end:
             self._advance(scheduler.tick, self._ticks, self._scores.get(self._ticks))
 
@@ -139,7 +139,7 @@ class Schedule:
         groups = self._show(self._initial)
         for group, key in itertools.product(groups, _SCHEDULER_KEYS):
             group.pop(key, None)
-        self._scheduler = scheduler = rebuild()
+        self.scheduler = scheduler = rebuild()
         if scheduler.is_plateau and old_state is not None:
             vars(scheduler.own).update({key: old_state[key] for key in _PLATEAU_MEMORY})
             return
@@ -184,7 +184,7 @@ class Schedule:
             "added_at": self._added_at,
             "interval": self._interval,
             "recipe": self._recipe,
-            **({"scheduler": None} if self._scheduler is None else self._scheduler.state_dict()),
+            **({"scheduler": None} if self.scheduler is None else self.scheduler.state_dict()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -199,11 +199,11 @@ class Schedule:
         self._interval = state.get("interval", self._interval)
         if self._rebuild is not None and state["recipe"] != self._recipe:
             self._replace(self._rebuild, state["scheduler"])  # loading would bring back its old length
-        elif self._scheduler is not None:
+        elif self.scheduler is not None:
             if self._rebuild is not None and has_other_groups:
                 self._replace(self._rebuild, state["scheduler"])
                 self.rates, self.peak = state["rates"], state["peak"]
-            self._scheduler.load_state_dict(state)
+            self.scheduler.load_state_dict(state)
 
 
 def _interval(config: Config, builder: Builder) -> str:
