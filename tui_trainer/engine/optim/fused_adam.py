@@ -17,7 +17,11 @@ def step_directly(optimizer: Optimizer) -> bool:
     """Calls the kernel that `step` would, with the same arguments. False, with nothing done, if in doubt."""
     if type(optimizer) not in (Adam, AdamW) or _is_watched(optimizer):
         return False
-    calls = [(group, _arguments(optimizer, group)) for group in optimizer.param_groups]
+    calls = [
+        (group, _arguments(optimizer, group, parameters))
+        for group in optimizer.param_groups
+        if (parameters := [parameter for parameter in group["params"] if parameter.grad is not None])
+    ]
     if not all(map(itemgetter(1), calls)):
         return False
     with torch.no_grad():
@@ -58,10 +62,11 @@ def _is_watched(optimizer: Optimizer) -> bool:
     )
 
 
-def _arguments(optimizer: Optimizer, group: dict[str, Any]) -> tuple[list[Tensor], ...] | None:
+def _arguments(
+    optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]
+) -> tuple[list[Tensor], ...] | None:
     if not group["fused"] or group["amsgrad"] or isinstance(group["betas"][0], Tensor):
         return None
-    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
     gradients = list(map(_GRADIENT, parameters))
     states: list[Any] = list(map(optimizer.state.get, parameters))
     if not all(states) or len(set(map(_KIND, gradients))) != 1 or gradients[0].is_sparse:
