@@ -34,6 +34,7 @@ from tui_trainer.run.read.lineage import Lineage
 
 LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}
 
+_FOLD_AFTER_VALUES = 100_000  # of all series together: folding each as it grows takes twice as long
 _ABANDONED_LINES = 6
 _ABANDONED_BUCKETS = 256
 _LAYERS_FOLLOWED = 4
@@ -61,6 +62,7 @@ class History:
         self._index = JournalIndex(folder)
         self._lineage = Lineage()
         self._last_numbers = (0, -1)  # segment and seq
+        self._unfolded = 0
         self._rate_factor = 1.0
 
     def read(self, deadline: float) -> None:
@@ -125,6 +127,7 @@ class History:
                 start = bisect_left(steps, from_step)
                 steps, values = steps[start:], values[start:]
             self.series[name].extend(steps, values)
+            self._unfolded += len(steps)
         if isinstance(event, events.Evaluated):
             self.evaluated.update(event.values)
         elif event.step >= from_step:
@@ -132,6 +135,10 @@ class History:
         self.last_step = event.step
         self._last_numbers = (event.segment, event.seq)
         self.revision += 1
+        if self._unfolded > _FOLD_AFTER_VALUES:
+            self._unfolded = 0
+            for series in self.series.values():
+                series.fold()
 
     def _follow_layers(self, event: events.LayerStats) -> None:
         """A few of the layers with weights, evenly spread from the first to the last."""
@@ -214,6 +221,7 @@ class Detail:
                     inside = slice(bisect_left(steps, first), bisect_right(steps, last))
                     self.series.extend(steps[inside], values[inside])
             if time.monotonic() > deadline:
+                self.series.fold()
                 return
         self._events, self.complete = None, True
 

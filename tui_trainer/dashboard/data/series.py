@@ -62,13 +62,14 @@ class Series:
     def extend(self, steps: "array[float]", values: "array[float]") -> None:
         self._steps += steps
         self._values += values
-        if len(self._steps) > CAPACITY:
-            self._fold()
 
     def add(self, step: int, value: float) -> None:
-        self.extend(array("d", [step]), array("d", [value]))
+        self._steps.append(step)
+        self._values.append(value)
+        if len(self._steps) > CAPACITY:
+            self.fold()
 
-    def _fold(self) -> None:
+    def fold(self) -> None:
         if not self._steps:
             return
         fresh = _summary(np.frombuffer(self._steps), np.frombuffer(self._values), self._stride)
@@ -83,12 +84,12 @@ class Series:
 
     @property
     def buckets(self) -> Floats:
-        self._fold()
+        self.fold()
         return self._buckets
 
     @property
     def stride(self) -> int:
-        self._fold()
+        self.fold()
         return self._stride
 
     def drop_from(self, step: int) -> None:
