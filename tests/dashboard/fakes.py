@@ -15,7 +15,7 @@ from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events
 from tui_trainer.run.folder import Identity, RunFolder
-from tui_trainer.run.journal import encode_events
+from tui_trainer.run.journal import JournalReader, encode_events
 from tui_trainer.run.status import Status, encode_status, write_status
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=200, database=None)
@@ -60,6 +60,9 @@ class FakeRun:
 
     def status(self):
         return self.snapshot
+
+    def events(self, kinds=None, offset=0):
+        return JournalReader(self.folder, kinds, offset)
 
     def send(self, command):
         self.commands.append(command)

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tui_trainer.cli.background import Tether
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.reporting import report_launch, report_settled
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.dashboard.terminal.driver import Terminal
 from tui_trainer.errors import Refusal
+from tui_trainer.launch.process.background import Tether
 from tui_trainer.launch.process.capture import Capture, keep_copy, point_at_nothing
 from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.request import DEMO, Claim, Request, Settled

@@ -14,6 +14,7 @@ from tui_trainer.dashboard.widgets.table import Column
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.read.liveness import FolderReader
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import number
 
@@ -72,8 +73,8 @@ def runs(also: Sequence[RunFolder] = (), beside: RunFolder | None = None) -> lis
     found = []
     for folder in dict.fromkeys([*also, *folders]):
         with contextlib.suppress(Refusal, OSError):
-            run = Run(folder)
-            run.status = run.watch.status()
+            run = Run(FolderReader(folder))
+            run.status = run.reader.status()
             found.append(run)
     return sorted(found, key=lambda run: (not run.status.live, 0 if run.status.live else -run.status.updated))
 

@@ -10,9 +10,10 @@ from tui_trainer.dashboard.lines import Line, Span
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import Launched
-from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
 from tui_trainer.run.read.link import Link
-from tui_trainer.run.read.liveness import Watch
+from tui_trainer.run.read.liveness import FolderReader
+from tui_trainer.run.read.reader import RunReader
 from tui_trainer.run.status import Status
 
 if TYPE_CHECKING:
@@ -73,28 +74,33 @@ class Notices:
 class Run:
     """A run that is looked at. Its status is read by `poll`, and its journal only once a view asks."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.status = folder, Status()
-        self.watch = Watch(folder)
+    def __init__(self, reader: RunReader) -> None:
+        self.reader, self.status = reader, Status()
         self._history: History | None = None
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.reader.folder
 
     def poll(self) -> None:
         if self.status.live:
             with contextlib.suppress(Refusal, OSError):
-                self.status = self.watch.status()
+                self.status = self.reader.status()
 
     @property
     def label(self) -> str:
         """`runs/demo/003` is `demo/003`."""
         path = self.folder.path
-        return f"{path.parent.name}/{path.name}" if path.name.removeprefix("fold-").isdecimal() else path.name
+        kind, _, number = path.name.rpartition("-")
+        is_numbered = number.isdecimal() and kind in ("", *MEMBER_KINDS)
+        return f"{path.parent.name}/{path.name}" if is_numbered else path.name
 
     @property
     def history(self) -> "History":
         if self._history is None:
             from tui_trainer.dashboard.data.history import History  # NumPy waits until the first frame is out
 
-            self._history = History(self.folder)
+            self._history = History(self.reader)
         return self._history
 
     @property
@@ -107,9 +113,9 @@ class Session(Run):
     """The run on show, with the runs laid over it and what we have asked of it."""
 
     def __init__(self, link: Link, others: Sequence[RunFolder] = ()) -> None:
-        super().__init__(link.folder)
+        super().__init__(link)
         self.link = link
-        self.overlays = [Run(folder) for folder in dict.fromkeys(others) if folder != link.folder]
+        self.overlays = [Run(FolderReader(one)) for one in dict.fromkeys(others) if one != link.folder]
         self.notices = Notices()
         self.problems: dict[str, str] = {}  # why the status or the history cannot be read
         self.poll()
@@ -138,15 +144,16 @@ class Session(Run):
         except (Refusal, OSError) as error:
             self.problems["status"] = str(error)
         self.notices.settle(self.status)
-        if self.status.fold is not None and (fold := self.link.folder.fold(self.status.fold)) != self.folder:
-            self._show_fold(fold)
+        if (members := self.status.members) is not None and members.current is not None:
+            self._show_member(self.link.folder.member(members.kind, members.current))
 
-    def _show_fold(self, fold: RunFolder) -> None:
-        """A cross-validation shows the fold under way, with the others laid over it."""
-        known = {overlay.folder: overlay for overlay in self.overlays}
-        known |= {other: Run(other) for other in self.link.folder.folds() if other not in known}
-        self.overlays = [overlay for folder, overlay in known.items() if folder != fold]
-        self.folder, self._history = fold, None
+    def _show_member(self, member: RunFolder) -> None:
+        """A group of runs shows the one under way, with the others laid over it."""
+        if member != self.folder:
+            known = {overlay.folder: overlay for overlay in self.overlays}
+            known |= {one: Run(FolderReader(one)) for one in self.link.folder.members() if one not in known}
+            self.overlays = [overlay for folder, overlay in known.items() if folder != member]
+            self.reader, self._history = FolderReader(member), None
 
     def read(self, seconds: float) -> bool:
         """Read journals for about this long. True if there is more to read."""
@@ -162,7 +169,7 @@ class Session(Run):
 
     def toggle_overlay(self, folder: RunFolder) -> None:
         kept = [overlay for overlay in self.overlays if overlay.folder != folder]
-        self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Run(folder)]
+        self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Run(FolderReader(folder))]
 
     def refusal(self, command: str) -> str | None:
         """Why the run cannot be asked for this, if it cannot."""

@@ -113,7 +113,7 @@ class TensorBoard(Sink):
         match event:
             case Scalars():
                 pace = (event.ended - event.started) / (event.step - event.first_step + 1)
-                for step, row in enumerate(zip(*event.columns.values(), strict=True), event.first_step):
+                for step, *row in zip(event.row_steps, *event.columns.values(), strict=True):
                     pairs = zip(event.columns, row, strict=True)
                     values = {name: {"simple_value": value} for name, value in pairs if value is not None}
                     yield step, event.time - (event.step - step) * pace, values

@@ -11,11 +11,12 @@ from tui_trainer.dashboard.data import series
 from tui_trainer.dashboard.data.facts import main_metric
 from tui_trainer.dashboard.data.history import Detail, History, nearest_value
 from tui_trainer.dashboard.data.series import CAPACITY, COUNT, FIRST, HIGH, LAST, LOW, TOTAL, Series
+from tui_trainer.run.events import Scalars
 from tui_trainer.run.read.history import history as exported
 
 
 def read(run):
-    history = History(run.folder)
+    history = History(run)
     history.read(math.inf)
     return history
 
@@ -40,7 +41,7 @@ def test_after_any_rewinds_the_curves_are_those_of_the_export(tmp_path, monkeypa
     monkeypatch.setattr(series, "CAPACITY", 16)  # so that buckets span the cuts
     chance = random.Random(seed)
     run = FakeRun(tmp_path / "run").start().save()
-    following = History(run.folder)
+    following = History(run)
     for _ in range(25):
         if chance.random() < 0.25:
             run.rewind(chance.choice(run.folder.checkpoint_steps()))  # also to a line that was abandoned
@@ -89,6 +90,15 @@ def test_zooming_in_reads_exact_values_also_as_they_come(tmp_path):
     history.read(math.inf)
     detail.read(math.inf)
     assert detail.series.buckets[LOW].tolist() == [1 / step for step in range(49_900, 50_003)]
+
+
+def test_values_that_were_logged_now_and_then_keep_their_steps(tmp_path):
+    run = FakeRun(tmp_path / "run").start().log({"a": [1.0, 2.0]})
+    run.step, rest = 20, {"epoch": 1, "samples": 0, "started": 0.2, "ended": 2.0}
+    run.emit(Scalars(first_step=3, steps=[3, 10, 20], columns={"a": [3.0, 10.0, 20.0]}, **rest))
+    history = read(run.log({"a": [21.0]}))
+    assert history.buckets("a")[[FIRST, LOW]].tolist() == [[1, 2, 3, 10, 20, 21]] * 2
+    assert nearest_value(history, "a", 12) == (10, 10.0)
 
 
 def test_the_cursor_reads_a_nan_as_a_nan(run):

@@ -11,6 +11,7 @@ from tests.dashboard.fakes import CONFIG, FakeRun, dashboard, eventful_run, pilo
 from tui_trainer.dashboard.actions import VIEWS
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.run import events
+from tui_trainer.run.status import Members
 
 VIEW_KEYS = [str(number) for number in range(1, len(VIEWS) + 1)]
 
@@ -188,11 +189,11 @@ async def test_c_overlays_a_run_and_takes_it_away(run, other):
 async def test_the_next_fold_is_followed_and_the_last_overlaid(tmp_path):
     whole = FakeRun(tmp_path / "whole")
     whole.snapshot = FakeRun(tmp_path / "whole/fold-1").start().train(3).snapshot
-    whole.snapshot.fold, whole.snapshot.folds = 1, [1, 2]
+    whole.snapshot.members = Members("fold", [1, 2], 1)
     async with dashboard(whole) as user:
         await user.sees("★ 3")
         second = FakeRun(tmp_path / "whole/fold-2").start().train(5).snapshot
-        second.fold, second.folds = 2, [1, 2]
+        second.members = Members("fold", [1, 2], 2)
         whole.snapshot = second
         await user.sees("★ 5")
         await user.sees("fold 2/2")

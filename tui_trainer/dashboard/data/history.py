@@ -28,9 +28,8 @@ from tui_trainer.dashboard.data.series import (
 )
 from tui_trainer.run import events
 from tui_trainer.run.events import Evaluated, Event, Scalars
-from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import JournalReader
 from tui_trainer.run.read.lineage import Lineage
+from tui_trainer.run.read.reader import RunReader
 
 LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}
 
@@ -44,8 +43,7 @@ Numbers = Scalars | Evaluated
 
 
 class History:
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, run: RunReader) -> None:
         self.facts = Facts()
         self.series: dict[str, Series] = defaultdict(Series)
         self.evaluated: set[str] = set()  # the names that evaluations log, as against steps
@@ -58,8 +56,8 @@ class History:
         self.line = 0  # rises when steps were undone
         self.seq = -1  # of the last event taken in
         self.caught_up = False
-        self._reader = JournalReader(folder)
-        self._index = JournalIndex(folder)
+        self._reader = run.events()
+        self._index = JournalIndex(run)
         self._lineage = Lineage()
         self._last_numbers = (0, -1)  # segment and seq
         self._unfolded = 0
@@ -255,8 +253,8 @@ class _Chunk:
 
 
 class JournalIndex:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, run: RunReader) -> None:
+        self._run = run
         self._chunks: list[_Chunk] = []
 
     def add(self, start: int, end: int, events: Sequence[Event]) -> None:
@@ -274,7 +272,7 @@ class JournalIndex:
         """The events, of every line, that may hold these steps."""
         for chunk in tuple(self._chunks):
             if chunk.last_step >= first and chunk.first_step <= last and chunk.last_seq > after_seq:
-                reader = JournalReader(self._folder, (Scalars, Evaluated), chunk.start)
+                reader = self._run.events((Scalars, Evaluated), chunk.start)
                 for event in reader.read(chunk.end - chunk.start):
                     if isinstance(event, Numbers) and after_seq < event.seq <= chunk.last_seq:
                         yield event
@@ -284,11 +282,16 @@ def runs_of_blocks(blocks: Sequence[Scalars]) -> Iterator[list[Scalars]]:
     """Blocks that follow each other without a gap, and have the same names."""
     run: list[Scalars] = []
     for block in blocks:
-        if run and (block.first_step != run[-1].step + 1 or block.columns.keys() != run[-1].columns.keys()):
+        if run and not _continues(run[-1], block):
             yield run
             run = []
         run.append(block)
     yield run
+
+
+def _continues(before: Scalars, block: Scalars) -> bool:
+    has_no_gap = before.steps is None and block.steps is None and block.first_step == before.step + 1
+    return has_no_gap and block.columns.keys() == before.columns.keys()
 
 
 def as_one_block(run: Sequence[Scalars]) -> Scalars:
@@ -304,7 +307,7 @@ def columns_of(event: Numbers) -> Iterator[tuple[str, "array[float]", "array[flo
         for name, value in event.values.items():
             yield name, array("d", [event.step]), array("d", [value])
         return
-    steps = array("d", np.arange(event.first_step, event.step + 1, dtype=float).tobytes())
+    steps = array("d", event.steps or np.arange(event.first_step, event.step + 1, dtype=float).tobytes())
     for name, column in event.columns.items():
         try:
             values = array("d", struct.pack(f"{len(column)}d", *column))  # the quickest way, by far

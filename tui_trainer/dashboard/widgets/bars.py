@@ -39,8 +39,9 @@ _DOT = Span(" · ", "frame")
 def state_line(session: Session, width: int) -> Line:
     status, role = session.status, STATE_ROLES[session.status.state]
     name = session.label if session.label.startswith(status.name) else status.name
-    if status.fold is not None:
-        name = f"{status.name} fold {status.folds.index(status.fold) + 1}/{len(status.folds)}"
+    if (members := status.members) is not None and members.current is not None:
+        place = members.numbers.index(members.current) + 1
+        name = f"{status.name} {members.kind} {place}/{len(members.numbers)}"
     left = [Span(f" {status.state} ", f"bold reverse {role}"), gap(), Span(tail(name, width // 4), "bold")]
     if session.link.read_only or (session.link.attached and status.live and width >= 100):
         left.append(Span(" read-only" if session.link.read_only else " attached", "muted"))
