@@ -1,11 +1,12 @@
 """Runs the user's code outside a run, and tells of its faults as a run would."""
 
+import itertools
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any
 
 from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain
@@ -15,6 +16,9 @@ from tui_trainer.launch.failures import explain
 from tui_trainer.run import signals
 
 _AGAIN_SECONDS = 0.05
+_MOST_POSTPONEMENTS = 20
+# An exception in these can leave a loader's queue locked for good, or its worker in mid-handshake.
+_FRAGILE_MODULES = ("threading", "multiprocessing")
 
 
 class _Terminated(BaseException):
@@ -30,7 +34,18 @@ def config_of(words: Sequence[str]) -> Config:
 
 def trial(config: Config, work: Callable[[], int]) -> int:
     """Returns the exit code."""
-    undo = signals.handle([signal.SIGTERM], _terminate)
+    postponements = itertools.count()
+
+    def interrupt(number: int, frame: Any) -> None:
+        is_fragile = frame is not None and frame.f_globals.get("__name__", "").startswith(_FRAGILE_MODULES)
+        if not is_fragile or next(postponements) >= _MOST_POSTPONEMENTS:
+            raise KeyboardInterrupt if number == signal.SIGINT else _Terminated
+        _signal_later(number)
+
+    is_interruptible = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    undo = signals.handle(
+        [signal.SIGTERM, signal.SIGINT] if is_interruptible else [signal.SIGTERM], interrupt
+    )
     hook, sys.unraisablehook = sys.unraisablehook, _signal_again
     try:
         return work()
@@ -57,8 +72,8 @@ def _signal_again(swallowed: "sys.UnraisableHookArgs") -> None:
     if (number := numbers.get(swallowed.exc_type)) is None:
         sys.__unraisablehook__(swallowed)
     else:
-        threading.Timer(_AGAIN_SECONDS, os.kill, (os.getpid(), number)).start()
+        _signal_later(number)
 
 
-def _terminate(*_: object) -> NoReturn:
-    raise _Terminated
+def _signal_later(number: int) -> None:
+    threading.Timer(_AGAIN_SECONDS, os.kill, (os.getpid(), number)).start()

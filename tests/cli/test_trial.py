@@ -1,0 +1,32 @@
+import signal
+import time
+
+import pytest
+
+from tests.support.training import small_job
+from tui_trainer.cli.trial import trial
+from tui_trainer.config import load_config
+
+
+def as_if_in(module, code):
+    """Runs the code under a module's name. Returns the exit code, and the code's variables."""
+    names = {"__name__": module, "signal": signal, "time": time}
+
+    def work():
+        exec(code, names)
+        time.sleep(60)
+
+    return trial(load_config([small_job()]), work), names
+
+
+@pytest.mark.parametrize(
+    ("module", "goes_on"), [("threading", True), ("multiprocessing.queues", True), ("mine", False)]
+)
+def test_a_signal_waits_until_the_locks_of_the_standard_library_are_released(module, goes_on):
+    code, names = as_if_in(module, "signal.raise_signal(signal.SIGTERM)\nreleased = True")
+    assert (code, "released" in names) == (128 + signal.SIGTERM, goes_on)
+
+
+def test_but_not_for_ever():
+    code, names = as_if_in("threading", "signal.raise_signal(signal.SIGTERM)\ntime.sleep(60)\nwoke = True")
+    assert (code, "woke" in names) == (128 + signal.SIGTERM, False)
