@@ -62,7 +62,7 @@ def test_the_dashboard_twice_and_then_the_script_has_its_keyboard_back(cli):
         terminal.wait_for("detached")
         terminal.press("\x03")
         wait_for_status("runs/run/002", lambda status: status.state == "finished")
-        terminal.wait_for("(?i)finished")
+        terminal.wait_for("finished +run/002")  # the events speak of an unfinished run before that
         terminal.press("q")
         terminal.wait_for(r"name\?")
         terminal.press("Ada\n")
