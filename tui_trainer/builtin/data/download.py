@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
@@ -21,10 +21,6 @@ _REDRAW_SECONDS = 0.2
 _BAR_CELLS = 20
 
 
-class _MirrorFailed(Exception):
-    """A fault at the far end, which another mirror may not have."""
-
-
 def download(path: Path, mirrors: Sequence[str], md5: str) -> None:
     """Fetches `path.name` from the first mirror that serves it intact, unless `path` is there by then."""
     try:
@@ -37,64 +33,57 @@ def download(path: Path, mirrors: Sequence[str], md5: str) -> None:
             held = lock.acquire()
         with held:
             if not path.exists():
-                _try_mirrors(path, mirrors, md5)
+                _save(path, _from_mirrors(path, mirrors, md5))
     except OSError as error:
         raise Refusal(f"Cannot write {path}: {error.strerror or error}. Choose another `root`.") from None
 
 
-def _try_mirrors(path: Path, mirrors: Sequence[str], md5: str) -> None:
+def _save(path: Path, content: bytes) -> None:
     # The lock makes one name safe, and the next try overwrites what a killed process left.
     partial = path.with_name(f".{path.name}.part")
-    faults = []
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _say(f"Saved {path}")
+
+
+def _from_mirrors(path: Path, mirrors: Sequence[str], md5: str) -> bytes:
+    faults = ""
     for mirror in mirrors:
         url = f"{mirror.rstrip('/')}/{path.name}"
         _say(f"Downloading {url}")
         try:
-            _fetch(url, partial, md5)
-            partial.replace(path)
-        except _MirrorFailed as fault:
-            faults.append(f"\n  {url}: {fault}")
-        else:
-            _say(f"Saved {path}")
-            return
-        finally:
-            partial.unlink(missing_ok=True)
-    raise Refusal(f"Cannot download {path.name}:{''.join(faults)}\nYou can put the file in {path.parent}.")
+            return _fetch(url, md5)
+        except (OSError, HTTPException, ValueError) as fault:
+            faults += f"\n  {url}: {fault}"
+    raise Refusal(f"Cannot download {path.name}:{faults}\nYou can put the file in {path.parent}.")
 
 
-def _fetch(url: str, destination: Path, md5: str) -> None:
-    digest, received, drawn = hashlib.md5(usedforsecurity=False), 0, -math.inf
-    try:
-        with destination.open("wb") as file:
-            for chunk, size in _chunks(url):
-                digest.update(chunk)
-                received += file.write(chunk)
-                # Also where stderr is no terminal: a run catches it, and knows where a bar can be shown.
-                if received == size or time.monotonic() - drawn >= _REDRAW_SECONDS:
-                    drawn = time.monotonic()
-                    _say(f"\r{_bar(received, size)}", end="")
-            file.flush()
-            os.fsync(file.fileno())
-    finally:
-        if received:
-            _say("")
-    if digest.hexdigest() != md5:
-        raise _MirrorFailed(f"its MD5 checksum is {digest.hexdigest()}, not {md5}")
-
-
-def _chunks(url: str) -> Iterator[tuple[bytes, int | None]]:
-    """Each with the size of the whole. A fault in writing them is none of the mirror's."""
-    received = 0
+def _fetch(url: str, md5: str) -> bytes:
+    """Into memory, where the data set is held anyway."""
+    content, drawn = bytearray(), -math.inf
     try:
         with urlopen(url, timeout=STALL_SECONDS) as response:
             size = int(response.headers.get("Content-Length", 0)) or None
             while chunk := response.read(CHUNK_BYTES):
-                received += len(chunk)
-                yield chunk, size
-    except (OSError, HTTPException, ValueError) as error:
-        raise _MirrorFailed(error) from None
-    if size is not None and received < size:
-        raise _MirrorFailed(f"the connection closed after {received:,} of {size:,} bytes")
+                content += chunk
+                # Also where stderr is no terminal: a run catches it, and knows where a bar can be shown.
+                if len(content) == size or time.monotonic() - drawn >= _REDRAW_SECONDS:
+                    drawn = time.monotonic()
+                    _say(f"\r{_bar(len(content), size)}", end="")
+    finally:
+        if content:
+            _say("")
+    if size is not None and len(content) < size:
+        raise ValueError(f"the connection closed after {len(content):,} of {size:,} bytes")
+    if (found := hashlib.md5(content, usedforsecurity=False).hexdigest()) != md5:
+        raise ValueError(f"its MD5 checksum is {found}, not {md5}")
+    return bytes(content)
 
 
 def _bar(received: int, size: int | None) -> str:
