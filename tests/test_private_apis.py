@@ -63,7 +63,7 @@ USES = {
         lambda: torch.Tensor._make_wrapper_subclass(Subclass, [2], strides=[1]).data_ptr() == 0,
     ),
     "_check_input_dim": (
-        "engine/parallel/batchnorm.py",
+        "engine/parallel/replica.py",
         lambda: (
             nn.BatchNorm2d.forward is nn.modules.batchnorm._BatchNorm.forward
             and nn.BatchNorm2d._check_input_dim

@@ -8,8 +8,7 @@ __all__ = ["BatchResult", "Callback", "Context", "FitResult", "Refusal", "Run", 
 
 if TYPE_CHECKING:
     from tui_trainer.api.fitting import FitResult, TrainingFailed, fit
-    from tui_trainer.engine.callbacks.protocol import Callback
-    from tui_trainer.engine.callbacks.run import Run
+    from tui_trainer.engine.callbacks.protocol import Callback, Run
     from tui_trainer.engine.forward import BatchResult, Context
     from tui_trainer.errors import Refusal
 else:
@@ -20,7 +19,7 @@ else:
         "FitResult": "api.fitting",
         "Refusal": "errors",
         "BatchResult": "engine.forward",
-        "Run": "engine.callbacks.run",
+        "Run": "engine.callbacks.protocol",
         "TrainingFailed": "api.fitting",
         "fit": "api.fitting",
     }

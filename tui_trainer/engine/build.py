@@ -12,7 +12,7 @@ from torch import nn
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.callbacks.hooks import Hooks
-from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.callbacks.protocol import Run
 from tui_trainer.engine.compute.hardware import Hardware, choose_device
 from tui_trainer.engine.compute.modes import start_training
 from tui_trainer.engine.compute.seeding import Seeder

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tui_trainer.engine.compute.hardware import Hardware
-from tui_trainer.engine.data.collating import Size, size_of
-from tui_trainer.engine.data.feed import Draw
+from tui_trainer.engine.data.feed import Draw, Size, size_of
 from tui_trainer.errors import Refusal
 from tui_trainer.losses import NO_LABEL, RESERVED_KEYS, TARGET_KEYS, AdaptedLoss, ModelCall
 from tui_trainer.nested import map_tensors

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.accumulation import Accumulation
 from tui_trainer.engine.callbacks.hooks import Hooks
-from tui_trainer.engine.compute.buffers import BufferBackup
+from tui_trainer.engine.compute.modes import BufferBackup
 from tui_trainer.engine.data.feed import Draw, Window
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.metrics import Metrics

@@ -10,8 +10,7 @@ from tests.callbacks.tools import assert_equal, assert_resumes_exactly, near, ou
 from tests.engine.plain import plain_job
 from tests.support.parts import points
 from tests.support.training import assert_identical, small_job, train
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.callbacks.protocol import Callback, Run
 from tui_trainer.launch.builders import SHORT_NAMES
 
 DOCS = Path(__file__).parents[3] / "docs"

@@ -1,6 +1,9 @@
 import contextlib
+import errno
+import io
 from collections import Counter, deque
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -78,3 +81,16 @@ def test_tied_weights_stay_tied():
 def test_an_object_that_is_not_data_is_refused_by_its_place():
     with pytest.raises(Refusal, match=r"state\.probe\[0\] is a function"):
         snapshot({"probe": [through_a_file]})
+
+
+@pytest.mark.parametrize("room", [0, 100, 10_000, 40_500])
+def test_a_full_disk_is_named_wherever_in_the_file_it_strikes(tmp_path, room):
+    class Small(io.BytesIO):
+        def write(self, data):
+            if self.tell() + len(data) > room:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    replacing = mock.patch("tui_trainer.engine.checkpoints.file.replacing", lambda _: Small())
+    with replacing, pytest.raises(OSError, match="No space left"):
+        write_tensors(tmp_path / "weights.pt", {"weight": torch.zeros(10_000)})

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from tests.engine.plain import assert_same_weights, plain_job, sgd
 from tests.support.training import train
-from tui_trainer.engine.data.collating import Size, size_of
+from tui_trainer.engine.data.feed import Size, size_of
 
 Pair = namedtuple("Pair", "inputs label")
 

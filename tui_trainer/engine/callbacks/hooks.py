@@ -9,8 +9,7 @@ from typing import Any
 from torch import nn
 
 from tui_trainer.config import Config
-from tui_trainer.engine.callbacks.protocol import Callback
-from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.engine.callbacks.protocol import Callback, Run
 from tui_trainer.engine.checkpoints.snapshot import snapshot
 from tui_trainer.engine.compute.seeding import Seeder
 from tui_trainer.engine.data.sets import Data
@@ -74,9 +73,8 @@ class Hooks:
                 try:
                     snapshot(callback.state_dict())
                 except Refusal as refusal:
-                    raise self._config.error(
-                        f"callbacks.{name}", str(refusal).removeprefix("state.")
-                    ) from None
+                    fault = str(refusal).removeprefix("state.")
+                    raise self._config.error(f"callbacks.{name}", fault) from None
 
     def start(self) -> None:
         self.take_logged()

@@ -1,14 +1,212 @@
-"""The callback protocol."""
+"""The callback protocol, and what a callback may see and do."""
 
 import contextlib
-from collections.abc import Mapping
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from tui_trainer.engine.callbacks.run import Run
+from tui_trainer.config import Config
+from tui_trainer.engine.callbacks.images import store_image
+from tui_trainer.engine.checkpoints.file import write_tensors
+from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
+from tui_trainer.engine.checkpoints.weights import find_weights
+from tui_trainer.engine.compute.modes import evaluating
+from tui_trainer.engine.data.sets import Data, make_feed
+from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult, Context
+from tui_trainer.engine.optim.learner import Learner, at_eval_point
+from tui_trainer.engine.optim.optimizers import Selection, parameters_of
+from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.task import Task
+from tui_trainer.run.commands import parse_command, parse_rate
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Run:
+    """The run, as every method of a callback receives it. What begins with `_` is the trainer's own."""
+
+    _env: Environment
+    _config: Config
+    _task: Task
+    _learners: list[Learner]  # empty during `setup`
+    _data: Data
+    _progress: Progress
+    _fresh: bool
+
+    def __post_init__(self) -> None:
+        self.callback_name = ""  # the receiving callback's key under `callbacks`
+        self._logged: dict[str, float] = {}  # one for all callbacks
+        data = self._data
+        self._split_length = len(data.whole) if data.train.dataset is not data.whole else None
+
+    def _for(self, callback_name: str) -> "Run":
+        own = copy.copy(self)
+        own.callback_name = callback_name
+        return own
+
+    def _error(self, text: str) -> Exception:
+        return self._config.error(f"callbacks.{self.callback_name}", text)
+
+    @property
+    def step(self) -> int:
+        """The step under way, from 1. Between steps the last one, and 0 before the first."""
+        return self._progress.current_step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that `step` belongs to, from 1."""
+        return self._progress.current_epoch
+
+    @property
+    def fresh(self) -> bool:
+        """False if this launch continues from a checkpoint."""
+        return self._fresh
+
+    @property
+    def model(self) -> nn.Module:
+        """Neither compiled nor wrapped."""
+        return self._task.model
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Not yet there in `setup`."""
+        return self._learner.optimizer
+
+    @property
+    def _learner(self) -> Learner:
+        if not self._learners:
+            raise self._error("the optimizer is built after `setup`; use it from `start` on")
+        return self._learners[0]
+
+    @property
+    def dataset(self) -> Any:
+        """`data.train`, whole. Call `data_changed` after changing it."""
+        return self._data.whole
+
+    @property
+    def device(self) -> torch.device:
+        return self._env.hardware.device
+
+    @property
+    def run_dir(self) -> Path:
+        return self._env.folder.path
+
+    @property
+    def rank(self) -> int:
+        return self._env.ranks.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._env.ranks.size
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value. All ranks must call it together, which rules out `after_batch`."""
+        return self._env.ranks.gather(value)
+
+    def parameters(
+        self, match: Sequence[str] = (), types: Sequence[str] = (), ndim: Sequence[int] = ()
+    ) -> dict[str, Tensor]:
+        """The model's, by name, picked as a parameter group picks them."""
+        selection = Selection(match, types, ndim)
+        return {named.name: named.parameter for named in parameters_of(self.model) if selection.takes(named)}
+
+    def example_batch(self) -> Any:
+        """The training set's first batch, on the device. Training's position in the data stays."""
+        return self._env.hardware.place_batch(self._data.train.first_batch())
+
+    def batches(self, dataset: Any, passes: int = 1) -> Iterator[Any]:
+        """A data set, shuffled and collated as in training, on the device. Each rank gets all of it."""
+        train = self._data.train.options
+        options = dataclasses.replace(
+            train,
+            key=f"callbacks.{self.callback_name}",
+            batch_size=train.batch_size and train.batch_size * train.ranks,
+            sampler=None,
+            batch_sampler=None,
+            rank=0,
+            ranks=1,
+        )
+        with contextlib.closing(make_feed(dataset, options, self.warn)) as feed:
+            for _ in range(passes):
+                for draw in feed:
+                    yield self._env.hardware.place_batch(draw.batch)
+                feed.next_pass()
+
+    @contextlib.contextmanager
+    def evaluating(self, module: nn.Module | None = None) -> Iterator[None]:
+        """The model as evaluation has it, or another module in eval mode. Modes and buffers come back."""
+        learners, module = (self._learners, self.model) if module is None else ([], module)
+        with at_eval_point(learners), evaluating(module):
+            yield
+
+    def evaluate(self, batch: Any) -> BatchResult:
+        """One batch through the model and the loss, as in evaluation. Nothing is logged."""
+        with at_eval_point(self._learners):
+            return self._task.evaluate(batch)
+
+    def read_weights(self, path: str | Path, which: str | None = None) -> tuple[dict[str, Any], str]:
+        """The state dict in a run, a checkpoint or another file, and words that name it. No code is run."""
+        weights = find_weights(Path(path), which, bare=True)
+        return restored(weights.state), f"{weights.folder} ({weights})" if weights.folder else str(path)
+
+    def save(self, name: str, state: Any) -> None:
+        """Writes a file of the run's folder, whole or not at all, for `torch.load`. Only rank 0 does."""
+        if self.rank == 0:
+            try:
+                (file := self.run_dir / name).parent.mkdir(parents=True, exist_ok=True)
+                write_tensors(file, snapshot(state))
+            except OSError as error:
+                self.warn(f"{file} was not saved: {error.strerror}")
+
+    def log(self, name: str, value: Any) -> None:
+        """Record a number under exactly this name, at the current step."""
+        self._logged[name] = float(value.detach() if isinstance(value, Tensor) else value)
+
+    def log_text(self, text: str) -> None:
+        self._env.reporter.say(str(text))
+
+    def warn(self, text: str) -> None:
+        self._env.reporter.say(str(text), "warning")
+
+    def log_image(self, name: str, image: Any) -> None:
+        """HxW, CxHxW or HxWxC, as floats in 0..1 or as bytes."""
+        if self.rank == 0:
+            try:
+                self._env.reporter.emit(store_image(self._env.folder, name, self.step, image), self.step)
+            except OSError as error:
+                self.warn(f"the image {name} was not saved: {error.strerror}")
+
+    def data_changed(self) -> None:
+        """Drops prefetched batches before the next step. A new length takes effect with the next pass."""
+        if self._split_length is not None and len(self._data.whole) != self._split_length:
+            raise self._error(
+                "it changed the length of data.train, of which a share or a fold is held out by position. "
+                "Give data.val a data set of its own, and use no folds"
+            )
+        self._data.mark_changed()
+
+    def send(self, *words: str) -> None:
+        """A command as `ctl` takes it, such as `send("lr", "0.5x")`. It is carried out after this step.
+
+        With several ranks any one may send it, and it may take a step longer. `lr` must come from all.
+        """
+        command = parse_command(words, "callback")
+        if command.action != "lr" or words[1] == "undo":
+            self._env.inbox.post(command)
+            return
+        # After a crash or a rewind the callback sends this again, so it must be undone with the weights.
+        self._env.inbox.expect_of_all(command)
+        rate = self._learner.rate
+        rate.script(*parse_rate(words[1]))
+        self._env.reporter.answer(command, f"the rate is now {rate.at(self.step + 1):.3g}", step=self.step)
 
 
 class Callback:

@@ -14,7 +14,7 @@ from tui_trainer.config.errors import ConfigError
 from tui_trainer.config.schema import CheckpointSettings
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.checkpoints.snapshot import StagingPool, form_of
-from tui_trainer.engine.checkpoints.store import Store, steps_to_keep
+from tui_trainer.engine.checkpoints.store import Store
 from tui_trainer.engine.compute.openmp import release_own_threads
 from tui_trainer.engine.environment import Environment
 from tui_trainer.errors import Refusal
@@ -65,9 +65,8 @@ class Checkpointer:
             self.save()
         elif self._reserving is None and self._has_moved_on():
             # The optimizer has its state only now, after the first step.
-            self._reserving = self._writer.submit(
-                self._pool.reserve, list(filter(None, map(form_of, self.state.bulk())))
-            )
+            forms = list(filter(None, map(form_of, self.state.bulk())))
+            self._reserving = self._writer.submit(self._pool.reserve, forms)
             self._writer.submit(release_own_threads)
 
     def _has_moved_on(self) -> bool:
@@ -95,9 +94,7 @@ class Checkpointer:
         """The step before an evaluation is whole, so a fault in the evaluation need not cost an epoch."""
         if isinstance(error, ConfigError):  # all ranks meet it together
             self.save_now()
-        elif self.env.ranks.size == 1 or isinstance(
-            error, Refusal
-        ):  # any other may mean that a rank has gone
+        elif self.env.ranks.size == 1 or isinstance(error, Refusal):  # else a rank may have gone
             self._save_and_wait()
 
     def _save_and_wait(self) -> None:
@@ -146,17 +143,13 @@ class Checkpointer:
                 self._unsaved_best = None
             store.write(checkpoint)
             self._unsaved_best = None
-            store.keep_only(
-                steps_to_keep(store.infos.values(), self.settings(), checkpoint["steered"]["rolled_back_to"])
-            )
+            store.thin_out(self.settings(), checkpoint["steered"]["rolled_back_to"])
         except OSError as error:
-            self._retry_seconds = (
-                min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS) if self.error else _FIRST_RETRY_SECONDS
-            )
+            longer = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            self._retry_seconds = longer if self.error else _FIRST_RETRY_SECONDS
             self.error = error.strerror or str(error)
-            reporter.alert(
-                "save", f"checkpoints cannot be saved ({self.error}); training goes on and keeps trying"
-            )
+            alert = f"checkpoints cannot be saved ({self.error}); training goes on and keeps trying"
+            reporter.alert("save", alert)
         else:
             if self.error is not None:
                 reporter.say(f"saving works again: step {step} is on the disk")
@@ -164,23 +157,16 @@ class Checkpointer:
             reporter.alert("save", None)
         (self._pool.give_away if self._unsaved_best is checkpoint else self._pool.take_back)()
         if asked_by is not None:
-            words = (
-                f"saved {store.folder.checkpoint(step).name}"
-                if self.error is None
-                else f"not saved: {self.error}"
-            )
+            name = store.folder.checkpoint(step).name
+            words = f"saved {name}" if self.error is None else f"not saved: {self.error}"
             reporter.answer(asked_by, words, ok=self.error is None, step=step)
 
 
 def weights_are_finite(weights: Mapping[str, Any], parameters: Collection[str]) -> bool:
     """A buffer may be infinite by design, as a mask is."""
     for name, tensor in weights.items():
-        if (
-            isinstance(tensor, Tensor)
-            and tensor.is_floating_point()
-            and tensor.numel()
-            and not tensor.is_sparse
-        ):
+        is_dense = isinstance(tensor, Tensor) and not tensor.is_sparse
+        if is_dense and tensor.is_floating_point() and tensor.numel():
             ends = [float(end) for end in torch.aminmax(tensor.detach())]
             if any(map(math.isnan, ends)) or (name in parameters and any(map(math.isinf, ends))):
                 return False

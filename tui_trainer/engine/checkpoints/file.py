@@ -1,11 +1,10 @@
 """One checkpoint file."""
 
 import errno
-import io
 import stat
 import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 import torch
@@ -62,11 +61,11 @@ def write_tensors(path: Path, content: object) -> None:
     """Whole or not at all. Raises OSError."""
     torch.serialization.set_crc32_options(True)  # without checksums, the file would count as damaged
     with replacing(path) as file:
-        recording = _Recording(file)
         try:
-            torch.save(content, recording)  # type: ignore[arg-type]
-        except RuntimeError as error:
-            raise recording.error or OSError(errno.EIO, str(error)) from None
+            torch.save(content, file)
+        except RuntimeError as error:  # from closing the archive, which hides a "no space left" before it
+            cause = error.__context__
+            raise cause if isinstance(cause, OSError) else OSError(errno.EIO, str(error)) from None
 
 
 class Storage:
@@ -87,18 +86,3 @@ class Storage:
 
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
-
-
-class _Recording(io.RawIOBase):
-    """Torch turns a failed write into a RuntimeError that no longer says "no space left"."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        try:
-            return self._file.write(data)
-        except OSError as error:
-            self.error = error
-            raise

@@ -54,70 +54,87 @@ class StagingPool:
 
 def form_of(value: object) -> Form | None:
     """None for all but large, plain tensors."""
-    if (
-        type(value) is not Tensor
-        or value.layout is not torch.strided
-        or value.is_quantized
-        or value.is_nested
-    ):
+    if type(value) is not Tensor or not _is_dense(value) or value.is_nested:
         return None
     return (value.dtype, value.shape) if value.nbytes >= _SMALLEST_BYTES and value.is_contiguous() else None
 
 
-class _Tensors:
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def snapshot(state: Any, pool: StagingPool | None = None) -> Any:
+    """Tensors that were tied stay tied. Raises `Refusal` for an object that is not data."""
+    return _Copier(pool or StagingPool()).copy(state, "state")
+
+
+class _Copier:
     def __init__(self, pool: StagingPool) -> None:
         self._pool = pool
         self._seen: dict[object, tuple[Tensor, Tensor]] = {}
 
-    def copy(self, tensor: Tensor) -> Tensor:
+    def copy(self, value: Any, path: str) -> Any:
+        match value:
+            case _ if type(value) in _PLAIN:
+                return value
+            case Tensor():
+                copy = value if value.is_cpu and type(value) is not Tensor else self._tensor(value)
+                return copy if type(copy) is Tensor else self._subclass(copy, path)
+            case Mapping():
+                items = {self.copy(key, path): self.copy(one, f"{path}.{key}") for key, one in value.items()}
+                is_counter = isinstance(value, Counter)
+                return {_TAG: "counter", "value": items} if is_counter else _versioned_like(value, items)
+            case list() | tuple():
+                copied = [self.copy(item, f"{path}[{index}]") for index, item in enumerate(value)]
+                return copied if isinstance(value, list) else tuple(copied)
+            case np.ndarray() if not value.dtype.hasobject and not value.dtype.names:
+                raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+                return {_TAG: "array", "value": raw, "dtype": value.dtype.str, "shape": value.shape}
+            case np.generic():
+                return self.copy(value.item(), path)
+            case PurePath():
+                return {_TAG: "path", "value": str(value)}
+            case set() | frozenset():
+                return {_TAG: "set", "value": self.copy(list(value), path)}
+            case deque():
+                return {_TAG: "deque", "value": self.copy(list(value), path), "maxlen": value.maxlen}
+            case str() | int() | float():  # of a subclass
+                return next(kind(value) for kind in (str, int, float) if isinstance(value, kind))
+        raise Refusal(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold safely; "
+            "a state_dict may have tensors, arrays, numbers, text, and lists and dicts of those"
+        )
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
         key: object = id(tensor)
-        if type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided and not tensor.is_quantized:
+        if type(tensor) in _PLAIN_TENSORS and _is_dense(tensor):
             key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if key not in self._seen:
             # Holding the original keeps its address from being reused by another tensor.
             self._seen[key] = tensor, self._pool.copy(tensor)
         return self._seen[key][1]
 
-
-def snapshot(state: Any, pool: StagingPool | None = None) -> Any:
-    """Tensors that were tied stay tied. Raises `Refusal` for an object that is not data."""
-    return _copy(state, "state", _Tensors(pool or StagingPool()))
-
-
-def _copy(value: Any, path: str, tensors: _Tensors) -> Any:
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, Tensor):
-        copy = value if value.is_cpu and type(value) is not Tensor else tensors.copy(value)
-        return copy if type(copy) is Tensor else _copy_subclass(copy, path, tensors)
-    if isinstance(value, Mapping):
-        items = {
-            _copy(key, path, tensors): _copy(item, f"{path}.{key}", tensors) for key, item in value.items()
-        }
-        if hasattr(value, "_metadata"):  # a module's state dict keeps its layers' versions there
-            versioned: Any = OrderedDict(items)
-            versioned._metadata = value._metadata
-            return versioned
-        return {_TAG: "counter", "value": items} if isinstance(value, Counter) else items
-    if isinstance(value, list | tuple):
-        copied = [_copy(item, f"{path}[{index}]", tensors) for index, item in enumerate(value)]
-        return copied if isinstance(value, list) else tuple(copied)
-    return _copy_other(value, path, tensors)
+    def _subclass(self, value: Tensor, path: str) -> Any:
+        """Taken apart as pickle would, since a safe file holds no classes."""
+        if isinstance(value, nn.Parameter) and type(value.detach()) is Tensor:
+            return self._tensor(value)
+        with torch._C.DisableTorchFunctionSubclass():
+            is_wrapper = value.data_ptr() == 0 and value.numel() > 0
+            return {
+                _TAG: "tensor",
+                "class": (type(value).__module__, type(value).__qualname__),
+                "value": None if is_wrapper else self._tensor(value.as_subclass(Tensor)),
+                "form": (value.shape, value.stride(), value.dtype),
+                "attributes": self.copy(vars(value), path),
+            }
 
 
-def _copy_subclass(value: Tensor, path: str, tensors: _Tensors) -> Any:
-    """Taken apart as pickle would, since a safe file holds no classes."""
-    if isinstance(value, nn.Parameter) and type(value.detach()) is Tensor:
-        return tensors.copy(value)
-    with torch._C.DisableTorchFunctionSubclass():
-        is_wrapper = value.data_ptr() == 0 and value.numel() > 0
-        return {
-            _TAG: "tensor",
-            "class": (type(value).__module__, type(value).__qualname__),
-            "value": None if is_wrapper else tensors.copy(value.as_subclass(Tensor)),
-            "form": (value.shape, value.stride(), value.dtype),
-            "attributes": _copy(vars(value), path, tensors),
-        }
+def _versioned_like(original: Any, items: Any) -> Any:
+    """A module's state dict keeps its layers' versions in an attribute."""
+    if hasattr(original, "_metadata"):
+        items = OrderedDict(items)
+        items._metadata = original._metadata
+    return items
 
 
 def _restored_subclass(saved: dict[str, Any]) -> Tensor:
@@ -139,27 +156,6 @@ def _restored_subclass(saved: dict[str, Any]) -> Tensor:
     return tensor
 
 
-def _copy_other(value: Any, path: str, tensors: _Tensors) -> Any:
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names:
-        raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-        return {_TAG: "array", "value": raw, "dtype": value.dtype.str, "shape": value.shape}
-    if isinstance(value, np.generic):
-        return _copy(value.item(), path, tensors)
-    if isinstance(value, PurePath):
-        return {_TAG: "path", "value": str(value)}
-    if isinstance(value, set | frozenset):
-        return {_TAG: "set", "value": _copy(list(value), path, tensors)}
-    if isinstance(value, deque):
-        return {_TAG: "deque", "value": _copy(list(value), path, tensors), "maxlen": value.maxlen}
-    for kind in (str, int, float):
-        if isinstance(value, kind):
-            return kind(value)
-    raise Refusal(
-        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold safely; "
-        "a state_dict may have tensors, arrays, numbers, text, and lists and dicts of those"
-    )
-
-
 def restored(value: Any) -> Any:
     """The inverse of `snapshot`. Tensors stay on the CPU."""
     if type(value) in (list, tuple):
@@ -179,7 +175,4 @@ def restored(value: Any) -> Any:
             return deque(restored(value["value"]), value["maxlen"])
         case "counter":
             return Counter(value["value"])
-    copy = type(value)((key, restored(item)) for key, item in value.items())
-    if hasattr(value, "_metadata"):
-        copy._metadata = value._metadata  # type: ignore[attr-defined]
-    return copy
+    return _versioned_like(value, type(value)((key, restored(item)) for key, item in value.items()))

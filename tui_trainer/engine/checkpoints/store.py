@@ -1,7 +1,7 @@
 """The checkpoints in a run folder. All that lie directly in `checkpoints/` are on the surviving line."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -106,8 +106,8 @@ class Store:
         self.infos[newest] = msgspec.structs.replace(self.infos[newest], best_step=best_step)
         return old_best if old_best in self.infos else None
 
-    def keep_only(self, steps: set[int]) -> None:
-        if unwanted := self.infos.keys() - steps:
+    def thin_out(self, settings: CheckpointSettings, rolled_back_to: int | None) -> None:
+        if unwanted := self.infos.keys() - steps_to_keep(self.infos.values(), settings, rolled_back_to):
             for step in unwanted:
                 self.storage.remove(self.folder.checkpoint(step))
                 del self.infos[step]
@@ -158,21 +158,16 @@ class Store:
         step = info.best_step
         if step is None or step == info.step or step in self.infos:
             return
-        for candidate in _files_of_step(path, self.folder.checkpoint(step).name):
+        run, name = RunFolder.around(path), self.folder.checkpoint(step).name
+        for candidate in path.parent.glob(name) if run is None else run.checkpoints.rglob(name):
             with contextlib.suppress(Refusal):
                 best = info_of(self.storage.read(candidate), candidate)
                 if best.best_step == step and line.survives(best.segment, best.seq):
                     self.storage.copy(candidate, self.folder.checkpoint(step))
                     self.infos[step] = best
                     return
-        self._reporter.say(
-            f"the best checkpoint so far, of step {step}, was not found beside {path}", "warning"
-        )
-
-
-def _files_of_step(beside: Path, name: str) -> Iterator[Path]:
-    run = RunFolder.around(beside)
-    return beside.parent.glob(name) if run is None else run.checkpoints.rglob(name)
+        words = f"the best checkpoint so far, of step {step}, was not found beside {path}"
+        self._reporter.say(words, "warning")
 
 
 def steps_to_keep(
@@ -185,15 +180,9 @@ def steps_to_keep(
     kept = [*kept, *healthy[-1:], *(info for info in infos if info.pinned)]
     if rolled_back_to is not None:
         kept += [info for info in healthy if info.step < rolled_back_to][-1:]
-    if (epochs := settings.keep_every_epochs) is not None:
-        kept += _first_of_each(infos, lambda info: info.epoch // epochs)
-    if (hours := settings.keep_every_hours) is not None:
-        kept += _first_of_each(infos, lambda info: int(info.seconds / (3600 * hours)))
+    hours = settings.keep_every_hours
+    for measure, period in (("epoch", settings.keep_every_epochs), ("seconds", hours and 3600 * hours)):
+        if period:
+            firsts = {int(getattr(info, measure) / period): info for info in reversed(infos)}
+            kept += [info for number, info in firsts.items() if number]
     return {step for info in kept for step in (info.step, info.best_step) if step is not None}
-
-
-def _first_of_each(
-    infos: list[CheckpointInfo], period: Callable[[CheckpointInfo], int]
-) -> list[CheckpointInfo]:
-    firsts = {period(info): info for info in reversed(infos)}
-    return [info for number, info in firsts.items() if number]

@@ -78,10 +78,8 @@ def _of_run(folder: RunFolder, which: str | None, bare: bool) -> Weights:
     which = which or ("final" if status.state == "finished" else "last")
     steps = folder.checkpoint_steps()
     if which == "final" and status.state != "finished":
-        raise Refusal(
-            f"{folder} is {status.state} and has no final weights yet; take `last`"
-            + (" or `best`" if folder.best.exists() else "")
-        )
+        choices = "`last` or `best`" if folder.best.exists() else "`last`"
+        raise Refusal(f"{folder} is {status.state} and has no final weights yet; take {choices}")
     if which == "final" and (bare or not steps):
         return Weights(read_tensors(folder.model), folder.model, folder, which)
     if not steps:

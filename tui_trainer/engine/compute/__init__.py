@@ -1,1 +1,1 @@
-"""Where and how tensors are computed: device, precision, seeds and nested tensors."""
+"""Where and how tensors are computed: device, precision, seeds and modes."""

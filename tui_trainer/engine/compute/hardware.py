@@ -1,9 +1,11 @@
 """The device and the precision that a job runs in."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +13,12 @@ from torch import Tensor, nn
 
 from tui_trainer.config import Config
 from tui_trainer.config.schema import Settings
-from tui_trainer.engine.compute import cuda
 from tui_trainer.nested import map_tensors
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_CONTEXT = contextlib.nullcontext()
+_WAIT_FLAGS = {"spin": 1, "yield": 2, "block": 4}  # the driver's CU_CTX_SCHED_*
+_MOST_SHAPES = 16
 
 
 def choose_device(config: Config, local_rank: int | None = None) -> torch.device:
@@ -50,7 +53,7 @@ def _choose_gpu(config: Config, device: torch.device, local_rank: int | None) ->
         index = (device.index or 0) + (local_rank or 0)
     if index >= found:
         raise config.error("device", f"there is no cuda:{index}; torch finds {found} GPUs")
-    if (mode := config.settings.speed.cuda_wait) != "auto" and not cuda.set_wait_mode(index, mode):
+    if (mode := config.settings.speed.cuda_wait) != "auto" and not _set_wait_mode(index, mode):
         raise config.error("speed.cuda_wait", f"the GPU's driver does not accept `{mode}`")
     return torch.device("cuda", index)
 
@@ -59,7 +62,7 @@ class Hardware:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.device = device
         self._settings = settings
-        self._upload = cuda.Uploader(device) if device.type == "cuda" else None
+        self._upload = _Uploader(device) if device.type == "cuda" else None
         self._autocast_type = _AUTOCAST_TYPES.get(settings.precision)
         self._double = settings.precision == "fp64"
         self._channels_last = settings.speed.channels_last
@@ -93,7 +96,7 @@ class Hardware:
     @contextlib.contextmanager
     def tuned(self) -> Iterator[None]:
         """Sets torch's global switches, and puts them back for the program that called `fit`."""
-        settings, backends = self._settings, torch.backends
+        settings, cudnn = self._settings, torch.backends.cudnn
         with contextlib.ExitStack() as undo:
 
             def switch(setter: Callable[[Any], object], old: object, new: object) -> None:
@@ -107,16 +110,44 @@ class Hardware:
                 switch(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled(), True)
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
-                switch(_tune_cudnn, backends.cudnn.benchmark, not settings.deterministic)
+                switch(partial(setattr, cudnn, "benchmark"), cudnn.benchmark, not settings.deterministic)
                 if settings.speed.tf32:
                     switch(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "high")
             yield
 
 
-def _tune_cudnn(on: bool) -> None:
-    torch.backends.cudnn.benchmark = on
-
-
 def _images_channels_last(tensor: Tensor) -> Tensor:
     is_images = tensor.ndim == 4 and tensor.is_floating_point()
     return tensor.to(memory_format=torch.channels_last) if is_images else tensor
+
+
+def _set_wait_mode(index: int, mode: str) -> bool:
+    """False if the driver refuses. Torch has no call for this, and the mode lasts as long as the process."""
+    try:
+        driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        return not (
+            driver.cuInit(0)
+            or driver.cuDeviceGet(ctypes.byref(device), index)
+            or driver.cuDevicePrimaryCtxSetFlags_v2(device, _WAIT_FLAGS[mode])
+        )
+    except (OSError, AttributeError):
+        return False
+
+
+class _Uploader:
+    """Copies batches to the GPU without waiting for the kernels that are queued there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._shapes: set[torch.Size] = set()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if tensor.is_nested or tensor.layout is not torch.strided:
+            return tensor.to(self._device)
+        if tensor.ndim > 2 and len(self._shapes) <= _MOST_SHAPES:
+            self._shapes.add(tensor.shape)
+            if len(self._shapes) > _MOST_SHAPES:  # cuDNN would search anew for each shape
+                torch.backends.cudnn.benchmark = False
+        if tensor.is_cpu and tensor.is_contiguous():
+            tensor = tensor.pin_memory()
+        return tensor.to(self._device, non_blocking=True)

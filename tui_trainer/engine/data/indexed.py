@@ -13,8 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate, default_con
 
 from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
-from tui_trainer.engine.data.collating import Collate, Collated, Size
-from tui_trainer.engine.data.feed import Draw, Feed, LoaderOptions
+from tui_trainer.engine.data.feed import Collate, Collated, Draw, Feed, LoaderOptions, Size
 from tui_trainer.engine.data.sampling import BatchIndices, Position, Sampling
 from tui_trainer.errors import Refusal
 
@@ -121,10 +120,8 @@ class Split(Subset[Any]):
             return whole
         known = vars(self).setdefault("_parts", {})
         if name not in known or known[name][0] is not whole:
-            part = (
-                [whole[index] for index in self.indices] if isinstance(whole, list) else whole[self.indices]
-            )
-            known[name] = whole, part
+            rows = self.indices
+            known[name] = whole, [whole[row] for row in rows] if isinstance(whole, list) else whole[rows]
         return known[name][1]
 
 

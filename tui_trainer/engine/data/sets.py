@@ -201,11 +201,8 @@ def _order_inputs(feed: Feed) -> object:
     """The length, and the samplers' attributes. Asking a sampler again might itself change its next order."""
     if not (isinstance(feed, IndexedFeed) and feed.is_between_passes):
         return None
-    samplers = (
-        feed.options.sampler,
-        feed.options.batch_sampler,
-        getattr(feed.options.batch_sampler, "sampler", None),
-    )
+    options = feed.options
+    samplers = (options.sampler, options.batch_sampler, getattr(options.batch_sampler, "sampler", None))
     values = (value for sampler in samplers for value in getattr(sampler, "__dict__", {}).values())
     return len(feed.dataset), [_fingerprint(value) for value in values]
 

@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
-from tui_trainer.engine.data.collating import Collate, Collated, size_of
-from tui_trainer.engine.data.feed import Draw, Feed, to_its_end
+from tui_trainer.engine.data.feed import Collate, Collated, Draw, Feed, size_of, to_its_end
 from tui_trainer.nested import digest, named_tensors, versions
 
 

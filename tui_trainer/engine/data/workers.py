@@ -94,9 +94,7 @@ def call(function: Callable[[], Any]) -> Any:
 
 def _start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
     others = set(multiprocessing.active_children())
-    with signals.blocked(
-        signals.TO_THE_RUN
-    ):  # they inherit that, so no signal reaches one that is unprepared
+    with signals.blocked(signals.TO_THE_RUN):  # they inherit that, so none gets a signal while unprepared
         try:
             return iter(loader)
         finally:

@@ -81,9 +81,8 @@ def choose_monitor(config: Config, val_sets: Collection[str], metrics: Metrics) 
         )
     if (mode := stated.mode or metrics.mode_of(stated.name)) is None:
         known = [f"{split}/{name}" for split in (*val_sets, "train") for name in ("loss", *metrics.names)]
-        nearest = "".join(
-            f" Or did you mean {name}?" for name in difflib.get_close_matches(stated.name, known, 1)
-        )
+        close = difflib.get_close_matches(stated.name, known, 1)
+        nearest = f" Or did you mean {close[0]}?" if close else ""
         raise config.error(
             "monitor",
             f"nothing is known to log {stated.name}. If your own code does, say which way is better: "
@@ -94,5 +93,6 @@ def choose_monitor(config: Config, val_sets: Collection[str], metrics: Metrics) 
 
 def missing_monitor(config: Config, name: str, logged: Iterable[str]) -> ConfigError:
     names = list(logged)
-    nearest = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, names, 1))
+    close = difflib.get_close_matches(name, names, 1)
+    nearest = f"; did you mean {close[0]}?" if close else ""
     return config.error("monitor", f"nothing logs {name}. There is {', '.join(names) or 'nothing'}{nearest}")

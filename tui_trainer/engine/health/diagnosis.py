@@ -3,29 +3,44 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
-from tui_trainer.engine.compute.buffers import BufferBackup
+from tui_trainer.engine.compute.modes import BufferBackup
 from tui_trainer.engine.data.feed import Draw
-from tui_trainer.engine.health.probing import (
-    Finding,
-    bad_rows,
-    first_bad,
-    in_backward,
-    in_weights,
-    is_finite,
-    watching_modules,
-)
+from tui_trainer.engine.optim.gradients import gradients_of, total_norm
 from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
 from tui_trainer.nested import batch_length, map_tensors, named_tensors
+from tui_trainer.run import text
 
 TRIES = 48  # passes over parts of a batch, to find the samples
+Place = Literal["input", "weights", "module", "loss", "gradient", "unknown"]
+
+
+@dataclass
+class Finding:
+    place: Place
+    name: str
+    words: str
+    rows: list[int] = field(default_factory=list)  # of the batch
+
+    def among(self, samples: list[int]) -> list[int]:
+        """`samples` has the data set's index for each row of the batch, where that is known."""
+        return sorted(samples[row] for row in self.rows if row < len(samples))
+
+    def explain(self, samples: list[int]) -> str:
+        words = f"a non-finite value first appears in {self.words}"
+        numbers, noun = (self.among(samples), "sample") if samples else (self.rows, "batch row")
+        if len(numbers) == len(samples) > 1:
+            return f"{words}, for every sample of the batch"
+        plural = "s" if len(numbers) > 1 else ""
+        return f"{words}, for {noun}{plural} {text.some_of(numbers)}" if numbers else words
 
 
 class Diagnoser:
@@ -41,8 +56,9 @@ class Diagnoser:
         if (finding := self._trace(batch)) is None:
             return None
         length = batch_length(batch) or 0
-        if (broken := in_weights(self._task.model)) is not None:
-            return broken
+        for name, weights in self._task.model.named_parameters():
+            if not _is_finite(weights):
+                return Finding("weights", name, f"the weights {name}, from an earlier update")
         finding = self._in_input(batch, length) or finding
         if not 0 < len(finding.rows) < length:
             with contextlib.suppress(Exception):  # not every batch can be cut into rows
@@ -51,36 +67,33 @@ class Diagnoser:
 
     def _in_input(self, batch: Any, length: int) -> Finding | None:
         """A mask of -inf, or NaN for a missing label, is not to blame if the batch fails without it too."""
-        bad = [(path, tensor) for path, tensor in named_tensors(batch) if not is_finite(tensor)]
-        if not bad or self._trace(_mended(batch, [tensor for _, tensor in bad])) is not None:
+        bad = _non_finite(batch)
+
+        def fails_with(culprit: Tensor | None) -> bool:
+            mended = {id(one): one.nan_to_num(1.0, 1.0, 1.0) for one in bad.values() if one is not culprit}
+            return self._trace(map_tensors(batch, lambda one: mended.get(id(one), one))) is not None
+
+        if not bad or fails_with(None):
             return None
-        culprits = (
-            (path, tensor)
-            for path, tensor in bad
-            if len(bad) == 1
-            or self._trace(_mended(batch, [other for _, other in bad if other is not tensor]))
-        )
-        path, tensor = next(culprits, bad[0])
-        return Finding("input", f"batch{path}", f"the input, batch{path}", bad_rows(tensor, length))
+        path = next((path for path in bad if len(bad) == 1 or fails_with(bad[path])), next(iter(bad)))
+        return Finding("input", f"batch{path}", f"the input, batch{path}", _bad_rows(bad[path], length))
 
     def _trace(self, batch: Any) -> Finding | None:
         task = self._task
         batch = map_tensors(batch, _copied)  # the user's code may change it in place
         outputs: list[Finding] = []
-        with self._undone(), watching_modules(task.model, outputs.append, batch_length(batch) or 0):
+        with self._undone(), _watching_modules(task.model, outputs.append, batch_length(batch) or 0):
             uncompiled = functools.partial(task.forward.forward, model=task.model)
             _, _, result = self._step.forward(Draw(batch, None), self._index, self._rank, uncompiled)
-            if not is_finite(result.loss):
-                # A mask of -inf inside the model is no fault if the model's output is finite.
-                sound_output = result.output is not None and first_bad(result.output) is None
-                if outputs and not sound_output:
-                    return outputs[0]
-                terms = [
-                    name for name, value in result.scalars.items() if not is_finite(torch.as_tensor(value))
-                ]
-                words = f"the loss term {terms[0]}" if terms else "the loss"
-                return Finding("loss", terms[0] if terms else "loss", f"{words}, from a finite output")
-            return in_backward(task.forward, task.model, result.loss)
+            if _is_finite(result.loss):
+                return _in_backward(task.forward, task.model, result.loss)
+            # A mask of -inf inside the model is no fault if the model's output is finite.
+            if outputs and (result.output is None or _non_finite(result.output)):
+                return outputs[0]
+            for name, value in result.scalars.items():
+                if not _is_finite(torch.as_tensor(value)):
+                    return Finding("loss", name, f"the loss term {name}, from a finite output")
+            return Finding("loss", "loss", "the loss, from a finite output")
 
     def _search(self, batch: Any, rows: list[int], length: int) -> list[int]:
         """Halves the batch, and halves again what still fails. Empty if that shows nothing in time."""
@@ -102,43 +115,27 @@ class Diagnoser:
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
         task = self._task
-        parts = [part for part in (task.loss, task.step_function) if hasattr(part, "state_dict")]
-        states = [snapshot(part.state_dict()) for part in parts]
-        buffers = BufferBackup(task.forward)
-        # Plain attributes too: a counter of calls, a hidden state, a generator of its own.
-        owners = [*task.forward.modules(), task.loss, task.step_function]
-        attributes = [
-            (own, dict(own)) for own in (getattr(owner, "__dict__", None) for owner in owners) if own
-        ]
-        values = [value for _, before in attributes for value in before.values()]
-        generators = [(value, value.get_state()) for value in values if isinstance(value, torch.Generator)]
-        task.forward.zero_grad()
-        try:
-            yield
-        finally:
+        with contextlib.ExitStack() as undo:
+            for part in (task.loss, task.step_function):
+                if hasattr(part, "state_dict"):
+                    undo.callback(part.load_state_dict, restored(snapshot(part.state_dict())))
+            # Plain attributes too: a counter of calls, a hidden state, a generator of its own.
+            for owner in (*task.forward.modules(), task.loss, task.step_function):
+                attributes = getattr(owner, "__dict__", {})
+                undo.callback(attributes.update, dict(attributes))
+                for value in attributes.values():
+                    if isinstance(value, torch.Generator):
+                        undo.callback(value.set_state, value.get_state())
+            undo.callback(BufferBackup(task.forward).restore)
+            undo.callback(task.forward.zero_grad)
             task.forward.zero_grad()
-            buffers.restore()
-            for own, before in attributes:
-                own.update(before)
-            for generator, generator_state in generators:
-                generator.set_state(generator_state)
-            for part, state in zip(parts, states, strict=True):
-                part.load_state_dict(restored(state))
+            yield
 
 
 def _copied(tensor: Any) -> Any:
-    return (
-        tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        if isinstance(tensor, Tensor)
-        else copy.copy(tensor)
-    )
-
-
-def _mended(batch: Any, bad: list[Tensor]) -> Any:
-    def mend(tensor: Any) -> Any:
-        return tensor.nan_to_num(1.0, 1.0, 1.0) if any(tensor is other for other in bad) else tensor
-
-    return map_tensors(batch, mend)
+    if not isinstance(tensor, Tensor):
+        return copy.copy(tensor)
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _take_rows(batch: Any, rows: list[int], length: int) -> Any:
@@ -147,3 +144,93 @@ def _take_rows(batch: Any, rows: list[int], length: int) -> Any:
         return tensor[rows] if has_rows else tensor
 
     return map_tensors(batch, take)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    return not values.is_floating_point() or bool(values.isfinite().all())
+
+
+def _non_finite(value: Any) -> dict[str, Tensor]:
+    return {path: tensor for path, tensor in named_tensors(value) if not _is_finite(tensor)}
+
+
+def _severity(value: Any) -> int:
+    """0 if all is finite, 1 with an infinity, which may be a mask, and 2 with a NaN."""
+    return max((1 + bool(tensor.isnan().any()) for tensor in _non_finite(value).values()), default=0)
+
+
+def _bad_rows(tensor: Tensor, length: int) -> list[int]:
+    if not tensor.ndim or tensor.shape[0] != length or tensor.is_sparse:
+        return []
+    rows: list[int] = (~tensor.isfinite()).reshape(length, -1).any(1).nonzero().flatten().tolist()
+    return rows
+
+
+@contextlib.contextmanager
+def _watching_modules(model: nn.Module, report: Callable[[Finding], None], length: int) -> Iterator[None]:
+    """A module that gets a bad value from its parent's own code is not to blame; the parent is."""
+    given: dict[nn.Module, int] = {}
+
+    def look_before(module: nn.Module, *inputs: Any) -> None:
+        given[module] = _severity(inputs)  # afterwards, a layer that works in place has changed them
+
+    def look(name: str, module: nn.Module, _: Any, output: Any) -> None:
+        if _severity(output) > (0 if module is model else given[module]):
+            kind, first = type(module).__name__, next(iter(_non_finite(output).values()))
+            words = f"the output of {name} ({kind})" if name else f"the model's own forward ({kind})"
+            report(Finding("module", name, words, _bad_rows(first, length)))
+
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(look_before, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(functools.partial(look, name)))
+        yield
+
+
+def _in_backward(trained: nn.Module, model: nn.Module, loss: Tensor) -> Finding | None:
+    names = {id(parameter): name for root in (trained, model) for name, parameter in root.named_parameters()}
+    parameters: list[str] = []
+    operations: list[str] = []
+
+    def look(node: Any, produced: Any, received: Any) -> None:
+        if _non_finite(produced) and not _non_finite(received):
+            operations.append(node.name())
+
+    def check(parameter: Tensor) -> None:
+        if parameter.grad is not None and not _is_finite(parameter.grad):
+            parameters.append(names[id(parameter)])
+
+    with contextlib.ExitStack() as stack:
+        for node in _graph(loss):
+            stack.enter_context(node.register_hook(functools.partial(look, node)))
+        for parameter in trained.parameters():
+            if parameter.requires_grad:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(check))
+        loss.backward()
+    if not parameters:
+        return _too_large(trained, names)
+    source = f", from {operations[0]}" if operations else ""
+    return Finding("gradient", parameters[0], f"the gradient of {parameters[0]}{source}")
+
+
+def _too_large(trained: nn.Module, names: dict[int, str]) -> Finding | None:
+    """A diverging run mostly gets here first: each element is finite, but the sum of their squares is not."""
+    pairs = ((names[id(one)], gradient) for one in trained.parameters() for gradient in gradients_of([one]))
+    gradients = {name: gradient for name, gradient in pairs if gradient.numel()}
+    found = list(gradients.values())
+    if not found or _is_finite(total_norm(found, found[0].device)):
+        return None
+    size, name = max((float(gradient.abs().max()), name) for name, gradient in gradients.items())
+    return Finding("gradient", name, f"the gradient's norm, as the gradient of {name} reaches {size:.1e}")
+
+
+def _graph(loss: Tensor) -> set[Any]:
+    nodes: set[Any] = set()
+    ahead: list[Any] = [loss.grad_fn]
+    while ahead:
+        if (node := ahead.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            ahead += [following for following, _ in node.next_functions]
+    return nodes

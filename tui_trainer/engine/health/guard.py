@@ -9,8 +9,7 @@ from tui_trainer.engine.data.feed import Draw, Feed
 from tui_trainer.engine.data.indexed import Split
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.health import saved_batch
-from tui_trainer.engine.health.diagnosis import TRIES, Diagnoser
-from tui_trainer.engine.health.probing import Finding
+from tui_trainer.engine.health.diagnosis import TRIES, Diagnoser, Finding
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.step import Outcome, Step
 from tui_trainer.engine.task import Task
@@ -111,12 +110,10 @@ class Guard:
             if settings.detect_anomaly and outcome.skipped in _NON_FINITE:
                 raise FloatingPointError(f"the {outcome.skipped} is not finite, and nan.detect_anomaly is on")
             if health.in_a_row >= settings.max_in_a_row:
-                cause = (
-                    "too large a gradient" if outcome.skipped == "norm" else f"a non-finite {outcome.skipped}"
-                )
-                raise Divergence(
-                    f"{health.in_a_row} steps in a row were skipped, the last for {cause}", fatal=True
-                )
+                cause = f"a non-finite {outcome.skipped}"
+                cause = "too large a gradient" if outcome.skipped == "norm" else cause
+                reason = f"{health.in_a_row} steps in a row were skipped, the last for {cause}"
+                raise Divergence(reason, fatal=True)
 
     def _diagnosis(self, draws: list[Draw], keep: int) -> Diagnosed:
         ranks, step, thorough = self.env.ranks, self.progress.current_step, self._may_be_thorough()
@@ -126,9 +123,8 @@ class Guard:
             return Diagnosed(place="unknown", name="", samples=[], text=text)
         finding, saved = found
         with_weights = thorough and finding.place != "input"
-        file = saved_batch.save(
-            saved, self.task, self.progress, keep=keep if ranks.leads else 0, with_weights=with_weights
-        )
+        keep = keep if ranks.leads else 0
+        file = saved_batch.save(saved, self.task, self.progress, keep=keep, with_weights=with_weights)
         where = f"step {step}, rank {saved['rank']}" if ranks.size > 1 else f"step {step}"
         text = f"{where}: {finding.explain(saved['samples'])}"
         text += f"; the batch is saved as {file}" if file else ""
@@ -161,9 +157,6 @@ class Guard:
         feed = self.feed
         if draw.indices is None or (feed.options.batch_size is None and feed.options.batch_sampler is None):
             return []
+        places = feed.dataset.indices if isinstance(feed.dataset, Split) else None
         indices = [int(index) for index in draw.indices if hasattr(index, "__index__")]
-        return (
-            [int(feed.dataset.indices[index]) for index in indices]
-            if isinstance(feed.dataset, Split)
-            else indices
-        )
+        return indices if places is None else [int(places[index]) for index in indices]

@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -28,32 +30,30 @@ _EXPLODING = 1e4
 _BUCKETS = 30
 
 
+@dataclass(eq=False)
 class LayerWatch:
     """It only reads, so when it looks has no effect on the run."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        progress: Progress,
-        scale: LossScale,
-        reporter: Reporter,
-        *,
-        on: bool,
-        compiled: bool,
-    ) -> None:
-        self._progress, self._scale, self._reporter, self._compiled = progress, scale, reporter, compiled
-        self._due = 0.0 if on else math.inf  # by `time.monotonic`
+    model: nn.Module
+    progress: Progress
+    scale: LossScale
+    reporter: Reporter
+    on: bool
+    compiled: bool
+
+    def __post_init__(self) -> None:
+        self._due = 0.0 if self.on else math.inf  # by `time.monotonic`
         self._hurried, self._read_at = -math.inf, 0
         layers = [
             (name, module)
-            for name, module in model.named_modules()
+            for name, module in self.model.named_modules()
             if not any(module.children()) or next(module.parameters(recurse=False), None) is not None
         ]
         self._layers = dict(layers[:: math.ceil(len(layers) / _MOST_LAYERS) or 1])
 
     def watching(self) -> AbstractContextManager[None]:
         """Around one step. A rewind undoes the last reading, and so calls for the next at once."""
-        is_undone = self._progress.step < self._read_at and self._due < math.inf
+        is_undone = self.progress.step < self._read_at and self._due < math.inf
         return self._reading() if is_undone or time.monotonic() >= self._due else contextlib.nullcontext()
 
     def hurry(self) -> None:
@@ -69,13 +69,13 @@ class LayerWatch:
     def _reading(self) -> Iterator[None]:
         before = {name: _sample_weights(module) for name, module in self._layers.items()}
         activations: dict[str, Tensor] = {}
-        scale, step = self._scale.value, self._progress.step + 1
+        scale, step = self.scale.value, self.progress.step + 1
         with contextlib.ExitStack() as hooks:
             for name, module in self._layers.items():
-                if not self._compiled and not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_hook(_recorder(activations, name)))
+                if not self.compiled and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_hook(partial(_record, activations, name)))
             yield
-        if self._scale.value < scale:  # fp16 is finding its loss scale, which says nothing of the layers
+        if self.scale.value < scale:  # fp16 is finding its loss scale, which says nothing of the layers
             return
         began = time.thread_time()
         try:
@@ -84,14 +84,14 @@ class LayerWatch:
                 for name, module in self._layers.items()
             ]
         except RuntimeError as error:  # tensors from inside vmap, say
-            self._reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
+            self.reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
             self._due = math.inf
             return
-        self._reporter.emit(LayerStats(layers=readings), step)
+        self.reporter.emit(LayerStats(layers=readings), step)
         self._read_at = step
         self._due = time.monotonic() + max(
             self._least_seconds,
-            min(self._progress.seconds / 50, _LONGEST_BETWEEN),  # an old run changes slowly
+            min(self.progress.seconds / 50, _LONGEST_BETWEEN),  # an old run changes slowly
             2 * (time.thread_time() - began) / _TIME_SHARE,
         )
 
@@ -106,11 +106,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _own_weights(module: nn.Module) -> list[Tensor]:
-    return [
-        weights
-        for weights in module.parameters(recurse=False)
-        if weights.is_floating_point() and weights.numel()
-    ]
+    return [one for one in module.parameters(recurse=False) if one.is_floating_point() and one.numel()]
 
 
 def _sample_weights(module: nn.Module) -> Tensor | None:
@@ -119,19 +115,11 @@ def _sample_weights(module: nn.Module) -> Tensor | None:
     return torch.cat([part * math.sqrt(size / len(part)) for part, size in samples]) if samples else None
 
 
-def _recorder(activations: dict[str, Tensor], name: str) -> Any:
-    def record(module: nn.Module, inputs: Any, output: Any) -> None:
-        first = next((tensor for _, tensor in named_tensors(output)), None)
-        if (
-            first is not None
-            and first.is_floating_point()
-            and first.layout is torch.strided
-            and first.numel() > 1
-        ):
-            with contextlib.suppress(RuntimeError):
-                activations[name] = _sample(first)
-
-    return record
+def _record(activations: dict[str, Tensor], name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    first = next((tensor for _, tensor in named_tensors(output)), torch.empty(0))
+    if first.is_floating_point() and first.layout is torch.strided and first.numel() > 1:
+        with contextlib.suppress(RuntimeError):
+            activations[name] = _sample(first)
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:
@@ -148,9 +136,8 @@ def _read(
         figures["weight_norm"] = _norm(own)
         if gradients := [weights.grad for weights in own if weights.grad is not None]:
             figures["grad_norm"] = _norm(gradients)
-            figures["update_ratio"] = (after - before).norm() / torch.maximum(
-                before.norm(), after.norm()
-            ).clamp(min=1e-12)
+            size = torch.maximum(before.norm(), after.norm()).clamp(min=1e-12)
+            figures["update_ratio"] = (after - before).norm() / size
     if activation is not None:
         figures["activation_std"], figures["activation_mean"] = torch.std_mean(activation)
         figures["zero_share"] = (activation == 0).float().mean()

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from tui_trainer.config.schema import DistributedSettings
-from tui_trainer.engine.parallel import batchnorm
 from tui_trainer.engine.parallel.ranks import Ranks
-from tui_trainer.engine.parallel.replica import Replica
+from tui_trainer.engine.parallel.replica import Replica, synchronised
 from tui_trainer.errors import Refusal
 
 T = TypeVar("T")
@@ -58,10 +57,8 @@ class Group(Ranks):
         if len(self._recent) == _SHRINK_AFTER:
             self._slot = min(self._slot, max(_FIRST_SLOT_BYTES, 2 * max(self._recent)))
             self._recent.clear()
-        return [
-            value if rank == self.rank else pickle.loads(slot[_LENGTH.size :])
-            for rank, slot in enumerate(slots)
-        ]
+        bodies = (slot[_LENGTH.size :] for slot in slots)
+        return [value if rank == self.rank else pickle.loads(body) for rank, body in enumerate(bodies)]
 
     def _gather_bytes(self, data: bytes, size: int) -> list[memoryview]:
         own = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
@@ -76,9 +73,8 @@ class Group(Ranks):
                 outcome[0] = produce()
             except Refusal as refusal:
                 outcome[1] = refusal
-        received = list(outcome)
-        dist.broadcast_object_list(received, 0, group=self._control, device=torch.device("cpu"))
-        result, refused = outcome if self.leads else received
+        dist.broadcast_object_list(outcome, 0, group=self._control, device=torch.device("cpu"))
+        result, refused = outcome
         if refused is not None:
             raise refused
         return result  # type: ignore[no-any-return]
@@ -102,7 +98,7 @@ class Group(Ranks):
     def prepare(self, model: nn.Module) -> nn.Module:
         self._copy(model.parameters())  # a live model was not built from the seed
         self.copy_buffers(model)
-        return batchnorm.synchronised(model, self._device) if self._settings.sync_batchnorm else model
+        return synchronised(model, self._device) if self._settings.sync_batchnorm else model
 
     def wrap(self, module: nn.Module) -> Replica:
         return Replica(module, find_unused=self._settings.find_unused_parameters)

@@ -1,11 +1,11 @@
 """Sets up the process groups of one launch, and takes them down again."""
 
 import contextlib
-import datetime
 import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -22,19 +22,12 @@ _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 def host_store(listener: socket.socket, host: str, minutes: float) -> TCPStore:
     """On a socket of ours, as torch's own would listen on every interface."""
-    port, timeout = listener.getsockname()[1], datetime.timedelta(minutes=minutes)
-    return TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    port, timeout, fd = listener.getsockname()[1], timedelta(minutes=minutes), listener.detach()
+    return TCPStore(host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=fd)
 
 
 def find_store(host: str, port: int, minutes: float) -> TCPStore:
-    return TCPStore(host, port, timeout=datetime.timedelta(minutes=minutes))
+    return TCPStore(host, port, timeout=timedelta(minutes=minutes))
 
 
 @contextlib.contextmanager
@@ -42,7 +35,7 @@ def joined(config: Config, place: Placement, store: Store, check: Callable[[], N
     """All ranks enter it together. `check` raises once one of them has gone."""
     settings = config.settings.distributed
     device = choose_device(config, place.local_rank)
-    timeout = datetime.timedelta(minutes=settings.timeout_minutes)
+    timeout = timedelta(minutes=settings.timeout_minutes)
     is_users = dist.is_initialized()  # a script under torchrun may have done that before it called `fit`
     if is_users and (not place.by_launcher or dist.get_world_size() != place.size):
         raise Refusal("this process is already part of another torch.distributed job")
