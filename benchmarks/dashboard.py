@@ -12,7 +12,7 @@ from benchmarks.figures import percentile_95, report
 from benchmarks.terminal import Terminal, headless, until, wait_until_training, write_job
 from tui_trainer.run.commands import Action, Command
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.link import FolderLink
+from tui_trainer.run.read.reader import FolderLink
 from tui_trainer.run.status import Status
 
 _TURN_SECONDS, _WATCH_SECONDS = 3.0, 20.0

@@ -13,10 +13,10 @@ from benchmarks import dashboard, jobs
 from benchmarks.figures import percentile_95, report
 from benchmarks.terminal import Terminal, headless, write_job
 from tui_trainer.run import events
-from tui_trainer.run.folder import Identity, RunFolder
-from tui_trainer.run.lock import FileLock
+from tui_trainer.run.files import FileLock
+from tui_trainer.run.folder import FORMAT, Identity, RunFolder
 from tui_trainer.run.outcome import finished
-from tui_trainer.run.read.link import FolderLink
+from tui_trainer.run.read.reader import FolderLink
 from tui_trainer.run.write.writer import RunWriter
 
 _BLOCK, _EPOCH = 25, 1000  # the journal's blocks at 100 steps a second
@@ -88,7 +88,7 @@ def _made_up_run(steps: int) -> RunFolder:
         "pid": 0,
         "versions": {},
     }
-    recorder.emit(events.Launched(format=events.FORMAT, **launch))
+    recorder.emit(events.Launched(format=FORMAT, **launch))
     recorder.open_segment(events.Segment(cause="start", parent=None, inherited=0, epoch=0))
     for epoch in range(1, steps // _EPOCH + 1):
         level = 2 / epoch**0.3

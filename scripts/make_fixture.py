@@ -13,8 +13,7 @@ import time
 from pathlib import Path
 
 from tui_trainer.cli.main import run_command
-from tui_trainer.run.events import FORMAT
-from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.folder import FORMAT, RunFolder
 from tui_trainer.run.status import read_snapshot
 
 FIXTURE = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / f"format-{FORMAT}"

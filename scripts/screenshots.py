@@ -16,7 +16,7 @@ from tui_trainer.launch.launch import Launch
 from tui_trainer.launch.resolve.choosing import choose
 from tui_trainer.launch.resolve.request import DEMO, Request
 from tui_trainer.run.commands import parse_command
-from tui_trainer.run.read.link import FolderLink
+from tui_trainer.run.read.reader import FolderLink
 
 ROOT = Path(__file__).resolve().parents[1]
 SCREENSHOTS = ROOT / "screenshots"

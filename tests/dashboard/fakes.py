@@ -14,9 +14,9 @@ from textual.events import Paste
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events
-from tui_trainer.run.folder import Identity, RunFolder
+from tui_trainer.run.folder import FORMAT, Identity, RunFolder
 from tui_trainer.run.journal import JournalReader, encode_events
-from tui_trainer.run.status import Status, encode_status, write_status
+from tui_trainer.run.status import Status, write_status
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 START = 1_800_000_000.0
@@ -56,7 +56,7 @@ class FakeRun:
             "pid": 1,
             "versions": {},
         }
-        self.emit(events.Launched(format=events.FORMAT, config=config, **launch))
+        self.emit(events.Launched(format=FORMAT, config=config, **launch))
 
     def status(self):
         return self.snapshot
@@ -161,7 +161,7 @@ class FakeRun:
 
     def turn(self, state, reason=""):
         self.emit(events.StateChanged(state=state, reason=reason))
-        write_status(self.folder, encode_status(self.snapshot))
+        write_status(self.folder, self.snapshot)
         return self
 
     def print(self, *lines):

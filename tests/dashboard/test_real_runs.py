@@ -13,8 +13,8 @@ from tests.support.training import Trained, assert_identical, small_job, train, 
 from tui_trainer.cli.interactive import LocalHost
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Segment
-from tui_trainer.run.read.link import FolderLink
-from tui_trainer.run.write.recorder import Recorder
+from tui_trainer.run.read.reader import FolderLink
+from tui_trainer.run.write.reporter import Recorder
 
 ENDLESS = small_job(train={"epochs": 100_000}, checkpoint={"every_epochs": None})
 

@@ -124,7 +124,7 @@ def test_reading_a_run_loads_no_torch_and_no_user_code(cli):
             *words, program=(sys.executable, "-X", "importtime", "-m", "tui_trainer"), code=None
         )
         modules = {line.rpartition("|")[2].strip() for line in imports.stderr.splitlines()}
-        assert "tui_trainer.run.read.liveness" in modules
+        assert "tui_trainer.run.read.reader" in modules
         assert not modules & {"torch", "numpy", "textual", "pydantic", "tui_trainer.config"}
 
 

@@ -12,7 +12,7 @@ import torch
 from tests.faults.job import RUN
 from tests.support.process import PATIENCE_SECONDS, wait_for, wait_for_status
 from tests.support.training import Trained, assert_identical, train
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 
 slow = pytest.mark.slow
 RESCUED = f"{RUN}.rescued"

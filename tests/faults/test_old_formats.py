@@ -10,7 +10,7 @@ import torch
 
 from tests.support.training import Trained, train
 from tui_trainer.cli.main import run_command
-from tui_trainer.run.events import FORMAT
+from tui_trainer.run.folder import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tui_trainer.errors import Refusal
-from tui_trainer.run.folder import RunFolder, find_runs
+from tui_trainer.run.folder import RunFolder, differing_keys, find_runs
 
 
 def test_a_folder_of_runs_means_its_newest(tmp_path):
@@ -16,3 +16,7 @@ def test_a_folder_of_runs_means_its_newest(tmp_path):
     for path, cause in (("runs/1001", "is not a run folder"), ("none", "does not exist")):
         with pytest.raises(Refusal, match=cause):
             RunFolder.existing(Path(path))
+
+
+def test_differing_keys():
+    assert differing_keys([{"a": 1, "b": 2}, {"a": 1, "b": 3, "c": 0}]) == ["b", "c"]

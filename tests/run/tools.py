@@ -5,9 +5,9 @@ import os
 import socket
 
 from tui_trainer.run.events import Launched
-from tui_trainer.run.lock import FileLock
+from tui_trainer.run.files import FileLock
 from tui_trainer.run.outcome import finished
-from tui_trainer.run.status import Status, encode_status, write_status
+from tui_trainer.run.status import Status, write_status
 from tui_trainer.run.write.writer import RunWriter
 
 
@@ -34,7 +34,7 @@ def end(recorder):
 
 def beat(folder, **fields):
     fields = {"state": "running", "launch": "a", "host": socket.gethostname(), "pid": os.getpid()} | fields
-    write_status(folder, encode_status(Status(**fields)))
+    write_status(folder, Status(**fields))
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from tui_trainer.run.commands import parse_command
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
 from tui_trainer.run.read.history import history
-from tui_trainer.run.read.liveness import read_status
-from tui_trainer.run.write.recorder import Recorder
+from tui_trainer.run.read.reader import read_status
+from tui_trainer.run.write.reporter import Recorder
 
 PARTS = Path(__file__).with_name("parts.py")
 

@@ -31,7 +31,7 @@ from tui_trainer.launch.summary import settled_outcome, summary
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement, launcher_placement
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.status import Status
 
 PathLike = str | os.PathLike[str]

@@ -11,7 +11,7 @@ from tui_trainer.run.events import Answered
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
 from tui_trainer.run.outcome import FAILED
-from tui_trainer.run.read.link import FolderLink
+from tui_trainer.run.read.reader import FolderLink
 
 _ROUND_SECONDS = 0.01
 _JOURNAL_SECONDS = 5.0  # a flood of commands may push an answer out of the status before we look

@@ -11,7 +11,7 @@ from tui_trainer.run import text
 from tui_trainer.run.files import replacing, write_whole
 from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
 from tui_trainer.run.read.history import gap_warnings, write_history
-from tui_trainer.run.read.liveness import FolderReader
+from tui_trainer.run.read.reader import FolderReader
 
 _WEIGHT_ENDINGS = (".pt", ".pth", ".safetensors")
 

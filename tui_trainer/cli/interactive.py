@@ -25,7 +25,7 @@ from tui_trainer.launch.summary import summary
 from tui_trainer.run import garbage
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import left_by
-from tui_trainer.run.read.link import FolderLink, Link
+from tui_trainer.run.read.reader import FolderLink, Link
 from tui_trainer.run.status import read_snapshot
 
 # What only training needs is imported where it is used, so that `attach` starts sooner.

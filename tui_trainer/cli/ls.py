@@ -6,9 +6,8 @@ from tui_trainer.cli.output import complain, show, table
 from tui_trainer.cli.status import print_json, status_object
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
-from tui_trainer.run.folder import Identity, RunFolder, find_runs
-from tui_trainer.run.read.listing import differing_keys
-from tui_trainer.run.read.liveness import read_statuses
+from tui_trainer.run.folder import Identity, RunFolder, differing_keys, find_runs
+from tui_trainer.run.read.reader import read_statuses
 from tui_trainer.run.status import Status, read_snapshot
 
 _KEYS_SHOWN = 8

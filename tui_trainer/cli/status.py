@@ -12,7 +12,7 @@ from tui_trainer.run import strict_json, text
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
 from tui_trainer.run.read.history import gap_warnings, missing_steps
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.status import Members, Status
 
 _INTERNAL = ("answers", "heartbeat", "locked", "journal_bytes")

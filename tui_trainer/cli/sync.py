@@ -9,7 +9,7 @@ from tui_trainer.launch.resolve.folders import lock_run, writing_to
 from tui_trainer.launch.sinks import mlflow_upload, require_extra
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 from tui_trainer.sinks.mlflow.sink import send_the_rest
 
 

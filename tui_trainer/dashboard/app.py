@@ -20,7 +20,7 @@ from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.link import FolderLink, Link
+from tui_trainer.run.read.reader import FolderLink, Link
 
 PATIENCE_SECONDS = 5.0  # after which a further Ctrl+C leaves without waiting for the save
 _POLL_SECONDS = 0.05  # between looks at a run that is saving before it leaves

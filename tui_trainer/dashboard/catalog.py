@@ -14,7 +14,7 @@ from tui_trainer.dashboard.widgets.table import Column
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.liveness import FolderReader
+from tui_trainer.run.read.reader import FolderReader
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import number
 

@@ -11,9 +11,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import Launched
 from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
-from tui_trainer.run.read.link import Link
-from tui_trainer.run.read.liveness import FolderReader
-from tui_trainer.run.read.reader import RunReader
+from tui_trainer.run.read.reader import FolderReader, Link, RunReader
 from tui_trainer.run.status import Status
 
 if TYPE_CHECKING:

@@ -23,7 +23,8 @@ from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
-from tui_trainer.run.events import FORMAT, CheckpointInfo
+from tui_trainer.run.events import CheckpointInfo
+from tui_trainer.run.folder import FORMAT
 
 
 @dataclass(eq=False)

@@ -22,7 +22,8 @@ from tui_trainer.launch.resolve import folders
 from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.launch.training import Training
 from tui_trainer.run.commands import Command
-from tui_trainer.run.events import FORMAT, Event, Launched
+from tui_trainer.run.events import Event, Launched
+from tui_trainer.run.folder import FORMAT
 from tui_trainer.run.journal import JournalReader
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.status import Status

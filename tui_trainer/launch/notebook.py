@@ -13,7 +13,7 @@ from tui_trainer.launch.process.signals import Signals
 from tui_trainer.launch.resolve.request import Claim
 from tui_trainer.run import text
 from tui_trainer.run.events import Event
-from tui_trainer.run.write.log import describe
+from tui_trainer.run.text import describe
 
 _QUIET_SECONDS = 30.0  # after which the cell gets a line of progress
 

@@ -13,7 +13,7 @@ from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.run.events import Event
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.write.log import describe
+from tui_trainer.run.text import describe
 from tui_trainer.run.write.reporter import Reporter
 
 

@@ -10,8 +10,6 @@ from msgspec import Struct
 
 from tui_trainer.run.commands import ACTIONS, Action
 
-FORMAT = 1
-
 State = Literal["starting", "running", "paused", "finished", "interrupted", "diverged", "failed", "lost"]
 EndedBy = Literal[
     "limit",  # of steps or epochs

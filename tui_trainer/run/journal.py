@@ -1,5 +1,6 @@
 """Writing and reading `events.jsonl`."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ import msgspec
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
-from tui_trainer.run.events import AnyEvent, Event, Launched
+from tui_trainer.run.events import AnyEvent, Event, Launched, Segment
 from tui_trainer.run.files import AppendOnlyFile
 from tui_trainer.run.folder import RunFolder, decode_versioned
 
@@ -130,3 +131,39 @@ def _prefix(kind: type[Event]) -> bytes:
 
 
 _LAUNCHED = _prefix(Launched)
+
+
+Point = tuple[int | None, float]  # a segment, and the last of its events that counts
+
+
+class Lineage:
+    """The tree of segments, and the line back to the start from the newest one, or from `below`."""
+
+    def __init__(self, segments: Iterable[Segment] = (), below: Point | None = None) -> None:
+        self.segments = {segment.segment: segment for segment in segments}
+        self._cuts = self._trace(below)
+
+    def add(self, segment: Segment) -> None:
+        self.segments[segment.segment] = segment
+        self._cuts = self._trace(None)
+
+    def survives(self, segment: int, seq: int) -> bool:
+        # A journal that was emptied under its writer has lost the start of its only segment.
+        return seq <= self._cuts.get(segment, -1 if len(self._cuts) > 1 or self.segments else math.inf)
+
+    def _trace(self, below: Point | None) -> dict[int, float]:
+        cuts: dict[int, float] = {0: math.inf}  # what is said before the first segment belongs to all
+        number, cut = below or (max(self.segments, default=None), math.inf)
+        while number is not None and number not in cuts:
+            cuts[number] = cut
+            segment = self.segments.get(number)
+            number, cut = (segment.parent, segment.inherited) if segment else (None, 0)
+        return cuts
+
+
+def surviving_events(
+    journal: Path, kinds: Iterable[type[Event]] | None = None, below: Point | None = None
+) -> Iterator[Event]:
+    """The events of the surviving line in order, or of the line that ends at `below`."""
+    lineage = Lineage(read_events(journal, Segment), below)
+    return (event for event in JournalReader(journal, kinds) if lineage.survives(event.segment, event.seq))

@@ -4,8 +4,10 @@ A pool that the user's code forks ends its workers with SIGTERM, and would wait 
 """
 
 import contextlib
+import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -67,3 +69,15 @@ def _reset() -> None:
 
 
 os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_reset)
+
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(tied: bool, parent: int | None = None) -> None:
+    """Given the `parent`'s id, it also notices one that has died already."""
+    if sys.platform == "linux":
+        parent = parent or os.getppid()
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if tied else 0)
+        if tied and os.getppid() != parent:
+            os._exit(1)

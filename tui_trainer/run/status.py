@@ -9,9 +9,9 @@ from msgspec import Struct, field
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events, strict_json
 from tui_trainer.run.commands import ACTIONS, Action
-from tui_trainer.run.events import FORMAT, LIVE_STATES, Answered, Diagnosed, EndedBy, Event, NewBest, State
+from tui_trainer.run.events import LIVE_STATES, Answered, Diagnosed, EndedBy, Event, NewBest, State
 from tui_trainer.run.files import write_whole
-from tui_trainer.run.folder import RunFolder, decode_versioned
+from tui_trainer.run.folder import FORMAT, RunFolder, decode_versioned
 
 _ANSWERS_KEPT = 64
 _SPARE_ROOM = b" " * 2048  # so that a warning of a full disk still fits into the file
@@ -183,7 +183,8 @@ def _ended_by_in_words(state: State, reason: str) -> EndedBy:
     return "divergence" if state == "diverged" else "error" if state == "failed" else "lost"
 
 
-def write_status(folder: RunFolder, data: bytes) -> None:
+def write_status(folder: RunFolder, status: Status) -> None:
+    data = strict_json.encode(status) + b"\n"
     try:
         write_whole(folder.status_file, data + _SPARE_ROOM, durable=False)
     except OSError:
@@ -204,7 +205,3 @@ def read_snapshot(folder: RunFolder) -> Status | None:
         except (OSError, UnicodeDecodeError, msgspec.DecodeError):
             time.sleep(0.02)  # replaced under our hands on NFS, or overwritten in place on a full disk
     return None
-
-
-def encode_status(status: Status) -> bytes:
-    return strict_json.encode(status) + b"\n"

@@ -9,7 +9,7 @@ from tui_trainer.run import text
 from tui_trainer.run.events import Event
 from tui_trainer.run.nonblocking import BackgroundWriter
 from tui_trainer.run.status import Status
-from tui_trainer.run.write.log import describe, timestamp
+from tui_trainer.run.text import describe, timestamp
 
 _BACKLOG_BYTES = 8 << 20
 _QUIET_SECONDS = 30.0  # after which a log file gets a line of progress

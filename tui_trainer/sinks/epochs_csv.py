@@ -6,8 +6,8 @@ import io
 from tui_trainer.run.events import EpochEnded, Event, Segment
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import surviving_events
 from tui_trainer.run.read.history import csv_text
-from tui_trainer.run.read.lineage import surviving_events
 from tui_trainer.sinks.base import Sink
 
 

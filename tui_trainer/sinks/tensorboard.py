@@ -15,8 +15,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tui_trainer.run.events import Evaluated, Event, Histograms, Image, Scalars, Segment
 from tui_trainer.run.files import AppendOnlyFile, write_whole
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import JournalReader, read_events
-from tui_trainer.run.read.lineage import Lineage
+from tui_trainer.run.journal import JournalReader, Lineage, read_events
 from tui_trainer.run.text import printable
 from tui_trainer.sinks.base import RunInfo, Sink
 

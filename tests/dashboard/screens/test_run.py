@@ -1,8 +1,8 @@
 from tests.dashboard.fakes import dashboard, piloted
 from tui_trainer.errors import Refusal
-from tui_trainer.run import mailbox
-from tui_trainer.run.read.link import FolderLink
-from tui_trainer.run.status import encode_status, write_status
+from tui_trainer.run.commands import collect
+from tui_trainer.run.read.reader import FolderLink
+from tui_trainer.run.status import write_status
 
 
 @piloted
@@ -79,15 +79,15 @@ async def test_checkpoints_are_pinned_and_settings_changed_from_their_views(run)
 
 @piloted
 async def test_keys_reach_the_folder_unless_read_only(run):
-    write_status(run.folder, encode_status(run.snapshot))
+    write_status(run.folder, run.snapshot)
     async with dashboard(FolderLink(run.folder, read_only=True)) as user:
         await user.press(*"slpexLr")
         await user.sees("this dashboard is read-only")
-        assert mailbox.collect(run.folder, "a") == []
+        assert collect(run.folder, "a") == []
         await user.app.show(FolderLink(run.folder))
         await user.sees("s save")
         await user.press("s")
-        assert [str(command) for command in mailbox.collect(run.folder, "a")] == ["save"]
+        assert [str(command) for command in collect(run.folder, "a")] == ["save"]
 
 
 @piloted

@@ -13,7 +13,7 @@ from tests.engine.jobs import fault, replay, weighted
 from tests.support.training import assert_identical, part, small_job, train
 from tui_trainer.engine.control.timeline import Timeline
 from tui_trainer.run.commands import parse_command
-from tui_trainer.run.write.recorder import Recorder
+from tui_trainer.run.write.reporter import Recorder
 
 STORIES = int(os.environ.get("REPLAY_STORIES", 70))
 SETTINGS = {

@@ -5,11 +5,6 @@ from tests.run.tools import begin, end
 from tui_trainer.run.events import Scalars, Segment
 from tui_trainer.run.folder import Identity, RunFolder
 from tui_trainer.run.read.history import history
-from tui_trainer.run.read.listing import differing_keys
-
-
-def test_differing_keys():
-    assert differing_keys([{"a": 1, "b": 2}, {"a": 1, "b": 3, "c": 0}]) == ["b", "c"]
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 99)), min_size=1, max_size=5))

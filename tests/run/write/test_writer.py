@@ -17,7 +17,7 @@ from tui_trainer.run.events import (
 )
 from tui_trainer.run.folder import Identity, RunFolder
 from tui_trainer.run.read.history import history, missing_steps, write_history
-from tui_trainer.run.read.liveness import status_from_journal
+from tui_trainer.run.read.reader import status_from_journal
 from tui_trainer.run.status import read_snapshot
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from tui_trainer.run import events
-from tui_trainer.run.read.lineage import Lineage
+from tui_trainer.run.journal import Lineage
 from tui_trainer.run.text import number
 
 E = TypeVar("E", bound=events.Event)

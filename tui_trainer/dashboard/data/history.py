@@ -28,7 +28,7 @@ from tui_trainer.dashboard.data.series import (
 )
 from tui_trainer.run import events
 from tui_trainer.run.events import Evaluated, Event, Scalars
-from tui_trainer.run.read.lineage import Lineage
+from tui_trainer.run.journal import Lineage
 from tui_trainer.run.read.reader import RunReader
 
 LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}

@@ -12,7 +12,7 @@ from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.widgets.table import Column, Rows
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import plural
 

@@ -15,7 +15,7 @@ from tui_trainer.dashboard.views.base import ChartPanel, ChartView, set_height
 from tui_trainer.dashboard.widgets.bars import STATE_ROLES
 from tui_trainer.dashboard.widgets.table import Column, Rows, Table
 from tui_trainer.run.events import Plan
-from tui_trainer.run.read.listing import differing_keys
+from tui_trainer.run.folder import differing_keys
 
 _MOST_METRICS = 40
 

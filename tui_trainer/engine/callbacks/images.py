@@ -1,6 +1,7 @@
 """Turns a tensor into a PNG file and a small preview for the dashboard."""
 
 import re
+import struct
 import zlib
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch.nn import functional
 from tui_trainer.run.events import Image
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.write.png import encode_png
 
 _PREVIEW_PIXELS = 96
 
@@ -51,3 +51,14 @@ def store_image(folder: RunFolder, name: str, step: int, image: Any) -> Image:
 
 def _rows(rgb: Tensor) -> bytes:
     return rgb.permute(1, 2, 0).contiguous().numpy().tobytes()
+
+
+def encode_png(width: int, height: int, rgb: bytes) -> bytes:
+    stride = 3 * width
+    rows = b"".join(b"\0" + rgb[start : start + stride] for start in range(0, stride * height, stride))
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    chunks = ((b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b""))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        for kind, data in chunks
+    )

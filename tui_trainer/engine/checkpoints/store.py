@@ -12,8 +12,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo, Checkpoints, Segment
 from tui_trainer.run.files import again_if_deleted, link_whole, remove_unfinished
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import read_events
-from tui_trainer.run.read.lineage import Lineage
+from tui_trainer.run.journal import Lineage, read_events
 from tui_trainer.run.status import read_snapshot
 from tui_trainer.run.write.reporter import Reporter
 

@@ -14,7 +14,7 @@ from tui_trainer.config import Config, load_config, load_config_text
 from tui_trainer.engine.checkpoints.file import Checkpoint, read_checkpoint, read_tensors
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder, require_known_format
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 
 _OF_A_RUN = ("final", "best", "last")
 _USUAL_ENTRIES = ("model", "state_dict", "model_state_dict")

@@ -19,8 +19,8 @@ from tui_trainer.engine.progress import Progress
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Action, Command
 from tui_trainer.run.events import Evaluated, Steered
+from tui_trainer.run.journal import surviving_events
 from tui_trainer.run.outcome import THE_REPLAY
-from tui_trainer.run.read.lineage import surviving_events
 
 REPLAY_ACTIONS: tuple[Action, ...] = ("save", "pause", "continue", "quit", "pin", "unpin")
 

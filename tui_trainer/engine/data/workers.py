@@ -20,7 +20,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tui_trainer.run import signals
-from tui_trainer.run.parenting import die_with_parent
 
 _GRACE_SECONDS = 0.5
 
@@ -113,7 +112,7 @@ def _prepare_worker(their_init: Callable[[int], None] | None, worker: int) -> No
     trainer = multiprocessing.parent_process()
     is_its_child = trainer is not None and multiprocessing.get_start_method() != "forkserver"
     # Elsewhere than on Linux, torch's own watch ends an orphan within seconds.
-    die_with_parent(True, trainer.pid if trainer and is_its_child else None)
+    signals.die_with_parent(True, trainer.pid if trainer and is_its_child else None)
     if their_init is not None:
         their_init(worker)
 

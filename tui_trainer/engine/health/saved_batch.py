@@ -13,9 +13,8 @@ from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.nested import map_tensors
-from tui_trainer.run.events import FORMAT
 from tui_trainer.run.files import replacing
-from tui_trainer.run.folder import require_known_format
+from tui_trainer.run.folder import FORMAT, require_known_format
 
 SavedBatch = dict[str, Any]
 

@@ -10,9 +10,8 @@ from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.distributed.connection import Assignment, Connection, Done, Ready, Shutdown
 from tui_trainer.launch.failures import Failure, RankGone
 from tui_trainer.run.commands import Command
-from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.folder import RunFolder, tracked
 from tui_trainer.run.placement import Placement
-from tui_trainer.run.tracking import tracked
 from tui_trainer.run.write.reporter import Reporter
 
 _LINGER_SECONDS = 5.0

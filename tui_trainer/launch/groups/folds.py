@@ -8,9 +8,9 @@ from tui_trainer.config import Config
 from tui_trainer.run.events import Evaluated
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import surviving_events
 from tui_trainer.run.read.history import csv_text
-from tui_trainer.run.read.lineage import surviving_events
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 
 
 class Folds:

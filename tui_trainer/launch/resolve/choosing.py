@@ -11,7 +11,7 @@ from tui_trainer.launch.resolve import folders, matching
 from tui_trainer.launch.resolve.request import Claim, Note, Request, Settled
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.history import gap_warnings
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.status import Status, read_snapshot
 
 RUNS = Path("runs")

@@ -11,10 +11,9 @@ from pathlib import Path
 from tui_trainer.config import Config
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.resolve.request import Claim
-from tui_trainer.run.files import copy_whole, write_whole
+from tui_trainer.run.files import FileLock, copy_whole, write_whole
 from tui_trainer.run.folder import Identity, RunFolder, numbered_runs, source_digest
-from tui_trainer.run.lock import FileLock
-from tui_trainer.run.status import encode_status, write_status
+from tui_trainer.run.status import write_status
 from tui_trainer.run.write.writer import RunWriter
 
 _PROBE_SECONDS = 0.5  # `status` takes the lock for an instant to see whether it is free
@@ -133,7 +132,7 @@ def undo(claim: Claim) -> None:
         if claim.previous is None:
             _discard(claim)
         else:
-            write_status(claim.folder, encode_status(claim.previous))
+            write_status(claim.folder, claim.previous)
 
 
 def _discard(claim: Claim) -> None:

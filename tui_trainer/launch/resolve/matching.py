@@ -10,7 +10,7 @@ from tui_trainer.launch.advice import failed_untrained, resume_command
 from tui_trainer.launch.resolve.folders import slurm_task
 from tui_trainer.launch.resolve.request import Note
 from tui_trainer.run.folder import Identity, NewerFormat, RunFolder, numbered_runs, source_digest
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.status import read_snapshot
 
 _ENDED_FOR_GOOD = ("finished", "diverged")

@@ -19,11 +19,10 @@ from tui_trainer.run import strict_json
 from tui_trainer.run.events import EpochEnded, Evaluated, Launched, Scalars, Segment, Steered
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import JournalReader, read_events
+from tui_trainer.run.journal import JournalReader, Lineage, read_events
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.read.history import describe_gaps, missing_steps
-from tui_trainer.run.read.lineage import Lineage
-from tui_trainer.run.read.liveness import read_status
+from tui_trainer.run.read.reader import read_status
 
 # A launch may change these, but they can alter the numbers, and a replay has only one launch.
 _AFFECTING = (

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from tui_trainer import builtin
 from tui_trainer.engine.origin import Origin
 from tui_trainer.run.events import Level
+from tui_trainer.run.files import FileLock
 from tui_trainer.run.folder import Identity, RunFolder
-from tui_trainer.run.lock import FileLock
 from tui_trainer.run.status import Status
 
 if TYPE_CHECKING:

@@ -2,13 +2,14 @@
 
 import csv
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from tui_trainer.run.events import Evaluated, Event, Scalars, Segment
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.lineage import surviving_events
+from tui_trainer.run.journal import JournalReader, Lineage, surviving_events
 from tui_trainer.run.read.reader import RunReader
 from tui_trainer.run.status import Status, read_snapshot
 
@@ -35,7 +36,9 @@ def rows_of(event: Event) -> Iterator[Row]:
 
 def history(run: Path | RunReader) -> Iterator[Row]:
     """Each step and name of the surviving line once, by step and then by name."""
-    events = surviving_events(run, [Scalars, Evaluated])
+    read = partial(JournalReader, run) if isinstance(run, Path) else run.events
+    lineage = Lineage(event for event in read([Segment]) if isinstance(event, Segment))
+    events = (event for event in read([Scalars, Evaluated]) if lineage.survives(event.segment, event.seq))
     rows = (row for event in events for row in rows_of(event))
     for _, same_step in groupby(rows, key=lambda row: row.step):
         yield from sorted({row.name: row for row in same_step}.values())

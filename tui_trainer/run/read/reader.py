@@ -1,11 +1,17 @@
 """What the dashboard, `status` and `export` need of a run, wherever its numbers are kept."""
 
-from collections.abc import Iterable, Iterator
+import socket
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
-from tui_trainer.run.events import Event
-from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.status import Status
+from tui_trainer.errors import Refusal
+from tui_trainer.run.commands import Command, post, withdraw
+from tui_trainer.run.events import Event, Segment, StateChanged
+from tui_trainer.run.files import is_locked
+from tui_trainer.run.folder import RunFolder, tracked
+from tui_trainer.run.journal import JournalReader, Lineage, read_events, require_readable
+from tui_trainer.run.status import LINE_EVENTS, Status, read_snapshot
 
 
 class EventStream(Protocol):
@@ -27,3 +33,122 @@ class RunReader(Protocol):
 
     def events(self, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> EventStream:
         """Of these kinds only, from where another stream's `offset` once stood."""
+
+
+HEARTBEAT_SECONDS = 0.5
+LOST_AFTER_SECONDS = 5.0
+
+
+class FolderReader:
+    """The `RunReader` of our own run folders. Asked again and again, it notices when a heartbeat stops."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.certain = False  # False while a remote run has neither beaten nor been silent for long
+        self._beat: tuple[str, int] | None = None
+        self._beat_seen = time.monotonic()
+        self._has_beaten = False
+        self._rebuilt: Status | None = None
+
+    def status(self) -> Status:
+        status = self._read()
+        alive = status.live and self._alive(status)
+        self.certain = alive is not None
+        if status.live and alive is False:
+            again = self._read()  # it may have ended properly between our two looks
+            if (again.launch, again.heartbeat) != (status.launch, status.heartbeat):
+                return self.status()
+            reason = f"its process on {status.host or 'its host'} vanished"
+            status.apply(StateChanged(state="lost", reason=reason, ended_by="lost"))
+            status.activity = ""
+            status.seconds_left = status.steps_per_second = status.samples_per_second = None
+        return status
+
+    def events(self, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> JournalReader:
+        return JournalReader(self.folder, kinds, offset)
+
+    def _read(self) -> Status:
+        if (snapshot := read_snapshot(self.folder)) is not None:
+            return snapshot
+        self._rebuilt = self._rebuilt or status_from_journal(self.folder)
+        return self._rebuilt
+
+    def _alive(self, status: Status) -> bool | None:
+        on_this_host = status.host in ("", socket.gethostname())
+        if on_this_host and status.locked and (locked := is_locked(self.folder.lock_file)) is not None:
+            return locked
+        beat = (status.launch, status.heartbeat)
+        if beat != self._beat:
+            self._has_beaten = self._beat is not None
+            self._beat, self._beat_seen = beat, time.monotonic()
+        if time.monotonic() - self._beat_seen > LOST_AFTER_SECONDS:
+            return False
+        return True if self._has_beaten else None
+
+
+Watch = FolderReader
+
+
+def read_statuses(folders: Sequence[RunFolder]) -> list[Status]:
+    """Waits, for all runs at once, until each remote one has shown whether it lives."""
+    readers = [FolderReader(folder) for folder in folders]
+    statuses = [reader.status() for reader in readers]
+    while not all(reader.certain for reader in readers):
+        time.sleep(0.05)
+        statuses = [
+            old if reader.certain else reader.status() for reader, old in zip(readers, statuses, strict=True)
+        ]
+    return statuses
+
+
+def read_status(folder: RunFolder) -> Status:
+    return read_statuses([folder])[0]
+
+
+def status_from_journal(folder: RunFolder) -> Status:
+    """The slow way to a status, for a launch and for a folder without a usable snapshot."""
+    status = Status(name=folder.read_identity().name)
+    lineage = Lineage(read_events(folder.journal, Segment))
+    for event in JournalReader(folder.journal):
+        if not isinstance(event, LINE_EVENTS) or lineage.survives(event.segment, event.seq):
+            status.apply(event)
+    status.lr = status.metrics.get("lr")
+    return status
+
+
+class Link(RunReader, Protocol):
+    """A command's answer appears in `status().answers`, under its id."""
+
+    @property
+    def attached(self) -> bool:
+        """True if the run trains in another process, and so goes on when this one ends."""
+
+    @property
+    def read_only(self) -> bool: ...
+
+    def send(self, command: Command) -> None:
+        """Returns at once. Raises `Refusal` if the command cannot be delivered."""
+
+
+class FolderLink(FolderReader):
+    """A link to a run in another process, perhaps on another host, or to one that has ended."""
+
+    attached = True
+
+    def __init__(self, folder: RunFolder, *, read_only: bool = False) -> None:
+        require_readable(folder)
+        super().__init__(tracked(folder))
+        self.read_only = read_only
+        self._letters: dict[str, str] = {}
+
+    def send(self, command: Command) -> None:
+        if self.read_only:
+            raise Refusal("this dashboard is read-only")
+        status = self.status()
+        if not status.live:
+            raise Refusal(f"{self.folder} is not training: its state is {status.state}")
+        self._letters[command.id] = post(self.folder, status.launch, command).name
+
+    def withdraw(self, command: Command) -> bool:
+        """True if the run had not taken the command, and now never will."""
+        return withdraw(self.folder.path / self._letters.pop(command.id))

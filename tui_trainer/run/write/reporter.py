@@ -1,10 +1,16 @@
 """The engine's end of a run: events go out, commands come in."""
 
+import copy
 import queue
-from collections.abc import Mapping
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from tui_trainer.run.commands import Command
-from tui_trainer.run.events import Alert, Answered, Event, Level, Message, Segment
+from tui_trainer.run.events import Alert, Answered, Event, Level, Message, Scalars, Segment
+from tui_trainer.run.status import Status
 
 
 class Reporter:
@@ -46,3 +52,155 @@ class Reporter:
         self.emit(
             Answered(id=command.id, command=str(command), source=command.source, ok=ok, text=text), step
         )
+
+
+_TEXT_FIELDS = ("text", "reason")
+_SPEED_SECONDS = 10.0
+_OUTLOOK_SECONDS = 1800.0  # long enough to take in evaluations and saves
+
+
+class _Point(NamedTuple):
+    seconds: float
+    steps: int
+    samples: int
+
+
+class Pace:
+    """Measured on the run's own clock, which stands still during a pause."""
+
+    def __init__(self) -> None:
+        self._recent: deque[_Point] = deque()
+        self._long: deque[_Point] = deque()
+
+    def add(self, block: Scalars) -> None:
+        samples = self._recent[-1].samples + block.samples if self._recent else 0
+        point = _Point(block.ended, block.step, samples)
+        for points, span in ((self._recent, _SPEED_SECONDS), (self._long, _OUTLOOK_SECONDS)):
+            points.append(point)
+            while len(points) > 2 and point.seconds - points[1].seconds >= span:
+                points.popleft()
+
+    def speed(self) -> tuple[float | None, float | None]:
+        """Steps and samples a second."""
+        gone = _between_ends(self._recent)
+        return (None, None) if gone is None else (gone.steps / gone.seconds, gone.samples / gone.seconds)
+
+    def seconds_left(self, total_steps: int | None) -> float | None:
+        gone = _between_ends(self._long)
+        if gone is None or gone.steps <= 0 or total_steps is None:
+            return None
+        return max(0, total_steps - self._long[-1].steps) * gone.seconds / gone.steps
+
+
+def _between_ends(points: deque[_Point]) -> _Point | None:
+    if len(points) < 2 or points[-1].seconds <= points[0].seconds:
+        return None
+    first, last = points[0], points[-1]
+    return _Point(last.seconds - first.seconds, last.steps - first.steps, last.samples - first.samples)
+
+
+class Recorder(Reporter):
+    """`RunWriter` takes its events to the disk."""
+
+    def __init__(self, status: Status, redact: Callable[[str], str], last: Event | None) -> None:
+        """`last` is the newest event of the launches before."""
+        super().__init__()
+        self.redact = redact
+        self.refine: Callable[[Status], Status] = lambda status: status  # a group adds its member's figures
+        self._status = status
+        self._lock = threading.RLock()
+        self._unwritten: list[Event] = []
+        self._pace = Pace()
+        self._seq, self._segment = (last.seq, last.segment) if last else (0, 0)
+        self._step, self._epoch, self._seconds = status.step, 0, status.seconds
+        self._steps: list[int] = []  # these three are of the block that is being filled
+        self._rows: list[Mapping[str, float]] = []
+        self._samples = 0
+
+    def emit(self, event: Event, step: int | None = None) -> None:
+        for name in _TEXT_FIELDS:
+            if text := getattr(event, name, None):
+                setattr(event, name, self.redact(text))
+        with self._lock:
+            if isinstance(event, Alert) and self._status.alerts.get(event.key) == event.text:
+                return
+            self._close_block()
+            self._add(event, self._step if step is None else step)
+
+    def log_step(
+        self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
+    ) -> None:
+        with self._lock:
+            if epoch != self._epoch or step < self._step:
+                self._close_block()
+            self._steps.append(step)
+            self._rows.append(values)
+            self._samples += samples
+            self._step, self._epoch, self._seconds = step, epoch, seconds
+
+    def mark(self) -> tuple[int, int]:
+        with self._lock:
+            self._close_block()
+            return self._segment, self._seq
+
+    def move_to(self, step: int) -> None:
+        """For a group, whose steps are taken by its members."""
+        self._step = step
+
+    def status(self) -> Status:
+        """A copy, which later events leave alone."""
+        with self._lock:
+            status = copy.copy(self._status)
+            status.metrics, status.alerts = dict(status.metrics), dict(status.alerts)
+            status.skips = copy.copy(status.skips)
+            speed = self._pace.speed() if status.state == "running" else (None, None)
+            status.steps_per_second, status.samples_per_second = speed
+            status.seconds_left = self._pace.seconds_left(status.total_steps) if status.live else None
+        status.lr = status.lr if self.next_lr is None else self.next_lr
+        status.activity = self.activity if status.live else ""
+        status.updated = time.time()
+        return self.refine(status)
+
+    def _take_events(self) -> list[Event]:
+        with self._lock:
+            self._close_block()
+            taken, self._unwritten = self._unwritten, []
+        return taken
+
+    def _enter(self, segment: Segment, line: Status, highest: int) -> None:
+        """`line` is the status of what the segment inherits, and `highest` the journal's last segment."""
+        with self._lock:
+            self._close_block()
+            # A checkpoint that came without its journal has numbers of its own.
+            self._segment = 1 + max(self._segment, segment.parent or 0, highest)
+            self._seq = max(self._seq, segment.inherited)
+            self._step, self._pace, best = segment.step, Pace(), self._status.best
+            self._status.take_line(line)
+            self._add(segment, segment.step)
+            was_lost = best and any(first <= best.step <= last for first, last in line.missing_steps)
+            if best and was_lost and segment.cause == "resume":
+                self._add(copy.copy(best), best.step)  # only `status.json` still knew of it
+
+    def _add(self, event: Event, step: int) -> None:
+        self._seq += 1
+        event.seq, event.time, event.segment, event.step = self._seq, time.time(), self._segment, step
+        self._status.apply(event)
+        self._unwritten.append(event)
+
+    def _close_block(self) -> None:
+        if not (rows := self._rows):
+            return
+        names = dict.fromkeys(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys)
+        is_dense = self._steps == list(range(self._status.step + 1, self._status.step + 1 + len(rows)))
+        block = Scalars(
+            first_step=self._steps[0],
+            steps=None if is_dense else self._steps,
+            epoch=self._epoch,
+            samples=self._samples,
+            started=min(self._status.seconds, self._seconds),
+            ended=self._seconds,
+            columns={name: [row.get(name) for row in rows] for name in names},
+        )
+        self._steps, self._rows, self._samples = [], [], 0
+        self._add(block, self._step)
+        self._pace.add(block)

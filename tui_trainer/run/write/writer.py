@@ -11,21 +11,19 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from tui_trainer.run import mailbox, text
-from tui_trainer.run.commands import ACTIONS
+from tui_trainer.run import text
+from tui_trainer.run.commands import ACTIONS, collect
 from tui_trainer.run.events import Answered, Event, Segment, StateChanged
-from tui_trainer.run.files import AppendOnlyFile
+from tui_trainer.run.files import AppendOnlyFile, FileLock
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import encode_events, last_event, open_journal, read_events
-from tui_trainer.run.lock import FileLock
+from tui_trainer.run.journal import encode_events, last_event, open_journal, read_events, surviving_events
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.read.history import describe_gaps, gaps_in
-from tui_trainer.run.read.lineage import surviving_events
-from tui_trainer.run.read.liveness import HEARTBEAT_SECONDS
-from tui_trainer.run.status import LINE_EVENTS, Status, encode_status, write_status
-from tui_trainer.run.write.log import describe, timestamp
+from tui_trainer.run.read.reader import HEARTBEAT_SECONDS
+from tui_trainer.run.status import LINE_EVENTS, Status, write_status
+from tui_trainer.run.text import describe, timestamp
 from tui_trainer.run.write.owned import OwnedFolder
-from tui_trainer.run.write.recorder import Recorder
+from tui_trainer.run.write.reporter import Recorder
 
 Listener = Callable[[list[Event]], None]
 
@@ -165,7 +163,7 @@ class RunWriter(Recorder):
                 # Each call to the system takes the GIL from the engine, so list only if there may be news.
                 if (changed := self.folder.changed_at()) != listed or now >= next_listing:
                     listed, next_listing = changed, now + HEARTBEAT_SECONDS
-                    for command in mailbox.collect(self.folder, self._status.launch):
+                    for command in collect(self.folder, self._status.launch):
                         self.commands.put(command)
 
     def _write_status(self) -> None:
@@ -175,7 +173,7 @@ class RunWriter(Recorder):
             status.journal_bytes = self._journal.size
         self._heartbeat = status.heartbeat = self._heartbeat + 1
         with contextlib.suppress(OSError):  # the journal's alert tells of a full disk
-            write_status(self.folder, encode_status(status))
+            write_status(self.folder, status)
 
 
 def _starting(previous: Status, name: str, lock: FileLock) -> Status:

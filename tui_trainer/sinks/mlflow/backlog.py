@@ -9,9 +9,8 @@ import msgspec
 from tui_trainer.run.events import Evaluated, Event, Scalars, Segment
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.journal import JournalReader, read_events
+from tui_trainer.run.journal import JournalReader, Lineage, read_events
 from tui_trainer.run.read.history import Row, rows_of
-from tui_trainer.run.read.lineage import Lineage
 
 _ENOUGH_POINTS = 5000
 

@@ -1,5 +1,5 @@
 from tui_trainer.run.events import Scalars
-from tui_trainer.run.write.recorder import Pace
+from tui_trainer.run.write.reporter import Pace
 
 
 def test_the_speed_is_recent_and_the_time_left_looks_further_back():
