@@ -39,6 +39,8 @@ def _group_figures(folder: RunFolder, status: Status, kind: str) -> Iterator[str
             mean, std = status.metrics[f"mean/{name}"], status.metrics.get(f"std/{name}")
             spread = "" if std is None else f" +/- {text.number(std)}"
             yield f"{name:<{max(map(len, names))}}  {text.number(mean)}{spread}"
+        if "report" in status.alerts:
+            yield status.alerts["report"]
         yield f"each {kind}'s scores are in {folder}/{folder.table(kind).name}"
 
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import signal
 import statistics
 from pathlib import Path
@@ -12,7 +13,9 @@ from tests.faults.job import TRAPPED, wait_until_gone
 from tests.support.parts import net
 from tests.support.process import wait_for_status
 from tests.support.training import Trained, assert_identical, part, small_job, train, write_config
+from tui_trainer.cli.main import run_command
 from tui_trainer.errors import Refusal
+from tui_trainer.launch.summary import summary
 
 
 def folded(**keys):
@@ -65,6 +68,36 @@ def test_the_report_is_of_each_folds_final_weights():
     rows = list(csv.DictReader(run.folder.table("fold").read_text().splitlines()))
     assert [row["fold"] for row in rows] == ["1", "2", "3", "mean", "std"]
     assert [float(row["val/loss"]) for row in rows[:3]] == losses
+
+
+def table_of(run):
+    return {row["fold"]: row for row in csv.DictReader(run.folder.table("fold").read_text().splitlines())}
+
+
+@pytest.mark.parametrize(("damaged", "share_left"), [(1, 0), (2, 0), (2, 0.5)])
+def test_a_fold_that_lost_its_scores_is_named_and_the_others_keep_theirs(damaged, share_left, capsys):
+    whole = table_of(train(folded(), run_dir="whole"))
+    journal = folds_of(train(folded(), "folds.only=[1, 2]", run_dir="run"))[damaged - 1].folder.journal
+    os.truncate(journal, int(journal.stat().st_size * share_left))
+    run = train(folded(), run_dir="run")
+
+    table, intact = table_of(run), sorted({"1", "2", "3"} - {str(damaged)})
+    assert [table[fold] for fold in intact] == [whole[fold] for fold in intact]
+    assert table[str(damaged)] == {"fold": str(damaged), "val/loss": "", "val/accuracy": ""}
+    mean = statistics.mean(float(whole[fold]["val/loss"]) for fold in intact)
+    assert run.status.metrics["mean/val/loss"] == float(table["mean"]["val/loss"]) == pytest.approx(mean)
+    run_command(["status", "run"])
+    for words in (summary(run.folder, run.status), run.log, capsys.readouterr().out):
+        assert f"fold {damaged} has no val/loss, val/accuracy" in words
+
+
+def test_a_metric_that_only_some_folds_have_is_reported_for_those():
+    train(folded(), "folds.only=[1]", run_dir="run")
+    run = train(folded(metrics=[]), run_dir="run")
+    table = table_of(run)
+    assert [bool(row["val/accuracy"]) for row in table.values()] == [True, False, False, True, False]
+    assert all(row["val/loss"] for row in table.values())
+    assert "fold 2 has no val/accuracy; fold 3 has no val/accuracy" in summary(run.folder, run.status)
 
 
 def test_it_continues_mid_fold_and_then_has_nothing_left_to_do():

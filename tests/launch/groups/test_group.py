@@ -24,7 +24,7 @@ class Trials:
             ["tags=[]", f"model.dropout={dropout}", f"optimizer.lr={0.01 * (1 + len(done))}"]
         )
 
-    def report(self, folder, done):
+    def report(self, folder, done, warn):
         folder.table(self.kind).write_text(" ".join(trial.path.name for trial in done.values()))
         return {"mean/number": sum(done) / len(done)}
 

@@ -2,9 +2,10 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tui_trainer.config import Config
+from tui_trainer.run import text
 from tui_trainer.run.events import Evaluated
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
@@ -33,21 +34,28 @@ class Folds:
         _refuse_shared_state(self._config)
         return self._config.with_values({"folds": {"k": self._k, "only": None, "current": number}})
 
-    def report(self, folder: RunFolder, done: Mapping[int, RunFolder]) -> dict[str, float]:
-        """`mean/NAME`, and from two folds on the sample's standard deviation as `std/NAME`."""
+    def report(
+        self, folder: RunFolder, done: Mapping[int, RunFolder], warn: Callable[[str], None]
+    ) -> dict[str, float]:
+        """`mean/NAME` over the folds that have that score, and from two on the sample's `std/NAME`."""
         scores = {number: self._scores_of(fold) for number, fold in done.items()}
-        first = next(iter(scores.values()), {})
-        names = [name for name in first if all(name in fold for fold in scores.values())]
+        names = list(dict.fromkeys(name for fold in scores.values() for name in fold))
+        gaps = []  # its journal was cut short, or the metrics changed between two folds
+        for number, fold in scores.items():
+            if missing := [name for name in names if name not in fold]:
+                gaps.append(f"fold {number} has no {text.some_of(missing)}")
+        if gaps:
+            warn(f"each mean is over the folds that have the score: {'; '.join(gaps)}")
         figures = {}
         for name in names:
-            values = [fold[name] for fold in scores.values()]
+            values = [fold[name] for fold in scores.values() if name in fold]
             mean = figures[f"mean/{name}"] = sum(values) / len(values)
             if len(values) > 1:
                 squares = sum((value - mean) * (value - mean) for value in values)
                 figures[f"std/{name}"] = (squares / (len(values) - 1)) ** 0.5
         writer = csv.writer(table := io.StringIO(), lineterminator="\n")
         writer.writerow(["fold", *map(csv_text, names)])
-        writer.writerows([number, *(fold[name] for name in names)] for number, fold in scores.items())
+        writer.writerows([number, *map(fold.get, names)] for number, fold in scores.items())
         writer.writerows([row, *(figures.get(f"{row}/{name}") for name in names)] for row in ("mean", "std"))
         write_whole(folder.table(self.kind), table.getvalue().encode(errors="backslashreplace"))
         return figures

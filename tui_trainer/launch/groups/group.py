@@ -34,7 +34,9 @@ class GroupPlan(Protocol):
     def config_of(self, number: int, done: Mapping[int, RunFolder]) -> Config:
         """Asked when the member's turn has come, so it may depend on those that have finished."""
 
-    def report(self, folder: RunFolder, done: Mapping[int, RunFolder]) -> dict[str, float]:
+    def report(
+        self, folder: RunFolder, done: Mapping[int, RunFolder], warn: Callable[[str], None]
+    ) -> dict[str, float]:
         """Writes its tables into the group's folder, and returns the figures for its status."""
 
 
@@ -190,7 +192,7 @@ class Group:
     def _sum_up(self, ending: Ending) -> Ending:
         plan, folder = self._plan, self._writer.folder
         with folders.writing_to(folder.table(plan.kind)):
-            self._report = plan.report(folder, self._done)
+            self._report = plan.report(folder, self._done, lambda words: self._writer.alert("report", words))
         if self._report:
             self._writer.emit(Evaluated(epoch=0, seconds=0.0, cause="end", values=self._report))
         if ending.ended_by == "stop" and len(self._done) < len(plan.numbers):
