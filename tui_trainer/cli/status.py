@@ -61,6 +61,7 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("time left", None if status.seconds_left is None else text.duration(status.seconds_left)),
         ("speed", None if speed is None else f"{speed:,.0f} samples/s"),
         ("lr", text.rate(status.lr)),
+        ("rate factor", None if status.lr_factor == 1 else f"{status.lr_factor:.3g}x"),
         *((name, text.number(value)) for name, value in status.metrics.items() if name != "lr"),
         (
             f"best in {status.member}" if status.member else "best",
