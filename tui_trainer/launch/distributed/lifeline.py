@@ -1,5 +1,0 @@
-"""The former name of `Shutdown`."""
-
-from tui_trainer.launch.distributed.connection import Shutdown
-
-Dismissal = Shutdown
