@@ -103,6 +103,8 @@ def test_live_settings_are_plain_values(load):
         ("optimizer.lr", "must be KEY=VALUE"),
         ("stop.patiense=1", "did you mean `stop.patience`"),
         ("model.width=1", "cannot change while"),
+        ("monitor=val/loss", "cannot change while"),
+        ("monitor.name=val/loss", "cannot change while"),
         ("scheduler._target_=1", "cannot change while"),
         ("optimizer.lr=.nan", "must be a finite number"),
         ("optimizer.lr=null", "must be a finite number"),

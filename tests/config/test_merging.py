@@ -53,6 +53,29 @@ def test_overrides_reach_into_short_forms(load):
     assert settings.scheduler["rates"] == {1: 2, 5: 3}
 
 
+@pytest.mark.parametrize(
+    ("text", "overrides", "expected"),
+    [
+        ("", "monitor=val/loss", ("val/loss", None)),
+        ("", "monitor.name=val/loss", ("val/loss", None)),
+        ("monitor: val/loss", "", ("val/loss", None)),
+        ("monitor: {name: val/loss}", "", ("val/loss", None)),
+        ("monitor: {name: val/x, mode: min}", "", ("val/x", "min")),
+        ("monitor: {mode: min}", "", ("val/accuracy", "min")),
+        ("monitor: val/accuracy", "monitor.name=val/accuracy", ("val/accuracy", "max")),
+        ("", "monitor.name=val/x monitor.mode=max", ("val/x", "max")),
+        ("", "monitor.mode=max monitor.name=val/x", ("val/x", "max")),
+        ("", "monitor.name=val/x monitor.mode=max monitor=val/loss", ("val/loss", None)),
+        ("monitor:\n  name: ???\n  mode: min", "monitor=val/x", ("val/x", "min")),
+    ],
+)
+def test_a_monitors_mode_stays_with_its_name(write, load, text, overrides, expected):
+    write("base.yaml", "monitor: {name: val/accuracy, mode: max}")
+    config = load(f"extends: base.yaml\n{text}", *overrides.split())
+    assert (config.settings.monitor.name, config.settings.monitor.mode) == expected
+    assert config.with_values({"monitor.name": "val/other"}).settings.monitor.mode is None
+
+
 def test_named_sets_replace_one_set_but_arguments_do_not(load):
     one = "data: {val: {_target_: Digits, split: test}}"
     assert list(load(one, "data.val={a: {_target_: Digits}, b: 0.1}").settings.data.val) == ["a", "b"]

@@ -119,8 +119,25 @@ def test_a_new_monitor_starts_its_best_its_patience_and_its_plateau_afresh():
 def test_a_rewind_to_the_old_monitors_time_starts_afresh_too():
     config = scored([0, 9, 1, 1, 1, 1], [0, 0, 2, 5, 4, 3], checkpoint={"keep": None})
     train(config, run_dir="run", at={3: "quit"}, code=75)
-    run = train(config, "monitor.name=val/b", run_dir="run", at={4: "rewind 1"})
+    run = train(config, "monitor={name: val/b, mode: max}", run_dir="run", at={4: "rewind 1"})
     assert (run.status.best.value, best_file_step(run)) == (5, 3)
+
+
+@pytest.mark.parametrize("override", ["monitor=val/loss", "monitor.name=val/loss"])
+def test_a_new_monitor_does_not_take_the_old_ones_mode(override):
+    train(small_job(monitor={"name": "val/accuracy", "mode": "max"}), run_dir="run", at={4: "quit"}, code=75)
+    run = train(None, override, resume="run")
+    losses = run.values("val/loss")
+    assert best_file_step(run) == min(losses, key=losses.get) != max(losses, key=losses.get)
+
+
+def test_the_same_command_continues_a_run_that_was_saved_with_another_names_mode():
+    config = small_job(monitor={"name": "val/accuracy", "mode": "max"})
+    saved = train(config, "monitor={name: val/loss, mode: max}", at={8: "quit"}, code=75)
+    run = train(config, "monitor=val/loss")
+    assert run.path == saved.path
+    assert "monitor.mode changes from max to unset" in run.log
+    assert run.status.best.value == min(run.values("val/loss").values())
 
 
 def test_spelling_out_the_monitor_changes_nothing():
@@ -134,7 +151,7 @@ def test_spelling_out_the_monitor_changes_nothing():
 def test_a_new_monitor_takes_back_an_early_stop_but_leaves_a_run_at_its_limit_alone():
     config = scored([0, 9, 1, 1, 1], [0, 1, 2, 3, 4], stop={"patience": 1})
     assert train(config, run_dir="run").status.step == 2
-    assert train(config, "monitor.name=val/b", run_dir="run").status.step == 4
+    assert train(config, "monitor={name: val/b, mode: max}", run_dir="run").status.step == 4
     run = train(config, run_dir="run")
     assert (run.ending, run.status.best.name, best_file_step(run)) == (None, "val/b", 4)
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tui_trainer.config.errors import ConfigError, Location, did_you_mean
+from tui_trainer.config.reading.interpolation import MISSING
 from tui_trainer.config.reading.paths import anchored_target
 from tui_trainer.config.reading.reader import Reader
 from tui_trainer.config.reading.tree import MAX_DEPTH, Live, Node, long_form, match_key
 from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY
 from tui_trainer.config.values import REF, TARGET, KeyPath, dotted, items_of, read_scalar, walk
 
+_OVERRIDE = "override"
 _SECTIONS = {dotted(path) for path, default in walk(DEFAULTS) if isinstance(default, dict)}
 
 
@@ -23,6 +25,8 @@ def merge(old: Node | None, new: Node, path: KeyPath = (), in_spec: bool = False
         return new
     in_spec = in_spec or below.is_spec or above.is_spec
     entries = dict(below.value)
+    if path == ("monitor",) and _has_mode_of_another_name(entries, above.value):
+        del entries["mode"]
     for key, child in above.value.items():
         entries[key] = merge(entries.get(key), child, (*path, key), in_spec)
     return above.holding(entries)
@@ -38,6 +42,15 @@ def _replaces(old: Node, new: Node, path: KeyPath) -> bool:
     return _target(old) != _target(new)
 
 
+def _has_mode_of_another_name(old: dict[str, Node], new: dict[str, Node]) -> bool:
+    """A mode says which way one figure is better. Inherited by another, it may pick the worst weights."""
+    if not ("name" in old and "mode" in old and "name" in new):
+        return False
+    name, mode = old["name"], old["mode"]
+    is_given_first = mode.where.source == _OVERRIDE != name.where.source  # monitor.mode=max monitor.name=...
+    return name.value not in (new["name"].value, MISSING, None) and not is_given_first
+
+
 def _target(spec: Node) -> object:
     if (target := spec.value.get(TARGET)) is None:
         return object()  # equal to no other
@@ -49,7 +62,7 @@ def _target(spec: Node) -> object:
 def apply_override(root: Node, override: str, reader: Reader) -> Node:
     key, equals, text = override.partition("=")
     key = key.strip()
-    where = Location("override", Path.cwd())
+    where = Location(_OVERRIDE, Path.cwd())
     if key.startswith("~") and not equals:
         return _delete(root, key_parts(key[1:], where), (), where)
     if not equals:
@@ -72,8 +85,10 @@ def assign(
     node: Node | None, parts: Sequence[str], value: Node, path: KeyPath = (), in_spec: bool = False
 ) -> Node:
     """`node` with `value` merged in at the dotted key."""
-    if not parts or parts == [TARGET]:
-        return merge(node, value.holding({TARGET: value}) if parts else value, path, in_spec)
+    if not parts:
+        return merge(node, value, path, in_spec)
+    if parts == [TARGET] or (path, parts) == (("monitor",), ["name"]):  # these bear on the keys beside them
+        return merge(node, value.holding({parts[0]: value}), path, in_spec)
     if node is not None and not in_spec:
         node = long_form(node, path)
     if node is not None and isinstance(node.value, Live):

@@ -33,9 +33,7 @@ def find_match(runs: list[tuple[RunFolder, Identity]], config: Config) -> RunFol
     if config.settings.seed is None or config.has_live_objects:
         return None
     matches = (
-        run
-        for run, known in runs
-        if known.fingerprint == config.fingerprint and not edited_sources(known, config)
+        run for run, known in runs if _has_config(run, known, config) and not edited_sources(known, config)
     )
     return next(matches, None)
 
@@ -47,7 +45,7 @@ def find_requeued(runs: list[tuple[RunFolder, Identity]], config: Config) -> Run
     for folder, identity in runs:
         if identity.slurm_task == slurm_task():
             own = config if config.settings.seed is not None else config.with_values({"seed": identity.seed})
-            if own.fingerprint == identity.fingerprint:
+            if _has_config(folder, identity, own):
                 return folder
             # A script may run one config under several environments; those that ended are not this one.
             if all(map(is_of_environment, diff(identity.config, own.flat))) and _is_unfinished(folder):
@@ -83,6 +81,14 @@ def edited_sources(identity: Identity, config: Config) -> list[str]:
 def is_of_environment(change: Change) -> bool:
     old, new = (without_digests(str(value)) for value in (change.old, change.new))
     return old == new
+
+
+def _has_config(folder: RunFolder, identity: Identity, config: Config) -> bool:
+    """An unfinished run may have a `monitor.mode` besides, which an older version took from another name."""
+    monitor, mode = config.settings.monitor, identity.config.get("monitor.mode")
+    if monitor and not monitor.mode and mode in ("min", "max") and _is_unfinished(folder):
+        config = config.with_values({"monitor.mode": mode})
+    return config.fingerprint == identity.fingerprint
 
 
 def _is_unfinished(folder: RunFolder) -> bool:
