@@ -98,7 +98,7 @@ class Overrides:
 
     def as_event(self) -> Steered:
         return Steered(
-            factors=list(self._rate.manual),
+            factors=list(self._rate.manual_factors),
             settings=dict(self._values),
             rollbacks=self.rollbacks,
             rolled_back_to=self.rolled_back_to,
@@ -124,7 +124,7 @@ class Overrides:
             dropped = (change.key for change in changes if change.new is None)
             values |= {key: 1.0 for key in dropped if re.fullmatch(r"loss\.weights\.[^.]+", key)}
         self._apply(values)
-        self._rate.manual, self._rate.in_scheduler = list(steered.factors), steered.in_scheduler
+        self._rate.manual_factors, self._rate.in_scheduler = list(steered.factors), steered.in_scheduler
         if config_then is not None:
             before = {**config_then, **steered.settings}
             self._rate.follow_change(before, self.config.flat, steered.configured_lr)

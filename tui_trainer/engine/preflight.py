@@ -16,10 +16,11 @@ def check_job(job: Job) -> None:
         raise config.error("stop.wait_for", f"there is no callback {awaited} with a `done` attribute")
     if settings.evaluation.quick_every_steps is not None and not job.data.val:
         raise config.error("evaluation.quick_every_steps", "needs a data.val to take its batch from")
-    if clash := set(job.metrics.names) & set(
-        getattr(loss, "terms", ()) if hasattr(loss, "set_weight") else ()
-    ):
+    terms = getattr(loss, "terms", ()) if hasattr(loss, "set_weight") else ()
+    if clash := set(job.metrics.names) & set(terms):
         raise config.error("metrics", f"a metric and a term of the loss are both called {min(clash)}")
+    if (usual := job.metrics.mode_of(job.monitor.name)) not in (None, job.monitor.mode):
+        job.env.warn(f"monitor.mode is {job.monitor.mode}, though {job.monitor.name} is best at its {usual}")
     _check_monitor(job)
 
 

@@ -10,7 +10,7 @@ from tui_trainer.engine.build import Job, Site, built_job
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.checkpoints.file import Storage
 from tui_trainer.engine.checkpoints.store import Store
-from tui_trainer.engine.control.reconfiguring import Reconfiguration
+from tui_trainer.engine.control.config_change import ConfigChange
 from tui_trainer.engine.control.replay import REPLAY_ACTIONS, Replay, refuse_steering
 from tui_trainer.engine.control.serving import Control
 from tui_trainer.engine.control.timeline import Timeline, find_resume_point
@@ -55,7 +55,7 @@ def make_loop(job: Job, store: Store | None, script: Script | None = None) -> Lo
     """Adds to a job what a run has besides: checkpoints, a history to move along, and commands."""
     env, overrides, epochs, progress, learner = job.env, job.overrides, job.epochs, job.progress, job.learner
     checkpointer = Checkpointer(env, store, job.state, lambda: overrides.settings.checkpoint)
-    reconfiguration = Reconfiguration(
+    config_change = ConfigChange(
         overrides.launch_config.flat,
         default_monitor(job.data.val),
         job.metrics,
@@ -63,7 +63,7 @@ def make_loop(job: Job, store: Store | None, script: Script | None = None) -> Lo
         epochs,
         job.planner,
     )
-    timeline = Timeline(env, job.state, reconfiguration, overrides, checkpointer, epochs, job.hooks, progress)
+    timeline = Timeline(env, job.state, config_change, overrides, checkpointer, epochs, job.hooks, progress)
     control = Control(env, overrides, learner.rate, epochs, job.data.val, progress, checkpointer, timeline)
     replay = None
     if script is not None:

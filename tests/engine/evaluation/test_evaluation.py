@@ -83,3 +83,9 @@ def test_a_layer_that_the_model_keeps_in_eval_mode_stays_so():
             run.model[1].eval()
 
     assert train(config | {"callbacks": {"freeze": Freeze()}}).weights()["1.num_batches_tracked"] == 0
+
+
+@pytest.mark.parametrize(("mode", "warns"), [("max", True), ("min", False)])
+def test_a_mode_against_the_figures_own_gets_a_warning(mode, warns):
+    run = train(small_job(monitor={"name": "val/loss", "mode": mode}))
+    assert ("val/loss is best at its min" in run.log) == warns

@@ -50,6 +50,22 @@ def test_a_new_weight_decay_scales_a_factorys_groups(arguments, changes, expecte
     assert decays(run) == pytest.approx(expected)
 
 
+def heavier_head(params, lr, weight_decay=0.01):
+    *body, head = params
+    groups = [
+        {"params": body, "weight_decay": weight_decay},
+        {"params": [head], "weight_decay": 10 * weight_decay},
+    ]
+    return torch.optim.SGD(groups, lr=lr)
+
+
+def test_a_decay_that_the_config_left_out_was_the_factorys_default():
+    config = small_job(optimizer={"_target_": f"{__file__}:heavier_head", "lr": 0.01})
+    run = train(config, at={2: "set optimizer.weight_decay=0.02"})
+    assert decays(run) == pytest.approx([0.02, 0.2])
+    assert "from 0.01 to 0.02: the groups have 0.02, 0.2" in run.log
+
+
 def test_it_does_so_alike_when_live_at_a_launch_and_in_a_replay():
     config = factory_job(weight_decay=0.4)
     live = train(config, run_dir="live", at={4: "set optimizer.weight_decay=0.1"})

@@ -9,7 +9,7 @@ from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.checkpoints.store import Store
-from tui_trainer.engine.control.reconfiguring import Reconfiguration
+from tui_trainer.engine.control.config_change import ConfigChange
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.health.guard import Divergence
@@ -60,7 +60,7 @@ def find_resume_point(store: Store, origin: Origin) -> ResumePoint | None:
 class Timeline:
     env: Environment
     state: JobState
-    reconfiguration: Reconfiguration
+    config_change: ConfigChange
     overrides: Overrides
     checkpointer: Checkpointer
     epochs: Epochs
@@ -96,14 +96,14 @@ class Timeline:
                 epoch=info["epoch"],
             )
         )
-        if not self.reconfiguration.has_same_monitor(checkpoint["flat_config"]):
+        if not self.config_change.has_same_monitor(checkpoint["flat_config"]):
             self._announce_monitor()
         with_store(Store.announce_all)
         self.checkpointer.went_back()
         self._go_on()
 
     def _announce_monitor(self) -> None:
-        monitor = self.reconfiguration.monitor
+        monitor = self.config_change.monitor
         old_best = self.checkpointer.with_store(lambda store: store.forget_scores(monitor.best_step))
         outcome = (
             "starts afresh" if monitor.best_step is None else f"is that of step {monitor.best_step} again"
@@ -150,7 +150,7 @@ class Timeline:
 
     def _load(self, checkpoint: Checkpoint) -> None:
         self.state.load(checkpoint)
-        self.reconfiguration.adapt(checkpoint["flat_config"])
+        self.config_change.adapt(checkpoint["flat_config"])
         self.overrides.reapply()
 
     def _go_on(self) -> None:

@@ -19,7 +19,7 @@ class Groups:
         self, module: nn.Module, build: Callable[[Collection[int]], Built], warn: Callable[[str], None]
     ) -> None:
         """`build` makes an optimizer over the trainable parameters, and those whose ids it is given."""
-        self.optimizer, self.settings = build(())
+        self.optimizer, self.settings, self._default_decay = build(())
         self._build, self._warn = build, warn
         self._by_name: dict[str, Tensor] = dict(module.named_parameters())
         self._as_built = [list(group["params"]) for group in self.optimizer.param_groups]
@@ -92,6 +92,7 @@ class Groups:
         if not isinstance(spec, Mapping) or "weight_decay" not in self.optimizer.defaults:
             return
         decay = spec.get("weight_decay")
+        decay = self._default_decay if decay is None else decay
         if not isinstance(decay, int | float):
             largest = max(built or 0 for built in self._built_decays)
             decay = self.optimizer.defaults["weight_decay"] if self.settings else largest
@@ -103,6 +104,9 @@ class Groups:
         elif not self.settings:
             for group in groups:
                 group["weight_decay"] = decay * (group["weight_decay"] / old if old else 1)
+            if sum(bool(group["weight_decay"]) for group in groups) > 1:
+                decays = ", ".join(f"{group['weight_decay']:g}" for group in groups)
+                self._warn(f"optimizer.weight_decay went from {old:g} to {decay:g}: the groups have {decays}")
         for group, settings in zip(groups, self.settings, strict=False):
             if settings.weight_decay is None and settings.optimizer is None:
                 group["weight_decay"] = decay

@@ -12,6 +12,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import GroupSettings
+from tui_trainer.engine.optim.adapter import arguments_of
 
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 _SETS_THE_RATES = {lr_scheduler.OneCycleLR: "max_lr", lr_scheduler.CyclicLR: "base_lr"}
@@ -49,6 +50,7 @@ class Selection:
 class Built(NamedTuple):
     optimizer: Optimizer
     settings: list[GroupSettings]  # for each of its groups; empty if the config has no `groups`
+    default_decay: Any = None  # what the factory takes `weight_decay` to be if the config leaves it out
 
 
 class Combined(Optimizer):
@@ -169,7 +171,8 @@ def build_optimizer(
             raise config.error(key, "forms groups of its own, so the config cannot have `groups` too")
         parts.append(part)
     settings = [group.settings for group in shared + own] if config.settings.groups else []
-    return Built(parts[0] if len(parts) == 1 else Combined(parts), settings)
+    decay = arguments_of(builder.resolve(spec, "optimizer")).get("weight_decay")
+    return Built(parts[0] if len(parts) == 1 else Combined(parts), settings, decay and decay.default)
 
 
 def _build(builder: Builder, spec: Any, key: str, groups: list[_Group], can_fuse: bool) -> Any:

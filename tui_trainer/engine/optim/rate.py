@@ -1,6 +1,13 @@
-"""The learning rate, whole. Each group's rate for a step is
+"""The learning rate, whole. Each group's rate for a step is the product of
 
-the scheduler's rate x the group's lr_scale x the warm-up x the factors that were steered.
+    the scheduler's rate        `Schedule.rates`, from those that the optimizer was built with
+    the group's `lr_scale`
+    the warm-up                 step / `train.warmup_steps`, up to 1
+    the change of the config    `optimizer.lr` now / at the run's start
+    the manual factor           from the keys, `ctl lr` and rollbacks
+    the callbacks' factor       from `run.send("lr ...")`
+
+A rewind takes the scheduler and the callbacks' factor back. The config and the manual factor stay.
 """
 
 import math
@@ -26,20 +33,20 @@ class LearningRate:
         self._optimizer, self._schedule = optimizer, schedule
         self.exists = bool(schedule.rates)  # some optimizers find their own step size
         # These two outlive a rewind, so the journal keeps them and not the checkpoint.
-        self.manual = [1.0]  # by `ctl lr` and rollbacks. The last holds, and `undo` goes back to the others.
-        self.in_scheduler = 1.0  # see `follow_change`
+        self.manual_factors = [1.0]  # the last holds, and `undo` goes back to the others
+        self.in_scheduler = 1.0  # how much of the config's change the scheduler's own arguments have made
         self.fixed: float | None = None  # in place of all else, for the range test
-        self._scripted = 1.0  # by callbacks, which do the same again after a rewind
+        self._by_callbacks = 1.0
         self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
         self._lr_scales = {index: scale for index, scale in enumerate(lr_scales) if scale is not None}
-        self.configured = self._configured_at_start = self._default_rate()
+        self.configured = self._configured_at_start = self._default_rate()  # `optimizer.lr`
         self._warmup_steps = 0
         self._written = self._in_optimizer()
 
     def at(self, step: int) -> float | None:
         """The first group's rate for a step, counted from 1."""
         if self._aim is not None:
-            return self._aim * self.manual[-1]
+            return self._aim * self.manual_factors[-1]
         return (
             self._schedule.rates[0] * self._lr_scales.get(0, 1.0) * self._factor(step)
             if self.exists
@@ -57,8 +64,8 @@ class LearningRate:
             return
         self._schedule.warn_if_past_end()
         if self._aim is not None:
-            wanted, self._aim = self._aim * self.manual[-1], None
-            self._scripted *= wanted / (self.at(step) or wanted)
+            wanted, self._aim = self._aim * self.manual_factors[-1], None
+            self._by_callbacks *= wanted / (self.at(step) or wanted)
         factor, scales = self._factor(step), self._lr_scales
         rates = [rate * scales.get(index, 1.0) * factor for index, rate in enumerate(self._schedule.rates)]
         if self.fixed is not None:
@@ -70,7 +77,7 @@ class LearningRate:
     def _factor(self, step: int) -> float:
         if self.fixed is not None:
             return 1.0
-        factor = self.manual[-1] * self._scripted
+        factor = self.manual_factors[-1] * self._by_callbacks
         if self._configured_at_start:
             factor *= self.configured / self._configured_at_start / self.in_scheduler
         return factor * (step / self._warmup_steps) if step < self._warmup_steps else factor
@@ -131,25 +138,25 @@ class LearningRate:
             self.in_scheduler *= self.configured / was
 
     def scale(self, factor: float) -> None:
-        if not 0 < (scaled := self.manual[-1] * factor) < math.inf:
+        if not 0 < (scaled := self.manual_factors[-1] * factor) < math.inf:
             raise Refusal("that would take the rate out of the range of numbers")
-        self.manual = [*self.manual[-_UNDO_DEPTH:], scaled]
+        self.manual_factors = [*self.manual_factors[-_UNDO_DEPTH:], scaled]
 
     def undo(self) -> None:
-        if len(self.manual) == 1:
+        if len(self.manual_factors) == 1:
             raise Refusal("there is no change of the rate to undo")
-        self.manual.pop()
+        self.manual_factors.pop()
 
     def script(self, number: float, is_factor: bool) -> None:
         """A callback's rate becomes a factor only at the next step, as the schedule may move on before it."""
         if not self.exists:
             raise Refusal(f"a callback sent a rate, but {NO_RATE}")
         if not is_factor:
-            self._aim = number / self.manual[-1]
+            self._aim = number / self.manual_factors[-1]
         elif self._aim is not None:
             self._aim *= number
         else:
-            self._scripted *= number
+            self._by_callbacks *= number
 
     def join(self, groups: Sequence[dict[str, Any]]) -> None:
         """New groups, with the rates that they would have started the run with."""
@@ -173,7 +180,7 @@ class LearningRate:
         self.notice()
         own = {
             "configured_at_start": self._configured_at_start,
-            "scripted": self._scripted,
+            "scripted": self._by_callbacks,
             "aim": self._aim,
         }
         return {"rate": own, "schedule": self._schedule.state_dict()}
@@ -181,7 +188,7 @@ class LearningRate:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """After the optimizer's."""
         own = state["rate"]
-        self._configured_at_start, self._scripted = own["configured_at_start"], own["scripted"]
+        self._configured_at_start, self._by_callbacks = own["configured_at_start"], own["scripted"]
         self._aim = own["aim"]
         self._schedule.load_state_dict(state["schedule"])
         self._written = self._in_optimizer()

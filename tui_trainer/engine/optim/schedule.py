@@ -11,13 +11,14 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from tui_trainer.config import Builder, Config
-from tui_trainer.engine.optim.scheduler import Scheduler, own_interval, parameters_of, score_parameter
+from tui_trainer.engine.optim.adapter import SchedulerAdapter, arguments_of, own_interval, score_parameter
 from tui_trainer.run.events import Mode
 
 _PLATEAU_MEMORY = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 _LENGTH_ARGUMENTS = {lr_scheduler.CosineAnnealingLR: "T_max", lr_scheduler.OneCycleLR: "total_steps"}
 _BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
+_Rebuild = Callable[[], SchedulerAdapter]
 
 
 class Schedule:
@@ -35,9 +36,9 @@ class Schedule:
         self._interval = ""  # it stays for the whole run, whatever becomes of the limits
         self._ticks = self._steps = 0
         self._scores: dict[int, float] = {}  # by tick, for a scheduler that takes the monitored value with it
-        self.scheduler: Scheduler | None = None
+        self.scheduler: SchedulerAdapter | None = None
         self._recipe: str | None = None
-        self._rebuild: Callable[[], Scheduler] | None = None
+        self._rebuild: _Rebuild | None = None
         self._warned = False
 
     def configure(self, config: Config, total_steps: int | None, total_epochs: int | None) -> None:
@@ -49,7 +50,7 @@ class Schedule:
             if getattr(spec, "optimizer", self._optimizer) is not self._optimizer:
                 raise config.error("scheduler", "was built for another optimizer; pass that as `optimizer`")
             if spec is not None and self.scheduler is None:
-                self.scheduler = Scheduler(spec, self._mode, config)
+                self.scheduler = SchedulerAdapter(spec, self._mode, config)
             return
         described = [(key, value) for key, value in config.flat.items() if key.startswith("scheduler")]
         recipe = hashlib.sha256(repr((sorted(described), length, total_steps)).encode()).hexdigest()
@@ -123,7 +124,7 @@ class Schedule:
             group["lr"] = rate
         return groups
 
-    def _replace(self, rebuild: Callable[[], Scheduler], old_state: dict[str, Any] | None) -> None:
+    def _replace(self, rebuild: _Rebuild, old_state: dict[str, Any] | None) -> None:
         """If this fails, also while winding forward, nothing has changed: a live setting may be refused."""
         groups = self._optimizer.param_groups
         own, before = dict(vars(self)), [dict(group) for group in groups]
@@ -135,7 +136,7 @@ class Schedule:
                 group.update(options)
             raise
 
-    def _build_and_wind(self, rebuild: Callable[[], Scheduler], old_state: dict[str, Any] | None) -> None:
+    def _build_and_wind(self, rebuild: _Rebuild, old_state: dict[str, Any] | None) -> None:
         groups = self._show(self._initial)
         for group, key in itertools.product(groups, _SCHEDULER_KEYS):
             group.pop(key, None)
@@ -152,9 +153,9 @@ class Schedule:
         if scheduler.counts_updates and self._steps:
             self.after_step(self._steps)
 
-    def _build(self, config: Config, length: int | None) -> Scheduler:
+    def _build(self, config: Config, length: int | None) -> SchedulerAdapter:
         def supply(target: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-            takes = parameters_of(target)
+            takes = arguments_of(target)
             extra: dict[str, Any] = {"optimizer": self._optimizer} if "optimizer" in takes else {}
             if "mode" in takes and score_parameter(target) is not None:
                 extra["mode"] = self._mode
@@ -171,7 +172,7 @@ class Schedule:
             built = self._builder.build(spec, "scheduler") if isinstance(spec, Mapping) else spec
         if callable(built) and not hasattr(built, "step"):
             built = built(self._optimizer)
-        return Scheduler(built, self._mode, config)
+        return SchedulerAdapter(built, self._mode, config)
 
     def state_dict(self) -> dict[str, Any]:
         return {

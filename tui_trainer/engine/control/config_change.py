@@ -14,7 +14,7 @@ Flat = Mapping[str, Any]
 
 
 @dataclass(eq=False)
-class Reconfiguration:
+class ConfigChange:
     now: Flat  # the launch's config
     default_monitor: str
     metrics: Metrics

@@ -15,7 +15,7 @@ _COUNT = re.compile(r".*(epoch|step|iter|update).*|[nti]")
 _NOT_DATA = "__left_out__"
 
 
-class Scheduler:
+class SchedulerAdapter:
     def __init__(self, own: Any, mode: Mode, config: Config) -> None:
         if not hasattr(own, "step") or not hasattr(own, "state_dict"):
             raise config.error(
@@ -56,7 +56,7 @@ class Scheduler:
             scheduler.load_state_dict(_filled(saved, scheduler.state_dict()))
 
 
-def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+def arguments_of(function: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # a function in C has no signature
@@ -65,7 +65,7 @@ def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
 
 def score_parameter(scheduler: Any) -> str | None:
     """The name under which its `step` takes the monitored value."""
-    takes = parameters_of(getattr(scheduler, "step", None))
+    takes = arguments_of(getattr(scheduler, "step", None))
     return next((name for name in ("metric", "metrics") if name in takes), None)
 
 
@@ -79,7 +79,7 @@ def own_interval(scheduler: Any) -> str | None:
 def _required(scheduler: Any) -> list[str]:
     return [
         name
-        for name, one in parameters_of(getattr(scheduler, "step", None)).items()
+        for name, one in arguments_of(getattr(scheduler, "step", None)).items()
         if name != "self"
         and one.default is one.empty
         and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
