@@ -100,14 +100,17 @@ def read_numbers(tensors: list[Tensor]) -> list[float]:
     """All elements of these tensors, in one read from the device."""
     if all(tensor.is_cpu and not tensor.ndim for tensor in tensors):  # there is nothing to wait for
         return [float(tensor.item()) for tensor in tensors]
-    device = tensors[0].device
-    parts = [tensor if tensor.device == device else tensor.to(_widest(device)) for tensor in tensors]
+    numbers: list[float] = joined(tensors).tolist()
+    return numbers
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    """All their elements as one vector, in the widest type, and on the device if one of them is there."""
+    widest = _widest(next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device))
+    parts = [tensor if tensor.device == widest.device else tensor.to(widest) for tensor in tensors]
     if any(part.ndim for part in parts):
-        joined = torch.cat([_widest(device).reshape(1), *(part.reshape(-1) for part in parts)])
-    else:
-        joined = torch.stack([_widest(device), *parts])
-    numbers: list[float] = joined.tolist()
-    return numbers[1:]
+        return torch.cat([widest.reshape(1), *(part.reshape(-1) for part in parts)])[1:]
+    return torch.stack([widest, *parts])[1:]
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from tui_trainer.config.schema import Settings
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.totals import Pending, Totals, combined
 from tui_trainer.engine.optim.gradients import LossScale
+from tui_trainer.nested import read_numbers
 
 
 class Accumulation:
@@ -49,11 +50,10 @@ class Accumulation:
 
         Returns the totals, the true gradient norm, and the factor that makes the gradients true.
         """
-        totals, ranks, scale, nominal = Totals(), self._env.ranks, self._scale, self._nominal
-        if isinstance(nominal, Tensor):
-            grad_norm, nominal = self._pending.read_into(totals, norm, nominal)
-        else:
-            (grad_norm,) = self._pending.read_into(totals, norm)
+        ranks, scale, nominal = self._env.ranks, self._scale, self._nominal
+        own = [norm, nominal] if isinstance(nominal, Tensor) else [norm]
+        numbers = iter(read_numbers(self._pending.tensors + own))
+        totals, grad_norm, nominal = self._pending.totals(numbers), next(numbers), next(numbers, nominal)
         if ranks.size > 1:
             ranks.samples += totals.samples
             parts, norms = zip(*self._env.inbox.exchange((totals, grad_norm)), strict=True)

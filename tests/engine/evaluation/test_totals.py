@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from tui_trainer import BatchResult
-from tui_trainer.builtin.class_metrics import Accuracy
+from tui_trainer.builtin.class_metrics import F1, Accuracy
 from tui_trainer.engine.evaluation.metrics import Metrics, StatefulTally
-from tui_trainer.engine.evaluation.totals import Pending, Totals, combined
+from tui_trainer.engine.evaluation.totals import Pending, combined
 from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.nested import read_numbers
 
 SCORES = torch.randn(10, 3, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(10) % 3
@@ -45,8 +46,7 @@ def test_totals_are_those_of_the_whole_set_however_it_is_cut(cuts):
     for result in results(*cuts):
         pending = Pending(metrics)
         pending.add(result)
-        pending.read_into(part := Totals())
-        parts.append(part)
+        parts.append(pending.totals(iter(read_numbers(pending.tensors))))
     expected = {
         "val/loss": SCORES.mean().item(),
         "val/one": 1,
@@ -54,6 +54,18 @@ def test_totals_are_those_of_the_whole_set_however_it_is_cut(cuts):
         "val/first_score": SCORES[:, 0].mean().item(),
     }
     assert combined(parts, metrics).values("val", metrics) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_long_pass_keeps_few_tensors_and_loses_no_figure():
+    metrics = metrics_of(Accuracy(), F1("micro"), first_score).evaluation
+    pending = Pending(metrics)
+    for _ in range(100):
+        for result in results(3, 4, 9):
+            pending.add(result)
+    assert len(pending.tensors) < 300
+    values = pending.totals(iter(read_numbers(pending.tensors))).values("val", metrics)
+    assert values["val/f1"] == values["val/accuracy"] == (SCORES.argmax(1) == LABELS).sum().item() / 10
+    assert values["val/first_score"] == pytest.approx(SCORES[:, 0].mean().item(), abs=1e-6)
 
 
 def test_objects_are_named_in_order_and_see_the_whole_set():

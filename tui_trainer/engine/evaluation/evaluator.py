@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -19,10 +19,18 @@ from tui_trainer.engine.forward import BatchResult, Context, detached
 from tui_trainer.engine.optim.learner import Learner, at_eval_point
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
+from tui_trainer.nested import read_numbers
 from tui_trainer.run.events import Confusion
 
-_BATCHES_PER_READ = 32
 _MOST_CLASSES_DRAWN = 200
+
+
+class _Pass(NamedTuple):
+    """One model's over one set. The device is read only when all passes are done."""
+
+    prefix: str
+    pending: Pending
+    stateful: dict[str, float]
 
 
 @dataclass(eq=False)
@@ -37,40 +45,47 @@ class Evaluator:
 
     def __call__(self, feeds: Mapping[str, Feed]) -> dict[str, float]:
         """The live model and the further ones, on each set. Raises `Interrupted` for a `quit`."""
-        values: dict[str, float] = {}
+        passes: list[_Pass] = []
         self.data.refresh()
         self.env.ranks.copy_buffers(self.task.forward)
         with at_eval_point(self.learners):
             for split, feed in feeds.items():
                 with evaluating(self.task.forward):
-                    values |= self._score(feed, split, split, None)
+                    passes.append(self._pass(feed, split, split, None))
                 for name, model in self.further_models().items():
                     self.env.ranks.copy_buffers(model)
                     with evaluating(self.task.forward), evaluating(model):
-                        values |= self._score(feed, split, f"{split}/{name}", model)
+                        passes.append(self._pass(feed, split, f"{split}/{name}", model))
+        numbers = iter(read_numbers([tensor for one in passes for tensor in one.pending.tensors]))
+        values: dict[str, float] = {}
+        for prefix, pending, stateful in passes:
+            totals = combined(self.env.ranks.gather(pending.totals(numbers)), self.metrics.evaluation)
+            values |= totals.values(prefix, self.metrics.evaluation)
+            values |= {f"{prefix}/{name}": value for name, value in stateful.items()}
+            if prefix in feeds and prefix != "quick":
+                self._report_confusion(prefix, totals)
         return values
 
-    def _score(self, feed: Feed, split: str, prefix: str, model: nn.Module | None) -> dict[str, float]:
-        metrics, ranks = self.metrics, self.env.ranks
-        tally = StatefulTally(metrics.stateful, ranks, self.env.hardware.device)
+    def _pass(self, feed: Feed, split: str, prefix: str, model: nn.Module | None) -> _Pass:
+        tally = StatefulTally(self.metrics.stateful, self.env.ranks, self.env.hardware.device)
         try:
-            totals = self._run_batches(feed, split, model, tally)
+            pending = self._run_batches(feed, split, model, tally)
         finally:
             feed.next_pass()
-        totals = combined(ranks.gather(totals), metrics.evaluation)
-        if not totals.samples:
+        if not any(self.env.ranks.gather(len(pending))):
             raise Refusal(f"{feed.options.key}: the data set is empty")
-        values = totals.values(prefix, metrics.evaluation)
-        values |= {f"{prefix}/{name}": value for name, value in tally.values().items()}
+        stateful = tally.values()
         if not feed.options.is_preview:
             for name, curve in tally.curves.items():
                 self._save_curve(f"{prefix}/{name}", curve)
-        for metric in metrics.evaluation:
-            if hasattr(metric, "matrix") and model is None and split != "quick":
+        return _Pass(prefix, pending, stateful)
+
+    def _report_confusion(self, split: str, totals: Totals) -> None:
+        for metric in self.metrics.evaluation:
+            if hasattr(metric, "matrix"):
                 counts = metric.matrix(totals.tallies[metric.name])
                 if len(counts) <= _MOST_CLASSES_DRAWN:
-                    self.env.reporter.emit(Confusion(name=f"{prefix}/{metric.name}", counts=counts))
-        return values
+                    self.env.reporter.emit(Confusion(name=f"{split}/{metric.name}", counts=counts))
 
     def _save_curve(self, name: str, curve: object) -> None:
         """The newest alone, as a curve may have a point for each sample."""
@@ -87,9 +102,9 @@ class Evaluator:
         except (OSError, Refusal) as error:
             self.env.warn(f"{name} was not saved: {error}")
 
-    def _run_batches(self, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Totals:
+    def _run_batches(self, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Pending:
         forward, env = self.task.forward, self.env
-        totals, pending = Totals(), Pending(self.metrics.evaluation)
+        pending = Pending(self.metrics.evaluation)
         for index, draw in enumerate(feed):
             self.env.inbox.give_way_to_quit()
             if draw.padding:
@@ -102,7 +117,4 @@ class Evaluator:
                 self.after_batch(batch, result, context)
             pending.add(result)
             tally.add(result)
-            if len(pending) == _BATCHES_PER_READ:
-                pending.read_into(totals)
-        pending.read_into(totals)
-        return totals
+        return pending

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tui_trainer.engine.forward import BatchResult
 from tui_trainer.errors import Refusal
-from tui_trainer.nested import read_numbers
+from tui_trainer.nested import joined
+
+_MOST_TENSORS = 256  # beyond that they are joined, as each takes far more memory than its number
+Held = float | None  # None stands for a tensor
 
 
 class Totals:
@@ -47,7 +51,7 @@ class Totals:
         elif hasattr(metric, "merge"):
             self.tallies[metric.name] = metric.merge(before, tally)
         elif len(before) != len(tally):
-            raise Refusal(f"the metric {metric.name} saw batches with different numbers of classes")
+            raise _other_classes(metric)
         else:
             self.tallies[metric.name] = list(map(operator.add, before, tally))
 
@@ -78,54 +82,68 @@ def combined(parts: Sequence[Totals], metrics: Sequence[Any]) -> Totals:
 
 
 class Pending:
-    """Batches' figures that are still on the device, to be fetched together."""
+    """Batches' figures that are still on the device, to be fetched in one read."""
 
-    __slots__ = ("_batches", "_metrics")
+    __slots__ = ("_batches", "_histograms", "_metrics", "_tensors")
 
     def __init__(self, metrics: Sequence[Any]) -> None:
         self._metrics = metrics
-        self._batches: list[tuple[int, Any, dict[str, Any], list[tuple[Any, Sequence[Any]]]]] = []
+        self._batches: list[tuple[int, Held, dict[str, Held], list[tuple[Any, list[Held]]]]] = []
+        self._tensors: list[Tensor] = []  # those that the batches stand for, in their order
+        self._histograms: dict[Any, Tensor] = {}  # by metric; too large to keep one for each batch
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def add(self, result: BatchResult) -> None:
-        means = result.scalars if result.loss is None else {"loss": result.loss, **result.scalars}
-        tallies = []
+        hold = self._hold
+        figures = result.scalars if result.loss is None else {"loss": result.loss, **result.scalars}
+        count, means, tallies = hold(result.count), {name: hold(mean) for name, mean in figures.items()}, []
         for metric in self._metrics:
             if metric.needs_output and result.output is None:
                 raise Refusal(
                     f"the metric {metric.name} needs the step function to return `output` and `target`"
                 )
             if metric.needs_output or result.loss is not None:
-                tallies.append((metric, metric.tally(result)))
-        self._batches.append((result.samples, result.count, means, tallies))
+                tally = metric.tally(result)
+                if getattr(tally[0], "ndim", 0) and not hasattr(metric, "merge"):
+                    self._add_histogram(metric, torch.cat(tally))
+                else:
+                    tallies.append((metric, list(map(hold, tally))))
+        self._batches.append((result.samples, count, means, tallies))
+        if len(self._tensors) > _MOST_TENSORS:
+            self._tensors = [joined(self._tensors)]
 
-    def read_into(self, totals: Totals, *extra: Tensor) -> list[float]:
-        """One read from the device. Returns the values of `extra`."""
-        batches, self._batches = self._batches, []
-        tensors = list(extra)
-        for _, count, means, tallies in batches:
-            items = (count, *means.values(), *(item for _, tally in tallies for item in tally))
-            tensors += [item for item in items if isinstance(item, Tensor)]
-        numbers = iter(read_numbers(tensors))
-        extra_values = [next(numbers) for _ in extra]
-        for samples, count, means, tallies in batches:
-            count = next(numbers) if isinstance(count, Tensor) else float(count)
+    def _hold(self, figure: Any) -> Held:
+        if not isinstance(figure, Tensor):
+            return float(figure)
+        self._tensors.append(figure)
+        return None
+
+    def _add_histogram(self, metric: Any, counts: Tensor) -> None:
+        if (before := self._histograms.get(metric)) is not None and before.shape != counts.shape:
+            raise _other_classes(metric)
+        self._histograms[metric] = counts if before is None else before + counts
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self._tensors, *self._histograms.values()]
+
+    def totals(self, numbers: Iterator[float]) -> Totals:
+        """`numbers` are the elements of `tensors`."""
+        totals = Totals()
+        for samples, count, means, tallies in self._batches:
+            count = next(numbers) if count is None else count
             totals.count += count
             totals.samples += samples
             for name, mean in means.items():
-                totals.add_mean(name, next(numbers) if isinstance(mean, Tensor) else float(mean), count)
+                totals.add_mean(name, next(numbers) if mean is None else mean, count)
             for metric, tally in tallies:
-                totals.add_tally(metric, _flattened(tally, numbers))
-        return extra_values
+                totals.add_tally(metric, [next(numbers) if item is None else item for item in tally])
+        for metric, counts in self._histograms.items():
+            totals.add_tally(metric, list(islice(numbers, len(counts))))
+        return totals
 
 
-def _flattened(tally: Sequence[Any], numbers: Iterator[float]) -> list[float]:
-    flat: list[float] = []
-    for item in tally:
-        if isinstance(item, Tensor):
-            flat.extend(islice(numbers, item.numel()))
-        else:
-            flat.append(float(item))
-    return flat
+def _other_classes(metric: Any) -> Refusal:
+    return Refusal(f"the metric {metric.name} saw batches with different numbers of classes")
