@@ -70,7 +70,7 @@ USES = {
         ),
     ),
     "_abort_process_group": (
-        "engine/parallel/joining.py",
+        "engine/parallel/distributed.py",
         lambda: torch.distributed.distributed_c10d._abort_process_group,
     ),
     "_check_reducer_finalized": (

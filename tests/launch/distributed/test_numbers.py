@@ -11,7 +11,7 @@ from tests.launch.distributed.support import assert_alike, notes, part, plain_jo
 from tests.support import parts as common
 from tests.support import training
 from tests.support.training import train
-from tui_trainer.engine.parallel.group import Group
+from tui_trainer.engine.parallel.distributed import DistributedRanks
 from tui_trainer.run.events import Diagnosed, Skipped
 
 FROZEN = {"first": {"match": "0.*", "frozen_until_epoch": 2}}
@@ -132,10 +132,10 @@ def test_one_large_value_does_not_enlarge_the_collective_of_all_later_steps(monk
         sizes.append(size)
         return [memoryview(data[:size])]
 
-    monkeypatch.setattr(Group, "_gather_bytes", gather_bytes)
-    group = Group(None, SimpleNamespace(rank=lambda: 0, size=lambda: 1), 0, None, None, None)
+    monkeypatch.setattr(DistributedRanks, "_gather_bytes", gather_bytes)
+    ranks = DistributedRanks(None, SimpleNamespace(rank=lambda: 0, size=lambda: 1), 0, None, None, None)
     for value in [0, bytes(100_000), *range(1000)]:
-        assert group.gather(value) == [value]
+        assert ranks.gather(value) == [value]
     assert len(sizes) == 1003 and sizes[-1] == sizes[0] < sizes[3]
 
 

@@ -22,7 +22,7 @@ from tui_trainer.run.commands import Command
 
 T = TypeVar("T")
 
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 60.0
+_LONGEST_RETRY_SECONDS = 60
 
 
 class Saveable(Protocol):
@@ -53,7 +53,7 @@ class Checkpointer:
         self._unsaved_best: Checkpoint | None = None
         self._saved_position: object = None
         self._last_try = time.monotonic()
-        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._failures = 0  # in a row
         self.error: str | None = None  # of the last save
 
     def save_if_due(self) -> None:
@@ -61,7 +61,8 @@ class Checkpointer:
             return
         minutes, waited = self.settings().every_minutes, time.monotonic() - self._last_try
         is_due = self.state.is_milestone or (minutes is not None and waited >= 60 * minutes)
-        if (is_due and self._has_moved_on()) or (self.error is not None and waited >= self._retry_seconds):
+        may_retry = self.error is not None and waited >= min(2**self._failures, _LONGEST_RETRY_SECONDS)
+        if (is_due and self._has_moved_on()) or may_retry:
             self.save()
         elif self._reserving is None and self._has_moved_on():
             # The optimizer has its state only now, after the first step.
@@ -145,17 +146,15 @@ class Checkpointer:
             self._unsaved_best = None
             store.thin_out(self.settings(), checkpoint["steered"]["rolled_back_to"])
         except OSError as error:
-            longer = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
-            self._retry_seconds = longer if self.error else _FIRST_RETRY_SECONDS
-            self.error = error.strerror or str(error)
+            self.error, self._failures = error.strerror or str(error), self._failures + 1
             alert = f"checkpoints cannot be saved ({self.error}); training goes on and keeps trying"
             reporter.alert("save", alert)
         else:
             if self.error is not None:
                 reporter.say(f"saving works again: step {step} is on the disk")
-            self.error = None
+            self.error, self._failures = None, 0
             reporter.alert("save", None)
-        (self._pool.give_away if self._unsaved_best is checkpoint else self._pool.take_back)()
+        self._pool.release(reuse=self._unsaved_best is not checkpoint)
         if asked_by is not None:
             name = store.folder.checkpoint(step).name
             words = f"saved {name}" if self.error is None else f"not saved: {self.error}"

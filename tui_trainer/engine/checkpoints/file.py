@@ -71,18 +71,10 @@ def write_tensors(path: Path, content: object) -> None:
 class Storage:
     """How a checkpoint lies on the disk: here, as one file. The store reaches it through these alone."""
 
-    def write(self, path: Path, checkpoint: Checkpoint) -> None:
-        """Whole or not at all. Raises OSError."""
-        write_tensors(path, checkpoint)
-
-    def read(self, path: Path) -> Checkpoint:
-        return read_checkpoint(path)
-
-    def copy(self, path: Path, target: Path) -> None:
-        copy_whole(path, target)
-
-    def move(self, path: Path, target: Path) -> None:
-        path.rename(target)
+    write = staticmethod(write_tensors)
+    read = staticmethod(read_checkpoint)
+    copy = staticmethod(copy_whole)
+    move = staticmethod(Path.rename)
 
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)

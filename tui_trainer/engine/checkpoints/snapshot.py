@@ -35,15 +35,12 @@ class StagingPool:
         self._lent.append(free.pop().copy_(tensor) if free else tensor.to("cpu", copy=True))
         return self._lent[-1]
 
-    def take_back(self) -> None:
-        """The last snapshot is no longer needed."""
-        self._free.clear()
-        for tensor in self._lent:
-            self._free[tensor.dtype, tensor.shape].append(tensor)
-        self._lent = []
-
-    def give_away(self) -> None:
-        """The last snapshot lives on."""
+    def release(self, *, reuse: bool) -> None:
+        """Ends the last snapshot's loan. Without `reuse` it lives on, and keeps its memory."""
+        if reuse:
+            self._free.clear()
+            for tensor in self._lent:
+                self._free[tensor.dtype, tensor.shape].append(tensor)
         self._lent = []
 
     def reserve(self, forms: Iterable[Form]) -> None:

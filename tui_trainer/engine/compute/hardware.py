@@ -3,9 +3,8 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
@@ -62,7 +61,7 @@ class Hardware:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.device = device
         self._settings = settings
-        self._upload = _Uploader(device) if device.type == "cuda" else None
+        self._shapes: set[torch.Size] = set()  # of what went to a GPU
         self._autocast_type = _AUTOCAST_TYPES.get(settings.precision)
         self._double = settings.precision == "fp64"
         self._channels_last = settings.speed.channels_last
@@ -88,31 +87,42 @@ class Hardware:
             return tensor.to(self.device)
         if self.device.type == "mps" and tensor.dtype is torch.float64:
             tensor = tensor.float()
-        tensor = tensor.to(self.device) if self._upload is None else self._upload(tensor)
+        may_pin = self.device.type == "cuda" and tensor.layout is torch.strided and not tensor.is_nested
+        tensor = self._upload(tensor) if may_pin else tensor.to(self.device)
         if self._double and tensor.is_floating_point():
             tensor = tensor.double()
         return _images_channels_last(tensor) if self._channels_last else tensor
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        """To the GPU, without waiting for the kernels that are queued there."""
+        if tensor.ndim > 2 and len(self._shapes) <= _MOST_SHAPES:
+            self._shapes.add(tensor.shape)
+            if len(self._shapes) > _MOST_SHAPES:  # cuDNN would search anew for each shape
+                torch.backends.cudnn.benchmark = False
+        if tensor.is_cpu and tensor.is_contiguous():
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
 
     @contextlib.contextmanager
     def tuned(self) -> Iterator[None]:
         """Sets torch's global switches, and puts them back for the program that called `fit`."""
         settings, cudnn = self._settings, torch.backends.cudnn
         with contextlib.ExitStack() as undo:
-
-            def switch(setter: Callable[[Any], object], old: object, new: object) -> None:
-                setter(new)
-                undo.callback(setter, old)
-
             if settings.speed.threads is not None:
-                switch(torch.set_num_threads, torch.get_num_threads(), settings.speed.threads)
+                undo.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(settings.speed.threads)
             if settings.deterministic:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-                switch(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled(), True)
+                was_on = torch.are_deterministic_algorithms_enabled()
+                undo.callback(torch.use_deterministic_algorithms, was_on)
+                torch.use_deterministic_algorithms(True)
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
-                switch(partial(setattr, cudnn, "benchmark"), cudnn.benchmark, not settings.deterministic)
+                undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+                cudnn.benchmark = not settings.deterministic
                 if settings.speed.tf32:
-                    switch(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "high")
+                    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                    torch.set_float32_matmul_precision("high")
             yield
 
 
@@ -132,22 +142,3 @@ def _set_wait_mode(index: int, mode: str) -> bool:
         )
     except (OSError, AttributeError):
         return False
-
-
-class _Uploader:
-    """Copies batches to the GPU without waiting for the kernels that are queued there."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._shapes: set[torch.Size] = set()
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if tensor.is_nested or tensor.layout is not torch.strided:
-            return tensor.to(self._device)
-        if tensor.ndim > 2 and len(self._shapes) <= _MOST_SHAPES:
-            self._shapes.add(tensor.shape)
-            if len(self._shapes) > _MOST_SHAPES:  # cuDNN would search anew for each shape
-                torch.backends.cudnn.benchmark = False
-        if tensor.is_cpu and tensor.is_contiguous():
-            tensor = tensor.pin_memory()
-        return tensor.to(self._device, non_blocking=True)

@@ -49,8 +49,9 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     """Afterwards each layer has the mode and the buffers that it had."""
     modes = modes_of(module)
     module.eval()
+    backup, before = BufferBackup(module), {layer: _versions(layer) for layer in module.modules()}
     try:
-        with torch.no_grad(), keeping_buffers(module):
+        with torch.no_grad():
             yield
     except RuntimeError as error:
         if not re.search("does(n't| not) require grad", str(error)):
@@ -60,6 +61,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             "Put `with torch.enable_grad():` around the forward pass that needs them"
         ) from error
     finally:
+        backup.restore([layer for layer, then in before.items() if then and _versions(layer) != then])
         set_modes(modes)
 
 
@@ -98,13 +100,13 @@ class BufferBackup:
 
     def __init__(self, module: nn.Module) -> None:
         self._layers = [layer for layer in module.modules() if tables_of(layer)[1]]
-        self._attributes = [dict(vars(layer)) for layer in self._layers]
+        self._attributes = {layer: dict(vars(layer)) for layer in self._layers}
         self._list_buffers()
 
     def take(self) -> None:
         if not self._layers:
             return
-        self._attributes = [dict(vars(layer)) for layer in self._layers]
+        self._attributes = {layer: dict(vars(layer)) for layer in self._layers}
         if self._replaced():
             self._list_buffers()
         elif self._live:
@@ -114,9 +116,8 @@ class BufferBackup:
     @torch.no_grad()
     def restore(self, changed: Collection[nn.Module] = ()) -> None:
         """`changed` are layers whose buffers are known to have changed in place."""
-        changed = {*changed, *self._replaced()}
-        for layer, attributes in zip(self._layers, self._attributes, strict=True):
-            vars(layer).update(attributes if layer in changed else {})
+        for layer in self._attributes.keys() & {*changed, *self._replaced()}:
+            vars(layer).update(self._attributes[layer])
         for _, table, name, buffer, _ in self._entries:
             table[name] = buffer
         for live, copy in zip(self._live, self._copies, strict=True):
@@ -147,15 +148,6 @@ class BufferBackup:
 
 def _is_copied(buffer: Any) -> bool:
     return buffer is not None and buffer.layout is torch.strided and not is_lazy(buffer)
-
-
-@contextlib.contextmanager
-def keeping_buffers(module: nn.Module) -> Iterator[None]:
-    backup, before = BufferBackup(module), {layer: _versions(layer) for layer in module.modules()}
-    try:
-        yield
-    finally:
-        backup.restore([layer for layer, then in before.items() if then and _versions(layer) != then])
 
 
 def _versions(layer: nn.Module) -> list[tuple[int, int]] | None:

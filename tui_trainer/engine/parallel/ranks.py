@@ -1,7 +1,7 @@
-"""The processes that train one model together. This class is a process on its own; `Group` is several."""
+"""The processes that train a model together. `Ranks` is a process on its own, `DistributedRanks` several."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -54,9 +54,8 @@ class Ranks:
         """The leader's result of any size, or its `Refusal`, on every rank."""
         return produce()
 
-    @contextlib.contextmanager
-    def leader_first(self) -> Iterator[None]:
-        yield
+    def leader_first(self) -> AbstractContextManager[None]:
+        return _NO_CONTEXT
 
     def prepare(self, model: nn.Module) -> nn.Module:
         """Called on the model before the optimizer is built."""

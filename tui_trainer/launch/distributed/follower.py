@@ -74,7 +74,7 @@ class Follower:
     def _train(self, assignment: Assignment, config: Config, cleanup: contextlib.ExitStack) -> None:
         from tui_trainer.engine.build import Site
         from tui_trainer.engine.compute.hardware import choose_device
-        from tui_trainer.engine.parallel.joining import find_store, joined
+        from tui_trainer.engine.parallel.distributed import find_store, joined
         from tui_trainer.engine.training import train
         from tui_trainer.launch.process.system import watch_rank
 
@@ -84,16 +84,16 @@ class Follower:
             place.leader_address, assignment.store_port, config.settings.distributed.timeout_minutes
         )
         self._line.send(Ready())
-        group = cleanup.enter_context(joined(config, place, store, self._check))
+        ranks = cleanup.enter_context(joined(config, place, store, self._check))
         if config.settings.log.system:
-            cleanup.callback(watch_rank(group, self._line.send))
+            cleanup.callback(watch_rank(ranks, self._line.send))
         builder = make_builder(config, folder.source)
         site = Site(
             config=config,
             builder=builder,
             folder=folder,
             reporter=self._reporter,
-            ranks=group,
+            ranks=ranks,
             launched=time.monotonic(),
         )
         train(site, assignment.origin, lambda: None)

@@ -213,7 +213,7 @@ class Leader:
     @contextlib.contextmanager
     def ranks(self) -> Iterator["Ranks"]:
         from tui_trainer.engine.compute.hardware import choose_device
-        from tui_trainer.engine.parallel.joining import host_store, joined
+        from tui_trainer.engine.parallel.distributed import host_store, joined
         from tui_trainer.launch.distributed.rendezvous import listen
         from tui_trainer.launch.process.system import watch_rank
 
@@ -230,11 +230,11 @@ class Leader:
         )
         if not peers.wait_until(Ready(), max(60 * minutes, 120)):
             raise RankGone("timed out")
-        with joined(config, place, store, self._check) as group, contextlib.ExitStack() as cleanup:
+        with joined(config, place, store, self._check) as ranks, contextlib.ExitStack() as cleanup:
             self._reporter.say(f"training on {place.size} ranks")
             if config.settings.log.system:
-                cleanup.callback(watch_rank(group, self._publish))
-            yield group
+                cleanup.callback(watch_rank(ranks, self._publish))
+            yield ranks
         self._completed = True
         peers.wait_until(Done(), _PARTING_SECONDS)
 
@@ -289,7 +289,7 @@ class Leader:
         cause = peers.cause(_NEWS_SECONDS)
         peers.shut_down(Shutdown(FAILED if cause is None else cause[1].ending.exit_code))
         if not self._over.wait(_NEWS_SECONDS):
-            from tui_trainer.engine.parallel.joining import abort
+            from tui_trainer.engine.parallel.distributed import abort
 
             threading.Thread(target=abort, daemon=True).start()
             if not self._over.wait(_GRACE_SECONDS - _NEWS_SECONDS):

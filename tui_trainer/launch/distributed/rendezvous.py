@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import Store  # type: ignore[attr-defined]
 
-from tui_trainer.engine.parallel.joining import find_store, host_store
+from tui_trainer.engine.parallel.distributed import find_store, host_store
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.distributed.connection import Connection
 from tui_trainer.run.placement import LOOPBACK, Placement

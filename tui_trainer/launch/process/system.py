@@ -18,7 +18,7 @@ from tui_trainer.run.events import GpuReading, RankReading, System
 from tui_trainer.run.folder import RunFolder
 
 if TYPE_CHECKING:
-    from tui_trainer.engine.parallel.group import Group
+    from tui_trainer.engine.parallel.distributed import DistributedRanks
 
 T = TypeVar("T")
 
@@ -116,17 +116,17 @@ def _maybe(read: Callable[[], T]) -> T | None:
     return None
 
 
-def watch_rank(group: "Group", deliver: Callable[[RankReading], None]) -> Callable[[], None]:
+def watch_rank(ranks: "DistributedRanks", deliver: Callable[[RankReading], None]) -> Callable[[], None]:
     """This rank's speed and memory, on a thread of its own. Returns the function that ends it."""
     over = threading.Event()
 
     def work() -> None:
         host, process = socket.gethostname(), psutil.Process()
         samples, then = 0, time.monotonic()
-        while not over.wait(max(_SECONDS_BETWEEN, group.size / _READINGS_A_SECOND)):
-            total, now = group.samples, time.monotonic()
+        while not over.wait(max(_SECONDS_BETWEEN, ranks.size / _READINGS_A_SECOND)):
+            total, now = ranks.samples, time.monotonic()
             speed = (total - samples) / (now - then) if total else None
-            deliver(RankReading(group.rank, host, speed, process.memory_info().rss, group.gpu_memory()))
+            deliver(RankReading(ranks.rank, host, speed, process.memory_info().rss, ranks.gpu_memory()))
             samples, then = total, now
 
     threading.Thread(target=work, name="readings", daemon=True).start()

@@ -1,0 +1,180 @@
+"""One rank of several. Gradients go by NCCL or gloo, and all else by gloo, which never waits for a GPU."""
+
+import contextlib
+import os
+import pickle
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
+
+from tui_trainer.config import Config
+from tui_trainer.config.schema import DistributedSettings
+from tui_trainer.engine.compute.hardware import choose_device
+from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.engine.parallel.replica import Replica, synchronised
+from tui_trainer.errors import Refusal
+from tui_trainer.run.placement import Placement
+
+T = TypeVar("T")
+
+_LENGTH = struct.Struct("<Q")
+_SMALLEST_SLOT_BYTES, _LARGEST_SLOT_BYTES = 1 << 12, 1 << 18
+_POLL_SECONDS = 0.02
+
+
+@dataclass(eq=False)
+class DistributedRanks(Ranks):
+    _store: Store
+    _control: dist.ProcessGroup  # the gloo group
+    _local_rank: int
+    _device: torch.device
+    _settings: DistributedSettings
+    _check: Callable[[], None]  # raises once a rank has gone
+
+    def __post_init__(self) -> None:
+        self.rank, self.size, self.local_rank = self._control.rank(), self._control.size(), self._local_rank
+        self._slot = _SMALLEST_SLOT_BYTES  # it follows lengths that all ranks see alike
+        self._rounds = 0
+
+    def gather(self, value: T) -> list[T]:
+        """One collective, where `all_gather_object` takes two. A value that overflows its slot takes two."""
+        body = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        data = _LENGTH.pack(len(body)) + body
+        slots = self._gather_bytes(data, self._slot)
+        longest = _LENGTH.size + max(_LENGTH.unpack_from(slot)[0] for slot in slots)
+        if longest > self._slot:
+            slots = self._gather_bytes(data, longest)
+        # It shrinks again, so that one large value, such as a bad batch, does not slow all later steps.
+        if longest <= _LARGEST_SLOT_BYTES:
+            self._slot = max(_SMALLEST_SLOT_BYTES, longest * 5 // 4, self._slot * 99 // 100)
+        bodies = (slot[_LENGTH.size :] for slot in slots)
+        return [value if rank == self.rank else pickle.loads(body) for rank, body in enumerate(bodies)]
+
+    def _gather_bytes(self, data: bytes, size: int) -> list[memoryview]:
+        own = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
+        slots = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(slots, own, group=self._control)
+        return [slot.numpy().data for slot in slots]
+
+    def share(self, produce: Callable[[], T]) -> T:
+        try:
+            outcome: list[Any] = [produce() if self.leads else None]
+        except Refusal as refusal:
+            outcome = [refusal]
+        dist.broadcast_object_list(outcome, 0, group=self._control, device=torch.device("cpu"))
+        if isinstance(outcome[0], Refusal):
+            raise outcome[0]
+        return outcome[0]  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """Then each other machine's first rank, for a disk of its own. A download has no time limit."""
+        firsts = sum(self.gather(self.leads or self.local_rank == 0))
+        self._rounds += 1
+        key = f"built/{self._rounds}"
+        self._wait_for(key, 0 if self.leads else 1 if self.local_rank == 0 else firsts)
+        yield
+        self._store.add(key, 1)
+        self._wait_for(key, self.size)
+
+    def _wait_for(self, key: str, count: int) -> None:
+        while self._store.add(key, 0) < count:
+            self._check()
+            time.sleep(_POLL_SECONDS)
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        self._copy(model.parameters())  # a live model was not built from the seed
+        self.copy_buffers(model)
+        return synchronised(model, self._device) if self._settings.sync_batchnorm else model
+
+    def wrap(self, module: nn.Module) -> Replica:
+        return Replica(module, find_unused=self._settings.find_unused_parameters)
+
+    def copy_buffers(self, module: nn.Module) -> None:
+        self._copy(module.buffers())
+
+    @torch.no_grad()
+    def _copy(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if not nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided and tensor.numel():
+                copy = tensor.clone(memory_format=torch.contiguous_format)
+                group = self._control if copy.device.type == "cpu" else None
+                dist.broadcast(copy.view(-1).view(torch.uint8), 0, group=group)
+                if not torch.equal(copy, tensor):  # an expanded constant could not be written to
+                    tensor.copy_(copy)
+
+    def gpu_memory(self) -> int | None:
+        return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else None
+
+
+def host_store(listener: socket.socket, host: str, minutes: float) -> TCPStore:
+    """On a socket of ours, as torch's own would listen on every interface."""
+    port, timeout, fd = listener.getsockname()[1], timedelta(minutes=minutes), listener.detach()
+    return TCPStore(host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=fd)
+
+
+def find_store(host: str, port: int, minutes: float) -> TCPStore:
+    return TCPStore(host, port, timeout=timedelta(minutes=minutes))
+
+
+@contextlib.contextmanager
+def joined(
+    config: Config, place: Placement, store: Store, check: Callable[[], None]
+) -> Iterator[DistributedRanks]:
+    """Sets up the process groups of one launch, and takes them down again. All ranks enter it together."""
+    settings = config.settings.distributed
+    device = choose_device(config, place.local_rank)
+    timeout = timedelta(minutes=settings.timeout_minutes)
+    is_users = dist.is_initialized()  # a script under torchrun may have done that before it called `fit`
+    if is_users and (not place.by_launcher or dist.get_world_size() != place.size):
+        raise Refusal("this process is already part of another torch.distributed job")
+    with contextlib.ExitStack() as undo:
+        if place.on_loopback:
+            _use_loopback(undo)
+        # Ranks that each take all cores slow each other down many times over. Launchers see to it themselves.
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        if not place.by_launcher and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // place.size))
+        if not is_users:
+            hook = sys.excepthook  # torch would put its own in its place
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(
+                backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout
+            )
+            sys.excepthook = hook
+        control = None
+        try:
+            control = dist.new_group(backend="gloo", timeout=timeout)
+            yield DistributedRanks(store, control, place.local_rank, device, settings, check)
+        except BaseException:
+            abort()
+            raise
+        finally:
+            if dist.is_initialized() and (control is not None or not is_users):
+                dist.destroy_process_group(control if is_users else None)
+
+
+def abort() -> None:
+    """From any thread. NCCL would wait for a dead rank until its time-out, where gloo notices."""
+    with contextlib.suppress(RuntimeError, ValueError, AssertionError):
+        if dist.is_initialized() and dist.get_backend() == "nccl":
+            dist.distributed_c10d._abort_process_group()
+
+
+def _use_loopback(undo: contextlib.ExitStack) -> None:
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if variable in os.environ:
+            undo.callback(os.environ.__setitem__, variable, os.environ[variable])
+        else:
+            undo.callback(os.environ.pop, variable, None)
+        os.environ[variable] = "lo" if sys.platform == "linux" else "lo0"
