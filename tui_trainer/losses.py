@@ -31,7 +31,7 @@ def adapt_loss(loss: Loss, *, padded: bool = False) -> AdaptedLoss:
 
     A dict without `loss` gets the sum of its terms. `padded` is as for `LossCall`.
     """
-    return partial(_with_total, LossCall(loss, padded=padded))
+    return LossCall(loss, padded=padded).with_total
 
 
 def is_torch_loss(loss: Loss) -> bool:
@@ -73,6 +73,12 @@ class LossCall:
         if isinstance(result, Tensor) or not isinstance(result, Mapping):
             return {"loss": _scalar("loss", result)}
         return _checked_terms(result)
+
+    def with_total(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
+        result = self(output, target, batch, context)
+        if "loss" not in result:
+            result["loss"] = _scalar("loss", reduce(operator.add, named_scalars(result).values()))
+        return result
 
     def _counted(self, loss: Tensor, output: Tensor, target: Tensor, options: Any) -> dict[str, Any]:
         weight, ignore_index = options.weight, options.ignore_index
@@ -127,13 +133,6 @@ def has_a_label_for_each_sample(target: Tensor) -> bool:
     if target.ndim != 1 or not target.is_cpu or not (count := target.numel()):
         return False
     return bool((min(target.tolist()) if count <= _FEW_LABELS else target.min().item()) >= 0)
-
-
-def _with_total(call: LossCall, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
-    result = call(output, target, batch, context)
-    if "loss" not in result:
-        result["loss"] = _scalar("loss", reduce(operator.add, named_scalars(result).values()))
-    return result
 
 
 def _checked_terms(result: Mapping[str, Any]) -> dict[str, Any]:

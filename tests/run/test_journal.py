@@ -15,6 +15,10 @@ def texts(events):
     return [event.text for event in events if isinstance(event, Message)]
 
 
+def damaged_lines(folder):
+    return len(folder.journal.read_bytes().splitlines()) - len(list(JournalReader(folder.journal)))
+
+
 @given(st.lists(st.floats() | st.none()))
 def test_any_number_survives_as_strict_json(column):
     def refuse(constant):
@@ -42,16 +46,21 @@ def test_a_line_torn_by_a_crash_is_cut_off_before_more_is_written(folder):
     journal = open_journal(folder)
     journal.append(encode_events([Message(text="next")]))
     journal.close()
-    reader = JournalReader(folder.journal)
-    assert (texts(reader), reader.damaged_lines) == (["whole", "next"], 0)
+    assert (texts(JournalReader(folder.journal)), damaged_lines(folder)) == (["whole", "next"], 0)
 
 
 def test_a_damaged_line_costs_only_itself(folder):
     lines = [encode_events([launched()]), b"\0\xff\n", encode_events([Message(text="after")]), b"{}\n"]
     folder.journal.write_bytes(b"".join(lines))
-    reader = JournalReader(folder.journal)
-    assert (texts(reader), reader.damaged_lines) == (["after"], 2)
+    assert (texts(JournalReader(folder.journal)), damaged_lines(folder)) == (["after"], 2)
     assert last_event(folder.journal).text == "after"
+
+
+@pytest.mark.parametrize("length", [10, 3_000_000])
+def test_the_last_event_of_a_long_journal_is_found(folder, length):
+    last = Message(text="ü" * length)
+    folder.journal.write_bytes(encode_events([launched(), *[Message(text="earlier" * 99)] * 2000, last]))
+    assert last_event(folder.journal) == last
 
 
 def test_a_later_launch_of_a_newer_format_is_refused(folder):

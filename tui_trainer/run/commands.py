@@ -24,6 +24,9 @@ from tui_trainer.run.folder import RunFolder
 Action = Literal["save", "lr", "pause", "continue", "eval", "stop", "quit", "rewind", "set", "pin", "unpin"]
 ACTIONS: tuple[Action, ...] = get_args(Action)
 
+_PREFIX = ".command-"
+_MAX_BYTES = 1 << 16
+_TRIES = 3
 _ONE_ARGUMENT = {
     "lr": "a rate such as 1e-4, a factor such as 0.5x, or undo",
     "rewind": "the step of a checkpoint",
@@ -71,11 +74,6 @@ def parse_rate(text: str) -> tuple[float, bool]:
     if not 0 < number < math.inf:
         raise Refusal(f"a learning rate or a factor on it must be finite and above 0, not {text}")
     return number, is_factor
-
-
-_PREFIX = ".command-"
-_MAX_BYTES = 1 << 16
-_TRIES = 3
 
 
 def post(folder: RunFolder, launch: str, command: Command) -> Path:

@@ -3,7 +3,6 @@
 Fields may be added with a default. Anything else that changes these classes needs a new `FORMAT`.
 """
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -96,10 +95,6 @@ class Scalars(Event):
     ended: float
     columns: dict[str, list[float | None]]  # None where a row lacks the name
     steps: list[int] | None = None  # of the rows, unless each step since the block before has one
-
-    @property
-    def row_steps(self) -> Sequence[int]:
-        return self.steps or range(self.first_step, self.step + 1)
 
 
 class Evaluated(Event):
@@ -294,31 +289,3 @@ class Timing(Event):
     compute: float
     evaluation: float
     saving: float
-
-
-AnyEvent = (
-    Launched
-    | Segment
-    | Plan
-    | StateChanged
-    | Scalars
-    | Evaluated
-    | NewBest
-    | EpochEnded
-    | Skipped
-    | Spike
-    | Diagnosed
-    | Steered
-    | Answered
-    | Checkpoints
-    | Message
-    | Alert
-    | ModelSummary
-    | LayerStats
-    | Confusion
-    | Image
-    | System
-    | Ranks
-    | Histograms
-    | Timing
-)

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and files that only grow."""
+"""Files that appear whole or not at all, files that only grow, and locks."""
 
 import contextlib
 import fcntl
@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 _UNFINISHED = ".unfinished"
+
+_held: set["FileLock"] = set()
 
 
 class AppendOnlyFile:
@@ -118,9 +120,6 @@ def _aside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex[:12]}{_UNFINISHED}")
 
 
-_held: set["FileLock"] = set()
-
-
 class FileLock:
     """An exclusive `flock` on a file or a directory. It ends with the process, however that ends."""
 
@@ -131,9 +130,8 @@ class FileLock:
 
     def acquire(self, patience: float) -> bool:
         """False if another process still holds it after `patience` seconds."""
-        self._descriptor = os.open(
-            self.path, os.O_RDONLY if self.path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666
-        )
+        flags = os.O_RDONLY if self.path.is_dir() else os.O_RDWR | os.O_CREAT
+        self._descriptor = os.open(self.path, flags, 0o666)
         _held.add(self)
         deadline = time.monotonic() + patience
         while True:
@@ -159,10 +157,10 @@ class FileLock:
 
     def move_to(self, path: Path) -> None:
         """Take a lock that nobody else knows of yet, in place of this one."""
-        other = FileLock(path)
-        other.acquire(1.0)
-        self.path, self._descriptor, other._descriptor = path, other._descriptor, self._descriptor
-        other.release()
+        assert self._descriptor is not None
+        old, self.path = self._descriptor, path
+        self.acquire(1.0)
+        os.close(old)
 
     def release(self) -> None:
         _held.discard(self)

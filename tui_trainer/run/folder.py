@@ -1,4 +1,8 @@
-"""The layout of a run folder, and the small file that says which run it holds."""
+"""The layout of a run folder, the small file that says which run it holds, and how it is followed.
+
+A live run's folder may be moved, or deleted and its name used again. Whoever asks a `TrackedFolder` for a
+path gets the directory's present place, so paths must not be kept.
+"""
 
 import contextlib
 import errno
@@ -23,6 +27,7 @@ T = TypeVar("T")
 
 FORMAT = 1  # of the journal, the checkpoints, `run.json` and `status.json`
 
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.pt")
 
 
@@ -80,6 +85,8 @@ class RunFolder:
     log = _Place("train.log")
     model = _Place("model.pt")
     replay = _Place("replay.json")
+    tensorboard = _Place("tensorboard")
+    mlflow = _Place("mlflow.json")
     checkpoints = _Place("checkpoints")
     last = _Place("checkpoints/last.pt")
     best = _Place("checkpoints/best.pt")
@@ -159,12 +166,6 @@ class RunFolder:
             )
         return self
 
-    def fold(self, number: int) -> "RunFolder":
-        return self.member("fold", number)
-
-    def folds(self) -> list["RunFolder"]:
-        return self.members()
-
     def holds_run(self) -> bool:
         return self.identity_file.is_file()
 
@@ -198,54 +199,6 @@ class _Member(RunFolder):
     @property
     def path(self) -> Path:
         return self._group.path / self._path.name
-
-
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-def decode_versioned(data: bytes, kind: type[T], file: Path) -> T:
-    """Look at the format number first: a newer file may not fit `kind` at all."""
-    require_known_format(strict_json.decode(data, _Versioned).format, file)
-    return strict_json.decode(data, kind)
-
-
-def require_known_format(number: int, file: Path) -> None:
-    if number > FORMAT:
-        raise NewerFormat(
-            f"{file} has format {number}, and this tui-trainer reads formats up to {FORMAT}: "
-            "it was written by a newer version, so upgrade to open it"
-        )
-
-
-def numbered_runs(directory: Path) -> list[RunFolder]:
-    """The folders `001`, `002`, ... in a directory, oldest first."""
-    numbered = [path for path in directory.glob("[0-9]*") if path.name.isdecimal()]
-    return [RunFolder(path) for path in sorted(numbered, key=lambda path: int(path.name))]
-
-
-def find_runs(directory: Path, depth: int = 4) -> Iterator[RunFolder]:
-    """The runs in or below a directory. Folders that we may not read are passed over."""
-    try:
-        if (folder := RunFolder(directory.absolute())).holds_run():
-            yield folder
-            return
-        children = sorted(path for path in directory.iterdir() if path.is_dir()) if depth else []
-    except OSError:
-        return
-    for child in children:
-        if not child.name.startswith("."):
-            yield from find_runs(child, depth - 1)
-
-
-def source_digest(file: Path) -> str | None:
-    try:
-        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
-    except OSError:
-        return None
-
-
-_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 def tracked(folder: RunFolder) -> RunFolder:
@@ -315,6 +268,51 @@ def _rescues_of(path: Path) -> list[Path]:
     with contextlib.suppress(OSError):
         return [other for other in path.parent.iterdir() if other.name.startswith(f"{path.name}.rescued")]
     return []
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def decode_versioned(data: bytes, kind: type[T], file: Path) -> T:
+    """Look at the format number first: a newer file may not fit `kind` at all."""
+    require_known_format(strict_json.decode(data, _Versioned).format, file)
+    return strict_json.decode(data, kind)
+
+
+def require_known_format(number: int, file: Path) -> None:
+    if number > FORMAT:
+        raise NewerFormat(
+            f"{file} has format {number}, and this tui-trainer reads formats up to {FORMAT}: "
+            "it was written by a newer version, so upgrade to open it"
+        )
+
+
+def numbered_runs(directory: Path) -> list[RunFolder]:
+    """The folders `001`, `002`, ... in a directory, oldest first."""
+    numbered = [path for path in directory.glob("[0-9]*") if path.name.isdecimal()]
+    return [RunFolder(path) for path in sorted(numbered, key=lambda path: int(path.name))]
+
+
+def find_runs(directory: Path, depth: int = 4) -> Iterator[RunFolder]:
+    """The runs in or below a directory. Folders that we may not read are passed over."""
+    try:
+        if (folder := RunFolder(directory.absolute())).holds_run():
+            yield folder
+            return
+        children = sorted(path for path in directory.iterdir() if path.is_dir()) if depth else []
+    except OSError:
+        return
+    for child in children:
+        if not child.name.startswith("."):
+            yield from find_runs(child, depth - 1)
+
+
+def source_digest(file: Path) -> str | None:
+    try:
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    except OSError:
+        return None
 
 
 def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -1,32 +1,41 @@
-"""Writing and reading `events.jsonl`."""
+"""Writing and reading `events.jsonl`, and which of its events still count.
+
+The journal only grows. Each launch and each rewind opens a segment, which says how much of its parent it
+keeps. What the newest segment keeps, back to the start, is the surviving line; the rest was undone.
+"""
 
 import math
-import os
-from collections.abc import Iterable, Iterator
+import operator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from functools import reduce
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
-from tui_trainer.run.events import AnyEvent, Event, Launched, Segment
+from tui_trainer.run.events import Event, Launched, Segment
 from tui_trainer.run.files import AppendOnlyFile
 from tui_trainer.run.folder import RunFolder, decode_versioned
 
 E = TypeVar("E", bound=Event)
 
-_DECODER = msgspec.json.Decoder(AnyEvent, strict=False)
+Point = tuple[int | None, float]  # a segment, and the last of its events that counts
+
+_DECODER = msgspec.json.Decoder(reduce(operator.or_, Event.__subclasses__()), strict=False)
 _CHUNK_BYTES = 1 << 20
-_ANY_EVENT = b'{"type":"'
+_LINE_START = b'{"type":"'
 
 
 def open_journal(folder: RunFolder) -> AppendOnlyFile:
     """Open for appending, without the half-written last line that a crash may have left."""
     with folder.journal.open("a+b") as file:
-        size = file.seek(0, os.SEEK_END)
-        if (end := _line_start(file, size)) < size:
-            file.truncate(end)
+        file.seek(0)
+        last_line = b"".join(deque(file, maxlen=1))
+        if not last_line.endswith(b"\n"):
+            file.truncate(file.tell() - len(last_line))
     return folder.appending(folder.journal)
 
 
@@ -38,24 +47,12 @@ def require_readable(folder: RunFolder) -> None:
 
 def last_event(path: Path) -> Event | None:
     """The newest event that can be read. Refuses a file that is no journal, or one of a newer format."""
-    read_events(path, Launched)
-    if not JournalReader(path).read(max_bytes=1):
-        return None
-    with path.open("rb") as file:
-        start = file.seek(0, os.SEEK_END)
-        while not (found := list(JournalReader(path, offset=start))):
-            start = _line_start(file, start - 1)
-    return found[-1]
-
-
-def _line_start(file: BinaryIO, position: int) -> int:
-    """The offset just after the last newline before `position`."""
-    while position > 0:
-        start = max(0, position - _CHUNK_BYTES)
-        if (newline := os.pread(file.fileno(), position - start, start).rfind(b"\n")) >= 0:
-            return start + newline + 1
-        position = start
-    return 0
+    launches = JournalReader(path, [Launched])
+    list(launches)  # checks their formats, and finds the end
+    for start in reversed(range(0, launches.offset, _CHUNK_BYTES)):
+        if events := list(JournalReader(path, offset=start)):  # half a line is passed over as a damaged one
+            return events[-1]
+    return None
 
 
 def encode_events(events: Iterable[Event]) -> bytes:
@@ -71,7 +68,6 @@ class JournalReader:
         """With `kinds`, other lines are passed over unparsed, which is many times faster."""
         self._source = source
         self.offset = offset
-        self.damaged_lines = 0
         self._prefixes = None if kinds is None else tuple(_prefix(kind) for kind in kinds)
 
     @property
@@ -103,7 +99,7 @@ class JournalReader:
         except OSError as error:
             raise Refusal(f"cannot read {self.path}: {error.strerror}") from None
         # One that was emptied under its writer begins with any event.
-        if lines and self.offset == 0 and not _ANY_EVENT.startswith(lines[0][: len(_ANY_EVENT)]):
+        if lines and self.offset == 0 and not _LINE_START.startswith(lines[0][: len(_LINE_START)]):
             raise Refusal(f"{self.path} is not a tui-trainer journal")
         if lines and not lines[-1].endswith(b"\n"):
             lines.pop()
@@ -113,12 +109,10 @@ class JournalReader:
         try:
             if line.startswith(_LAUNCHED):
                 decode_versioned(line, Launched, self.path)
-            if self._prefixes is None or line.startswith(self._prefixes):
-                event: Event = _DECODER.decode(line)
-                return event
+            is_wanted = self._prefixes is None or line.startswith(self._prefixes)
+            return _DECODER.decode(line) if is_wanted else None
         except (msgspec.DecodeError, UnicodeDecodeError):
-            self.damaged_lines += 1
-        return None
+            return None  # a damaged line costs only itself
 
 
 def read_events(path: Path, kind: type[E]) -> list[E]:
@@ -131,9 +125,6 @@ def _prefix(kind: type[Event]) -> bytes:
 
 
 _LAUNCHED = _prefix(Launched)
-
-
-Point = tuple[int | None, float]  # a segment, and the last of its events that counts
 
 
 class Lineage:
@@ -161,9 +152,8 @@ class Lineage:
         return cuts
 
 
-def surviving_events(
-    journal: Path, kinds: Iterable[type[Event]] | None = None, below: Point | None = None
-) -> Iterator[Event]:
+def surviving_events(journal: Path, kinds: Collection[type[E]], below: Point | None = None) -> Iterator[E]:
     """The events of the surviving line in order, or of the line that ends at `below`."""
     lineage = Lineage(read_events(journal, Segment), below)
-    return (event for event in JournalReader(journal, kinds) if lineage.survives(event.segment, event.seq))
+    events = JournalReader(journal, kinds)
+    return (cast(E, event) for event in events if lineage.survives(event.segment, event.seq))

@@ -1,4 +1,4 @@
-"""Signal handlers that a forked child does not inherit.
+"""Signals between a process and its children: handlers that a fork does not inherit, and dying together.
 
 A pool that the user's code forks ends its workers with SIGTERM, and would wait for ever if they had ours.
 """
@@ -18,6 +18,7 @@ TO_THE_RUN = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 TO_THE_DASHBOARD = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)  # Textual handles these
 # Sent to a whole job, these leave the run alive, which then still needs its children.
 _SURVIVED = (signal.SIGUSR1, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
 
 _for_children: dict[int, Any] = {}
 _masks: dict[int, set[int | signal.Signals]] = {}  # by the thread that is forking
@@ -53,6 +54,15 @@ def blocked(numbers: Iterable[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def die_with_parent(tied: bool, parent: int | None = None) -> None:
+    """Where the system can. Given the `parent`'s id, it also notices one that has died already."""
+    if sys.platform == "linux":
+        parent = parent or os.getppid()
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if tied else 0)
+        if tied and os.getppid() != parent:
+            os._exit(1)
+
+
 def _block() -> None:
     """A signal that reached the child before its handlers were reset would be lost."""
     _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, list(_for_children))
@@ -69,15 +79,3 @@ def _reset() -> None:
 
 
 os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_reset)
-
-
-_PR_SET_PDEATHSIG = 1
-
-
-def die_with_parent(tied: bool, parent: int | None = None) -> None:
-    """Given the `parent`'s id, it also notices one that has died already."""
-    if sys.platform == "linux":
-        parent = parent or os.getppid()
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if tied else 0)
-        if tied and os.getppid() != parent:
-            os._exit(1)

@@ -1,4 +1,4 @@
-"""Numbers and users' text, spelled for people."""
+"""Numbers, events and users' text, spelled for people."""
 
 import math
 import re

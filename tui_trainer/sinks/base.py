@@ -2,8 +2,8 @@
 
 import queue
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from tui_trainer.run.events import Event
@@ -21,22 +21,22 @@ class RunInfo(NamedTuple):
     config_text: str
 
 
-class Sink(ABC):
-    """Gets a launch's events from its first `Segment` on, each once the journal has it.
-
-    The launch may yet be refused when a sink is built, so it writes nothing before its first event.
-    """
+class Sink:
+    """The launch may yet be refused when a sink is built, so it writes nothing before `open`."""
 
     closing_seconds = 10.0  # how long the end of a launch waits for it
-    trouble: str | None = None  # shown as a standing warning
+    alert: Callable[[str | None], None]  # shows a standing warning, or takes it back; its thread sets this
 
-    @abstractmethod
-    def handle(self, event: Event) -> None: ...
+    def open(self) -> None:
+        """Before the first event."""
 
-    def flush(self) -> None:  # noqa: B027
+    def handle(self, event: Event) -> None:
+        """Gets a launch's events from its first `Segment` on, each once the journal has it."""
+
+    def flush(self) -> None:
         """After each batch of events, and now and then when there are none."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """After the last event."""
 
 
@@ -44,9 +44,9 @@ class SinkThread:
     """A sink that raises is switched off, and one that is far behind misses events. Both are told."""
 
     def __init__(self, name: str, sink: Sink, alert: Callable[[str, str | None], None]) -> None:
-        self._name, self._sink, self._alert = name, sink, alert
+        self._name, self._sink = name, sink
+        self._alert = sink.alert = partial(alert, f"sink {name}")
         self._backlog: queue.Queue[list[Event] | None] = queue.Queue()
-        self._trouble: str | None = None
         self._thread = threading.Thread(target=self._work, name=f"sink {name}", daemon=True)
         self._thread.start()
 
@@ -56,36 +56,27 @@ class SinkThread:
         if self._backlog.qsize() < _BACKLOG_BATCHES:
             self._backlog.put(batch)
         else:
-            self._tell(f"the sink {self._name} is too slow, and misses events")
+            self._alert(f"the sink {self._name} is too slow, and misses events")
 
     def close(self) -> None:
         self._backlog.put(None)
         self._thread.join(self._sink.closing_seconds)
         if self._thread.is_alive():
-            self._tell(f"the sink {self._name} is too slow, and missed the end of the run")
+            self._alert(f"the sink {self._name} is too slow, and missed the end of the run")
 
     def _work(self) -> None:
         try:
+            self._sink.open()
             for batch in iter(self._next_batch, None):
                 for event in batch:
                     self._sink.handle(event)
                 self._sink.flush()
-                self._pass_on_trouble()
             self._sink.close()
-            self._pass_on_trouble()
         except (Exception, SystemExit) as error:
-            self._tell(f"the sink {self._name} failed, and is now off: {type(error).__name__}: {error}")
+            self._alert(f"the sink {self._name} failed, and is now off: {type(error).__name__}: {error}")
 
     def _next_batch(self) -> list[Event] | None:
         try:
             return self._backlog.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             return []
-
-    def _pass_on_trouble(self) -> None:
-        if self._sink.trouble != self._trouble:
-            self._trouble = self._sink.trouble
-            self._tell(self._trouble)
-
-    def _tell(self, text: str | None) -> None:
-        self._alert(f"sink {self._name}", text)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterable, Mapping
 
 from tui_trainer.run.events import EpochEnded, Event, Segment
 from tui_trainer.run.files import write_whole
@@ -15,42 +16,36 @@ class EpochsCsv(Sink):
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._rows: list[dict[str, float]] = []
-        self._columns: dict[str, None] = {}
-        self._is_current = False  # whether the file holds exactly `_rows`
+        self._header: dict[str, str] = {}  # empty unless the file has all the rows so far
 
     def handle(self, event: Event) -> None:
-        if isinstance(event, Segment):
-            kept = surviving_events(self._folder.journal, [EpochEnded], (event.parent, event.inherited))
-            self._rows = [_row(ended) for ended in kept if isinstance(ended, EpochEnded)]
-            self._is_current = False
-        elif isinstance(event, EpochEnded):
-            self._rows.append(_row(event))
-            self._is_current &= self._rows[-1].keys() <= self._columns.keys()
-        else:
-            return
         try:
-            self._write()
+            if isinstance(event, Segment):
+                kept = surviving_events(self._folder.journal, [EpochEnded], (event.parent, event.inherited))
+                self._rows = [_row(ended) for ended in kept]
+                self._rewrite()
+            elif isinstance(event, EpochEnded):
+                self._append(_row(event))
         except OSError:
-            self._is_current = False  # a full disk has its own alert, and the next row tries again
+            self._header = {}  # a full disk has its own alert, and the next row tries again
 
-    def _write(self) -> None:
-        if not self._is_current:
-            self._columns = dict.fromkeys(
-                ["epoch", "step", "lr", *(name for row in self._rows for name in row)]
-            )
-        lines = io.StringIO()
-        writer = csv.DictWriter(lines, self._columns, lineterminator="\n")
-        if self._is_current:
-            writer.writerow(self._rows[-1])
+    def _append(self, row: dict[str, float]) -> None:
+        self._rows.append(row)
+        if row.keys() <= self._header.keys():
             with self._folder.epochs.open("ab") as file:
-                file.write(lines.getvalue().encode(errors="backslashreplace"))
+                file.write(self._lines([row]))
         else:
-            writer.writerows([{name: csv_text(name) for name in self._columns}, *self._rows])
-            write_whole(
-                self._folder.epochs, lines.getvalue().encode(errors="backslashreplace"), durable=False
-            )
-            self._folder.keep(self._folder.epochs)
-            self._is_current = True
+            self._rewrite()
+
+    def _rewrite(self) -> None:
+        names = ["epoch", "step", "lr", *(name for row in self._rows for name in row)]
+        self._header = {name: csv_text(name) for name in names}
+        write_whole(self._folder.epochs, self._lines([self._header, *self._rows]), durable=False)
+        self._folder.keep(self._folder.epochs)
+
+    def _lines(self, rows: Iterable[Mapping[str, object]]) -> bytes:
+        csv.DictWriter(lines := io.StringIO(), self._header, lineterminator="\n").writerows(rows)
+        return lines.getvalue().encode(errors="backslashreplace")
 
 
 def _row(event: EpochEnded) -> dict[str, float]:

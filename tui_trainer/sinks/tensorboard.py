@@ -4,18 +4,17 @@ import contextlib
 import struct
 import textwrap
 import time
-from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from tui_trainer.run.events import Evaluated, Event, Histograms, Image, Scalars, Segment
-from tui_trainer.run.files import AppendOnlyFile, write_whole
+from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, Lineage, read_events
+from tui_trainer.run.read.history import values_by_step
 from tui_trainer.run.text import printable
 from tui_trainer.sinks.base import RunInfo, Sink
 
@@ -25,6 +24,7 @@ except ImportError:  # TensorBoard's own is pure Python, and takes longer than a
     from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c  # type: ignore[no-redef]
 
 _SHOWN = (Scalars, Evaluated, Image, Histograms)
+_CURSOR = "written.json"
 _FLUSH_BYTES = 1 << 20
 _Value = dict[str, Any]  # the fields of a `Summary.Value`
 
@@ -34,62 +34,48 @@ class TensorBoard(Sink):
 
     def __init__(self, folder: RunFolder, info: RunInfo) -> None:
         self._folder, self._info = folder, info
-        self._file: AppendOnlyFile | None = None
         self._records = bytearray()
-        self._cursor = self._saved_cursor = (0, 0)  # segment and seq
+        self._cursor = (0, 0)  # segment and seq
+        self._saved_cursor: tuple[int, int] | None = None
         self._step = -1
         self._of_step: dict[str, _Value] = {}
 
-    @property
-    def _directory(self) -> Path:
-        return self._folder.path / "tensorboard"  # the folder may be moved
-
-    @property
-    def _cursor_file(self) -> Path:
-        return self._directory / "written.json"
+    def open(self) -> None:
+        (directory := self._folder.tensorboard).mkdir(exist_ok=True)
+        if earlier := list(directory.glob("events.out.tfevents.*")):
+            self._folder.keep(*earlier)
+            with contextlib.suppress(OSError, msgspec.DecodeError):
+                self._cursor = msgspec.json.decode((directory / _CURSOR).read_bytes(), type=tuple[int, int])
+        # TensorBoard reads files in the order of their names, which another host's clock must not upset.
+        stamps = [path.name.split(".")[3] for path in earlier]
+        stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
+        self._file = self._folder.appending(directory / f"events.out.tfevents.{stamp:010d}.tui-trainer")
+        self._write(wall_time=time.time(), file_version="brain.Event:2")
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Segment):
             self._catch_up(event)
             self._add(event.step, event.time, {"config": _text(self._info.config_text)})
         elif isinstance(event, _SHOWN):
-            for step, wall_time, values in self._values_of(event):
-                self._add(step, wall_time, values)
+            self._show(event)
         else:
             return
         self._cursor = (event.segment, event.seq)
 
     def flush(self) -> None:
-        if self._file is None:
-            return
         records, self._records = bytes(self._records), bytearray()
         with contextlib.suppress(OSError):  # a full disk has its own alert, and the records wait in memory
             self._file.append(records)
             if self._cursor != self._saved_cursor:
-                write_whole(self._cursor_file, msgspec.json.encode(self._cursor), durable=False)
+                cursor = msgspec.json.encode(self._cursor)
+                write_whole(self._folder.tensorboard / _CURSOR, cursor, durable=False)
                 self._saved_cursor = self._cursor
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def _open(self) -> None:
-        self._directory.mkdir(exist_ok=True)
-        stamps = [path.name.split(".")[3] for path in self._directory.glob("events.out.tfevents.*")]
-        if stamps:
-            with contextlib.suppress(OSError, msgspec.DecodeError):
-                self._cursor = msgspec.json.decode(self._cursor_file.read_bytes(), type=tuple[int, int])
-                self._saved_cursor = self._cursor
-        # TensorBoard reads files in the order of their names, which another host's clock must not upset.
-        stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
-        self._folder.keep(*self._directory.glob("events.out.tfevents.*"))
-        self._file = self._folder.appending(self._directory / f"events.out.tfevents.{stamp:010d}.tui-trainer")
-        self._write(wall_time=time.time(), file_version="brain.Event:2")
+        self._file.close()
 
     def _catch_up(self, segment: Segment) -> None:
         """Purges from the first step at which the files may differ from the new line, and writes it again."""
-        if self._file is None:
-            self._open()
         journal = self._folder.journal
         segments = read_events(journal, Segment)
         had, has = Lineage(segments, self._cursor), Lineage(segments, (segment.parent, segment.inherited))
@@ -101,30 +87,21 @@ class TensorBoard(Sink):
         self._purge(first)
         for event in JournalReader(journal, _SHOWN):
             if event.step >= first and has.survives(event.segment, event.seq):
-                for step, wall_time, values in self._values_of(event):
-                    if step >= first:
-                        self._add(step, wall_time, values)
+                self._show(event, first)
             if len(self._records) > _FLUSH_BYTES:
                 self.flush()
 
-    def _values_of(self, event: Event) -> Iterator[tuple[int, float, dict[str, _Value]]]:
-        values: dict[str, _Value] = {}
-        match event:
-            case Scalars():
-                pace = (event.ended - event.started) / (event.step - event.first_step + 1)
-                for step, *row in zip(event.row_steps, *event.columns.values(), strict=True):
-                    pairs = zip(event.columns, row, strict=True)
-                    values = {name: {"simple_value": value} for name, value in pairs if value is not None}
-                    yield step, event.time - (event.step - step) * pace, values
-                return
-            case Evaluated():
-                values = {name: {"simple_value": value} for name, value in event.values.items()}
-            case Histograms():
-                values = {name: _histogram(edges, event.counts[name]) for name, edges in event.edges.items()}
-            case Image():
-                with contextlib.suppress(OSError, struct.error):  # a fork has its parent's events, not files
-                    values = {event.name: _image((self._folder.path / event.file).read_bytes())}
-        yield event.step, event.time, values
+    def _show(self, event: Event, from_step: int = 0) -> None:
+        if isinstance(event, Histograms):
+            values = {name: _histogram(edges, event.counts[name]) for name, edges in event.edges.items()}
+            self._add(event.step, event.time, values)
+        elif isinstance(event, Image):
+            with contextlib.suppress(OSError, struct.error):  # a fork has its parent's events, not files
+                image = _image((self._folder.path / event.file).read_bytes())
+                self._add(event.step, event.time, {event.name: image})
+        for step, wall_time, numbers in values_by_step(event):
+            if step >= from_step:
+                self._add(step, wall_time, {name: {"simple_value": value} for name, value in numbers.items()})
 
     def _add(self, step: int, wall_time: float, values: dict[str, _Value]) -> None:
         """A name that comes again at one step replaces its earlier value."""

@@ -1,12 +1,11 @@
 """Adapts a user's sink. It gets plain values alone, so that our events are free to change."""
 
 import copy
-from itertools import groupby
 from typing import Any
 
 from tui_trainer.run.events import Event, Image, Segment, StateChanged
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.history import rows_of
+from tui_trainer.run.read.history import values_by_step
 from tui_trainer.sinks.base import RunInfo, Sink
 
 # Public, with their arguments. Each is optional.
@@ -33,8 +32,8 @@ class UserSink(Sink):
             case StateChanged() if event.exit_code is not None:
                 self._call("finish", event.state)
             case _:
-                for step, rows in groupby(rows_of(event), key=lambda row: row.step):
-                    self._call("log", step, {row.name: row.value for row in rows})
+                for step, _, values in values_by_step(event):
+                    self._call("log", step, values)
 
     def _call(self, name: str, *arguments: Any) -> None:
         if (method := getattr(self._theirs, name, None)) is not None:

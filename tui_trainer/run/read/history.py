@@ -23,23 +23,30 @@ class Row(NamedTuple):
     value: float
 
 
-def rows_of(event: Event) -> Iterator[Row]:
-    if isinstance(event, Scalars):
-        for index, step in enumerate(event.row_steps):
-            for name, column in event.columns.items():
-                if (value := column[index]) is not None:
-                    yield Row(step, event.epoch, name, value)
-    elif isinstance(event, Evaluated):
-        for name, value in event.values.items():
-            yield Row(event.step, event.epoch, name, value)
+def values_by_step(event: Event) -> Iterator[tuple[int, float, dict[str, float]]]:
+    """The numbers that an event holds, if any: each step, its time, and its values by name."""
+    if isinstance(event, Evaluated) and event.values:
+        yield event.step, event.time, dict(event.values)
+    elif isinstance(event, Scalars):
+        pace = (event.ended - event.started) / (event.step - event.first_step + 1)
+        steps = event.steps or range(event.first_step, event.step + 1)
+        for index, step in enumerate(steps):
+            row = {name: column[index] for name, column in event.columns.items()}
+            if values := {name: value for name, value in row.items() if value is not None}:
+                yield step, event.time - (event.step - step) * pace, values
 
 
 def history(run: Path | RunReader) -> Iterator[Row]:
     """Each step and name of the surviving line once, by step and then by name."""
     read = partial(JournalReader, run) if isinstance(run, Path) else run.events
     lineage = Lineage(event for event in read([Segment]) if isinstance(event, Segment))
-    events = (event for event in read([Scalars, Evaluated]) if lineage.survives(event.segment, event.seq))
-    rows = (row for event in events for row in rows_of(event))
+    rows = (
+        Row(step, event.epoch, name, value)
+        for event in read([Scalars, Evaluated])
+        if isinstance(event, Scalars | Evaluated) and lineage.survives(event.segment, event.seq)
+        for step, _, values in values_by_step(event)
+        for name, value in values.items()
+    )
     for _, same_step in groupby(rows, key=lambda row: row.step):
         yield from sorted({row.name: row for row in same_step}.values())
 
@@ -82,7 +89,7 @@ def missing_steps(folder: RunFolder) -> list[Gap]:
         return status.missing_steps
     # On another host the journal of a run in motion lags behind its status.
     last_step = 0 if status.state == "running" else status.step
-    line = surviving_events(folder.journal, [Segment, Scalars])
+    line: Iterator[Event] = surviving_events(folder.journal, [Segment, Scalars])
     return gaps_in(line, max([last_step, *folder.checkpoint_steps()]))
 
 

@@ -1,4 +1,4 @@
-"""What the dashboard, `status` and `export` need of a run, wherever its numbers are kept."""
+"""What the dashboard and the commands need of a run wherever it is kept, and how our folders provide it."""
 
 import socket
 import time
@@ -12,6 +12,9 @@ from tui_trainer.run.files import is_locked
 from tui_trainer.run.folder import RunFolder, tracked
 from tui_trainer.run.journal import JournalReader, Lineage, read_events, require_readable
 from tui_trainer.run.status import LINE_EVENTS, Status, read_snapshot
+
+HEARTBEAT_SECONDS = 0.5
+_LOST_AFTER_SECONDS = 5.0
 
 
 class EventStream(Protocol):
@@ -35,8 +38,14 @@ class RunReader(Protocol):
         """Of these kinds only, from where another stream's `offset` once stood."""
 
 
-HEARTBEAT_SECONDS = 0.5
-LOST_AFTER_SECONDS = 5.0
+class Link(RunReader, Protocol):
+    """A run that can also be steered. A command's answer appears in `status().answers`, under its id."""
+
+    attached: bool  # whether the run trains in another process, and so goes on when this one ends
+    read_only: bool
+
+    def send(self, command: Command) -> None:
+        """Returns at once. Raises `Refusal` if the command cannot be delivered."""
 
 
 class FolderReader:
@@ -74,6 +83,7 @@ class FolderReader:
         return self._rebuilt
 
     def _alive(self, status: Status) -> bool | None:
+        """It trusts neither a process id nor another host's clock: only the lock, or else the heartbeat."""
         on_this_host = status.host in ("", socket.gethostname())
         if on_this_host and status.locked and (locked := is_locked(self.folder.lock_file)) is not None:
             return locked
@@ -81,12 +91,33 @@ class FolderReader:
         if beat != self._beat:
             self._has_beaten = self._beat is not None
             self._beat, self._beat_seen = beat, time.monotonic()
-        if time.monotonic() - self._beat_seen > LOST_AFTER_SECONDS:
+        if time.monotonic() - self._beat_seen > _LOST_AFTER_SECONDS:
             return False
         return True if self._has_beaten else None
 
 
-Watch = FolderReader
+class FolderLink(FolderReader):
+    """A link to a run in another process, perhaps on another host, or to one that has ended."""
+
+    attached = True
+
+    def __init__(self, folder: RunFolder, *, read_only: bool = False) -> None:
+        require_readable(folder)
+        super().__init__(tracked(folder))
+        self.read_only = read_only
+        self._letters: dict[str, str] = {}
+
+    def send(self, command: Command) -> None:
+        if self.read_only:
+            raise Refusal("this dashboard is read-only")
+        status = self.status()
+        if not status.live:
+            raise Refusal(f"{self.folder} is not training: its state is {status.state}")
+        self._letters[command.id] = post(self.folder, status.launch, command).name
+
+    def withdraw(self, command: Command) -> bool:
+        """True if the run had not taken the command, and now never will."""
+        return withdraw(self.folder.path / self._letters.pop(command.id))
 
 
 def read_statuses(folders: Sequence[RunFolder]) -> list[Status]:
@@ -114,41 +145,3 @@ def status_from_journal(folder: RunFolder) -> Status:
             status.apply(event)
     status.lr = status.metrics.get("lr")
     return status
-
-
-class Link(RunReader, Protocol):
-    """A command's answer appears in `status().answers`, under its id."""
-
-    @property
-    def attached(self) -> bool:
-        """True if the run trains in another process, and so goes on when this one ends."""
-
-    @property
-    def read_only(self) -> bool: ...
-
-    def send(self, command: Command) -> None:
-        """Returns at once. Raises `Refusal` if the command cannot be delivered."""
-
-
-class FolderLink(FolderReader):
-    """A link to a run in another process, perhaps on another host, or to one that has ended."""
-
-    attached = True
-
-    def __init__(self, folder: RunFolder, *, read_only: bool = False) -> None:
-        require_readable(folder)
-        super().__init__(tracked(folder))
-        self.read_only = read_only
-        self._letters: dict[str, str] = {}
-
-    def send(self, command: Command) -> None:
-        if self.read_only:
-            raise Refusal("this dashboard is read-only")
-        status = self.status()
-        if not status.live:
-            raise Refusal(f"{self.folder} is not training: its state is {status.state}")
-        self._letters[command.id] = post(self.folder, status.launch, command).name
-
-    def withdraw(self, command: Command) -> bool:
-        """True if the run had not taken the command, and now never will."""
-        return withdraw(self.folder.path / self._letters.pop(command.id))

@@ -91,13 +91,15 @@ class OwnedFolder(TrackedFolder):
         return True
 
     def _new_directory(self) -> Path:
-        path = self._path if self._group is None else self._group.path / self._path.name
-        names = (f"{path.name}.rescued" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
-        for name in names if self._group is None else itertools.chain([path.name], names):
+        """`RUN.rescued`, or else `RUN.rescued-2` and so on. A member takes its old name in its group."""
+        name = self._path.name
+        parent, first = (self._path.parent, []) if self._group is None else (self._group.path, [name])
+        numbered = (f"{name}.rescued-{number}" for number in itertools.count(2))
+        for choice in itertools.chain(first, [f"{name}.rescued"], numbered):
             with contextlib.suppress(FileExistsError):
-                path.with_name(name).mkdir(parents=self._group is None)
+                (parent / choice).mkdir(parents=self._group is None)
                 break
-        return path.with_name(name)
+        return parent / choice
 
     def _rebuild(self, new: RunFolder) -> None:
         """A file that cannot be copied is no reason to do without the others."""

@@ -1,16 +1,19 @@
 """The engine's end of a run: events go out, commands come in."""
 
+import bisect
 import copy
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Alert, Answered, Event, Level, Message, Scalars, Segment
 from tui_trainer.run.status import Status
+
+_SPEED_SECONDS = 10.0
+_OUTLOOK_SECONDS = 1800.0  # long enough to take in evaluations and saves
 
 
 class Reporter:
@@ -54,11 +57,6 @@ class Reporter:
         )
 
 
-_TEXT_FIELDS = ("text", "reason")
-_SPEED_SECONDS = 10.0
-_OUTLOOK_SECONDS = 1800.0  # long enough to take in evaluations and saves
-
-
 class _Point(NamedTuple):
     seconds: float
     steps: int
@@ -69,38 +67,36 @@ class Pace:
     """Measured on the run's own clock, which stands still during a pause."""
 
     def __init__(self) -> None:
-        self._recent: deque[_Point] = deque()
-        self._long: deque[_Point] = deque()
+        self._points: list[_Point] = []
 
     def add(self, block: Scalars) -> None:
-        samples = self._recent[-1].samples + block.samples if self._recent else 0
-        point = _Point(block.ended, block.step, samples)
-        for points, span in ((self._recent, _SPEED_SECONDS), (self._long, _OUTLOOK_SECONDS)):
-            points.append(point)
-            while len(points) > 2 and point.seconds - points[1].seconds >= span:
-                points.popleft()
+        samples = self._points[-1].samples + block.samples if self._points else 0
+        self._points.append(_Point(block.ended, block.step, samples))
+        del self._points[: self._start_of(_OUTLOOK_SECONDS)]
 
-    def speed(self) -> tuple[float | None, float | None]:
-        """Steps and samples a second."""
-        gone = _between_ends(self._recent)
-        return (None, None) if gone is None else (gone.steps / gone.seconds, gone.samples / gone.seconds)
+    def speed(self, span: float = _SPEED_SECONDS) -> tuple[float | None, float | None]:
+        """Steps and samples a second, over the last `span` seconds."""
+        if not self._points:
+            return None, None
+        first, last = self._points[self._start_of(span)], self._points[-1]
+        if (seconds := last.seconds - first.seconds) <= 0:
+            return None, None
+        return (last.steps - first.steps) / seconds, (last.samples - first.samples) / seconds
 
     def seconds_left(self, total_steps: int | None) -> float | None:
-        gone = _between_ends(self._long)
-        if gone is None or gone.steps <= 0 or total_steps is None:
+        speed, _ = self.speed(_OUTLOOK_SECONDS)
+        if speed is None or speed <= 0 or total_steps is None:
             return None
-        return max(0, total_steps - self._long[-1].steps) * gone.seconds / gone.steps
+        return max(0, total_steps - self._points[-1].steps) / speed
 
-
-def _between_ends(points: deque[_Point]) -> _Point | None:
-    if len(points) < 2 or points[-1].seconds <= points[0].seconds:
-        return None
-    first, last = points[0], points[-1]
-    return _Point(last.seconds - first.seconds, last.steps - first.steps, last.samples - first.samples)
+    def _start_of(self, span: float) -> int:
+        """The index of the newest point that is at least `span` seconds old, or else of the oldest."""
+        then = self._points[-1].seconds - span
+        return max(0, bisect.bisect(self._points, then, key=lambda point: point.seconds) - 1)
 
 
 class Recorder(Reporter):
-    """`RunWriter` takes its events to the disk."""
+    """Numbers a launch's events and keeps the status that follows, in memory. `RunWriter` adds the disk."""
 
     def __init__(self, status: Status, redact: Callable[[str], str], last: Event | None) -> None:
         """`last` is the newest event of the launches before."""
@@ -118,7 +114,7 @@ class Recorder(Reporter):
         self._samples = 0
 
     def emit(self, event: Event, step: int | None = None) -> None:
-        for name in _TEXT_FIELDS:
+        for name in ("text", "reason"):
             if text := getattr(event, name, None):
                 setattr(event, name, self.redact(text))
         with self._lock:

@@ -10,9 +10,9 @@ from tui_trainer.run.events import Evaluated, Event, Scalars, Segment
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, Lineage, read_events
-from tui_trainer.run.read.history import Row, rows_of
+from tui_trainer.run.read.history import values_by_step
 
-_ENOUGH_POINTS = 5000
+_BATCH_BYTES = 100_000  # of the journal, which hold about 5,000 points
 
 
 class Point(NamedTuple):
@@ -31,14 +31,14 @@ class UploadState(msgspec.Struct):
 
 def read_state(folder: RunFolder) -> UploadState:
     try:
-        return msgspec.json.decode((folder.path / "mlflow.json").read_bytes(), type=UploadState)
+        return msgspec.json.decode(folder.mlflow.read_bytes(), type=UploadState)
     except (OSError, msgspec.DecodeError):
         return UploadState()
 
 
 def write_state(folder: RunFolder, state: UploadState) -> None:
     with contextlib.suppress(OSError):  # without it, points are merely sent again
-        write_whole(folder.path / "mlflow.json", msgspec.json.encode(state) + b"\n", durable=False)
+        write_whole(folder.mlflow, msgspec.json.encode(state) + b"\n", durable=False)
 
 
 class Backlog:
@@ -50,59 +50,47 @@ class Backlog:
 
     def batches(self) -> Iterator[list[Point]]:
         """To the journal's present end. Asking for the next batch confirms that the last one arrived."""
-        points: list[Point] = []
-        for event in self._reader:
-            if event.segment not in self._lineage.segments and isinstance(event, Segment):
-                yield from self._hand_over(points)
+        while events := self._reader.read(_BATCH_BYTES):
+            begun = {event.segment for event in events if isinstance(event, Segment)}
+            if begun - self._lineage.segments.keys():
                 self._start_over()
-                yield from self.batches()
-                return
-            if self._survives(event) and not self._was_sent(event):
-                points += self._points(event)
-                self._reached[event.segment] = event.seq
-            if len(points) >= _ENOUGH_POINTS:
-                yield from self._hand_over(points)
-                points = []
-        yield from self._hand_over(points)
+                continue
+            unsent = [event for event in events if self._survives(event) and not self._was_sent(event)]
+            if points := [point for event in unsent for point in self._new_points(event)]:
+                yield points
+            if unsent:
+                self._state.sent |= {event.segment: event.seq for event in unsent}
+                write_state(self._folder, self._state)
 
     def _start_over(self) -> None:
         journal = self._folder.journal
         self._lineage = Lineage(read_events(journal, Segment))
         self._reader = JournalReader(self._folder, [Segment, Scalars, Evaluated])
-        self._reached = dict(self._state.sent)
         self._may_recur: set[tuple[int, str, str]] = set()
         undone: set[int] = set()
         for event in filter(self._was_sent, JournalReader(journal, [Scalars, Evaluated])):
             if not self._survives(event):
-                undone.update(row.step for row in rows_of(event))
+                undone.update(point.step for point in _points(event))
             if isinstance(event, Evaluated) or not self._survives(event):
-                self._may_recur.update(map(_identity, rows_of(event)))
+                self._may_recur.update(map(_identity, _points(event)))
         self.undone_steps = _as_ranges(undone)  # of the points that the server has, and that no longer count
 
-    def _hand_over(self, points: list[Point]) -> Iterator[list[Point]]:
-        if points:
-            yield points
-        if self._reached != self._state.sent:
-            self._state.sent = dict(self._reached)
-            write_state(self._folder, self._state)
-
-    def _points(self, event: Event) -> list[Point]:
-        rows = [row for row in rows_of(event) if _identity(row) not in self._may_recur]
-        pace = 0.0
-        if isinstance(event, Scalars):
-            pace = (event.ended - event.started) / (event.step - event.first_step + 1)
-        else:
-            self._may_recur.update(map(_identity, rows))  # one step may be evaluated twice
-        return [
-            Point(row.name, row.value, int(1000 * (event.time - (event.step - row.step) * pace)), row.step)
-            for row in rows
-        ]
+    def _new_points(self, event: Event) -> list[Point]:
+        points = [point for point in _points(event) if _identity(point) not in self._may_recur]
+        if isinstance(event, Evaluated):  # one step may be evaluated twice
+            self._may_recur.update(map(_identity, points))
+        return points
 
     def _survives(self, event: Event) -> bool:
         return self._lineage.survives(event.segment, event.seq)
 
     def _was_sent(self, event: Event) -> bool:
         return event.seq <= self._state.sent.get(event.segment, 0)
+
+
+def _points(event: Event) -> Iterator[Point]:
+    for step, time, values in values_by_step(event):
+        yield from (Point(name, value, int(1000 * time), step) for name, value in values.items())
 
 
 def _as_ranges(steps: set[int]) -> str:
@@ -113,5 +101,5 @@ def _as_ranges(steps: set[int]) -> str:
     return ", ".join(f"{first}-{last}" if last > first else f"{first}" for first, last in ranges)
 
 
-def _identity(row: Row) -> tuple[int, str, str]:
-    return row.step, row.name, repr(row.value)  # NaN equals NaN as text
+def _identity(point: Point) -> tuple[int, str, str]:
+    return point.step, point.name, repr(point.value)  # NaN equals NaN as text

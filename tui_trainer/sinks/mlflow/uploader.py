@@ -1,14 +1,16 @@
 """The uploading process. Its standard input is a socket to the trainer, and it never outlives that."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import textwrap
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from concurrent import futures
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
@@ -18,16 +20,14 @@ from tui_trainer.run.text import printable
 from tui_trainer.sinks.mlflow.backlog import Backlog, UploadState, read_state, write_state
 from tui_trainer.sinks.mlflow.sink import Report, Upload
 
-T = TypeVar("T")
-
 _ROUND_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 30.0
 _ID_TAG = "tui_trainer_id"
 _UNDONE_TAG = "undone_steps"
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "lost": "KILLED"}
 # The server's limits.
-_METRICS_A_REQUEST, _PARAMS_A_REQUEST, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 500
-_LONGEST_TAG = 5000
+_MOST_IN_A_REQUEST = {"metrics": 1000, "params": 100, "tags": 100}
+_LONGEST_KEY, _LONGEST_VALUE, _LONGEST_TAG = 250, 500, 5000
 
 
 class RemoteRun:
@@ -51,10 +51,9 @@ class RemoteRun:
     def catch_up(self) -> None:
         for points in self._backlog.batches():
             keys = {name: _key(name) for name in {point.name for point in points}}
-            for part in _parts(points, _METRICS_A_REQUEST):
-                self._send(metrics=[Metric(keys[point.name], *point[1:]) for point in part])
+            self._send("metrics", [Metric(keys[point.name], *point[1:]) for point in points])
         if (undone := textwrap.shorten(self._backlog.undone_steps, _LONGEST_TAG)) != self._undone_steps:
-            self._send(tags=[RunTag(_UNDONE_TAG, undone)])
+            self._send("tags", [RunTag(_UNDONE_TAG, undone)])
             self._undone_steps = undone
 
     def end(self, state: str) -> None:
@@ -78,9 +77,8 @@ class RemoteRun:
         # An earlier request may have made the run, although its answer never came.
         found: list[Run] = client.search_runs([experiment_id], f"tags.{_ID_TAG} = '{upload.info.id}'")
         run_name = printable(f"{upload.info.name}/{upload.folder.path.name}")
-        return (
-            found[0] if found else client.create_run(experiment_id, None, {_ID_TAG: upload.info.id}, run_name)
-        )
+        tags = {_ID_TAG: upload.info.id}
+        return found[0] if found else client.create_run(experiment_id, tags=tags, run_name=run_name)
 
     def _send_config(self, run: Run) -> None:
         """A parameter can never change, so a later launch's other value becomes a tag."""
@@ -93,18 +91,14 @@ class RemoteRun:
                 params.append(Param(key, text))
             elif run.data.tags.get(tag, run.data.params[key]) != text:
                 tags.append(RunTag(tag, text))
-        for some_params in _parts(params, _PARAMS_A_REQUEST):
-            self._send(params=some_params)
-        for some_tags in _parts(tags, _PARAMS_A_REQUEST):
-            self._send(tags=some_tags)
+        self._send("params", params)
+        self._send("tags", tags)
 
-    def _send(self, **batch: Any) -> None:
-        self._client.log_batch(self._id, synchronous=True, **batch)
-        self._answered()
-
-
-def _parts(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
+    def _send(self, kind: str, items: list[Any]) -> None:
+        most = _MOST_IN_A_REQUEST[kind]
+        for start in range(0, len(items), most):
+            self._client.log_batch(self._id, synchronous=True, **{kind: items[start : start + most]})
+            self._answered()
 
 
 def _key(name: str) -> str:
@@ -130,53 +124,38 @@ def _cause(error: BaseException) -> str:
     return re.sub(r"(?<=//)[^/\s]*@", "", " ".join(text.split()))[:200]
 
 
-class Uploading:
-    def __init__(self, link: Connection) -> None:
-        self._link = link
-        self._upload: Upload = link.recv()
-        self._ended = threading.Event()
-        self._state: str | None = None
-        self._last_report: Report | None = None
-        threading.Thread(target=self._listen, daemon=True).start()
+def main(link: Connection) -> None:
+    upload: Upload = link.recv()
+    ending: futures.Future[str] = futures.Future()  # the state in which the run ended
 
-    def run(self) -> None:
-        self._report(Report("ready"))
-        remote, pause = None, 0.0
-        while True:
-            is_last = self._ended.wait(pause)
-            try:
-                remote = remote or RemoteRun(self._upload, self._show_progress)
-                remote.catch_up()
-                if is_last:
-                    remote.end(self._state or "")
-                    return self._report(Report("done"))
-                self._report(Report("working"))
-                pause = _ROUND_SECONDS
-            except Exception as error:
-                if is_last or self._state is None:  # otherwise there is a last try to come
-                    self._report(Report("failing", _cause(error)))
-                if is_last:
-                    return None
-                remote, pause = None, min(max(1.5 * pause, 1.0), _LONGEST_RETRY_SECONDS)
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            ending.set_result(link.recv())
+            link.recv()  # fails once the trainer is gone
+        os._exit(0)  # the main thread may be deep in a request
 
-    def _listen(self) -> None:
-        try:
-            while True:
-                self._state = self._link.recv()
-                self._ended.set()
-        except (EOFError, OSError):
-            os._exit(0)  # the main thread may be deep in a request
-
-    def _show_progress(self) -> None:
+    def show_progress() -> None:
         """Once the run has ended, the trainer waits only while the server answers."""
-        if self._state is not None:
-            self._link.send(Report("working"))
+        if ending.done():
+            link.send(Report("working"))
 
-    def _report(self, report: Report) -> None:
-        if report != self._last_report or self._state is not None:
-            self._last_report = report
-            self._link.send(report)
+    threading.Thread(target=listen, daemon=True).start()
+    link.send(Report("working"))
+    remote, pause, is_last = None, 0.0, False
+    while not is_last:
+        is_last = ending in futures.wait([ending], pause).done
+        try:
+            remote = remote or RemoteRun(upload, show_progress)
+            remote.catch_up()
+            if is_last:
+                remote.end(ending.result())
+            link.send(Report("done" if is_last else "working"))
+            pause = _ROUND_SECONDS
+        except Exception as error:
+            if is_last or not ending.done():  # otherwise there is a last try to come
+                link.send(Report("failing", _cause(error)))
+            remote, pause = None, min(max(1.5 * pause, 1.0), _LONGEST_RETRY_SECONDS)
 
 
 if __name__ == "__main__":
-    Uploading(Connection(0)).run()
+    main(Connection(0))
