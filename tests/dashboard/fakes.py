@@ -12,6 +12,7 @@ from hypothesis import settings
 from textual.events import Paste
 
 from tui_trainer.dashboard.app import Dashboard
+from tui_trainer.dashboard.screens.run import RunScreen
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events
 from tui_trainer.run.folder import FORMAT, Identity, RunFolder
@@ -301,7 +302,7 @@ class User:
         seen = []
 
         def still():
-            view = getattr(self.app.screen, "view", True)
+            view = getattr(self.app.screen, "view", not isinstance(self.app.screen, RunScreen))
             busy = not view or getattr(view, "drawing", False) or self.app.awaits_layout
             seen.append(len(seen) if busy else self.text)
             return seen[-3:] == [seen[-1]] * 3

@@ -2,7 +2,7 @@ import pytest
 from textual.actions import parse
 
 from tests.dashboard.fakes import dashboard, piloted
-from tui_trainer.dashboard.actions import ACTIONS, VIEWS, actions_in
+from tui_trainer.dashboard.shortcuts import SHORTCUTS, VIEWS, shortcuts_in
 from tui_trainer.run import events
 
 
@@ -66,11 +66,11 @@ async def test_a_correction_that_arrives_in_one_burst_is_made_where_it_was_typed
 async def test_every_action_in_the_table_has_its_method(run):
     def check(page):
         for scope, target in page.scopes().items():
-            for action in actions_in(scope):
+            for action in shortcuts_in(scope):
                 owner, name, _ = parse(action.call)
-                assert hasattr({"app": page.app, "screen": page}.get(owner, target), f"action_{name}"), action
+                assert hasattr(page.app if owner == "app" else target, f"action_{name}"), action
                 checked.add(action)
-        keys = [key for action in actions_in(*page.scopes()) for key in action.keys.split(",")]
+        keys = [key for action in shortcuts_in(*page.scopes()) for key in action.keys.split(",")]
         assert len(keys) == len(set(keys)), "one key has two actions"
 
     checked = set()
@@ -80,4 +80,4 @@ async def test_every_action_in_the_table_has_its_method(run):
             check(user.app.page)
     async with dashboard(None) as user:
         check(user.app.page)
-    assert checked == set(ACTIONS)
+    assert checked == set(SHORTCUTS)

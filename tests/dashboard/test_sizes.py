@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.dashboard.fakes import CONFIG, FakeRun, dashboard, eventful_run, piloted
-from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.dashboard.widgets import Panel
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # NumPy's would land in the user's log
 

@@ -14,10 +14,9 @@ from textual.color import Color
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.trial import config_of, trial, warner
 from tui_trainer.config import Config
-from tui_trainer.dashboard.ascii_filter import AsciiFilter
 from tui_trainer.dashboard.chart.draw import Chart, Curve, Ink, draw_chart
 from tui_trainer.dashboard.data.series import buckets_of
-from tui_trainer.dashboard.theme import TERMINAL, style_of
+from tui_trainer.dashboard.theme import TERMINAL, AsciiFilter, style_of
 from tui_trainer.engine.range_test import Point, Suggestion, smoothed, suggest, sweep
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.scratch import Transcript, scratch_job

@@ -9,21 +9,20 @@ from typing import Any, Protocol
 from textual.filter import LineFilter, NoColor
 
 from tui_trainer.dashboard import catalog, theme
-from tui_trainer.dashboard.ascii_filter import AsciiFilter
-from tui_trainer.dashboard.dialogs.base import Question
-from tui_trainer.dashboard.dialogs.help import show_help, show_palette
-from tui_trainer.dashboard.dialogs.opening import pick_path, should_launch
+from tui_trainer.dashboard.dialogs import confirm
 from tui_trainer.dashboard.keyboard import KeyboardApp
+from tui_trainer.dashboard.opening import PathPicker, should_launch
+from tui_trainer.dashboard.screens.base import HomeScreen
 from tui_trainer.dashboard.screens.run import RunScreen
 from tui_trainer.dashboard.screens.start import StartScreen
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.widgets.panel import Panel
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.reader import FolderLink, Link
 
 PATIENCE_SECONDS = 5.0  # after which a further Ctrl+C leaves without waiting for the save
 _POLL_SECONDS = 0.05  # between looks at a run that is saving before it leaves
+_NO_COLOUR = NoColor()  # in place of Textual's own filter, which draws in greys
 
 
 class Host(Protocol):
@@ -58,7 +57,6 @@ class Dashboard(KeyboardApp):
         ascii_only: bool = False,
         **options: Any,
     ) -> None:
-        self._extra_filters: list[LineFilter] = [AsciiFilter()] if ascii_only else []
         super().__init__(**options)
         self.host = host
         self.session = None if link is None else Session(link, others)
@@ -67,15 +65,14 @@ class Dashboard(KeyboardApp):
         self._is_opening = False
         self._leaving_since: float | None = None
         self.set_class(ascii_only, "-ascii", update=False)
-        for own in theme.themes():
-            self.register_theme(own)
+        self._own_filters = [theme.AsciiFilter()] if ascii_only else []
+        for name in theme.THEME_NAMES:
+            self.register_theme(theme.textual_theme(name))
         few_colours = self.no_color or self.console.color_system == "standard"
         self.theme = theme.TERMINAL if few_colours else theme.DARK
-        if self.no_color:
-            self._extra_filters.append(NoColor())
 
     def get_line_filters(self) -> Sequence[LineFilter]:
-        return self._extra_filters if self.no_color else [*super().get_line_filters(), *self._extra_filters]
+        return [*([_NO_COLOUR] if self.no_color else super().get_line_filters()), *self._own_filters]
 
     def on_mount(self) -> None:
         self.push_screen(self._new_home())
@@ -86,9 +83,9 @@ class Dashboard(KeyboardApp):
         while True:
             await self.take_key()
 
-    def _new_home(self) -> RunScreen | StartScreen:
-        """The screen under all dialogs."""
+    def _new_home(self) -> HomeScreen:
         self._home = RunScreen(self.session) if self.session else StartScreen(self.open, self._look_at)
+        self.notices = self._home.notices
         return self._home
 
     async def show(self, link: Link | None, others: Sequence[RunFolder] = ()) -> None:
@@ -101,20 +98,20 @@ class Dashboard(KeyboardApp):
         try:
             await self.show(FolderLink(first), others)
         except Refusal as error:
-            self._home.notices.refuse(str(error))
+            self.notices.refuse(str(error))
 
     async def open(self, path: Path | None) -> None:
         """A config, a run or a checkpoint, or for None the demo."""
         if self._is_opening:
-            self._home.notices.refuse("still opening the last one")
+            self.notices.refuse("still opening the last one")
             return
         self._is_opening = True
         try:
             if path is None or await should_launch(path, self.session):
                 await self._launch(path)
         except (Refusal, OSError) as error:
-            self._home.notices.refuse("nothing was opened")
-            await Question("That cannot be opened", str(error), {}).ask()
+            self.notices.refuse("nothing was opened")
+            await confirm("That cannot be opened", str(error))
         finally:
             self._is_opening = False
 
@@ -122,54 +119,40 @@ class Dashboard(KeyboardApp):
         if self.session is not None and self.session.trains_here:
             if not self.session.send("quit"):
                 return
-            self._home.notices.tell("saving this run first …")
+            self.notices.tell("saving this run first …")
             while self.session.trains_here:  # it may be stuck in a step, so the keys must work meanwhile
                 await self.take_key(_POLL_SECONDS)
         if self._leaving_since is not None:
             return
-        self._home.notices.tell(f"starting {catalog.shown(path) if path else 'the demo'} …")
+        self.notices.tell(f"starting {catalog.shown(path) if path else 'the demo'} …")
         self._home.redraw()
         link = await asyncio.to_thread(self.host.launch, path, fresh=fresh)
         await self.show(link)
         if not link.attached or path is None:
             return
         if (status := link.status()).live:
-            self._home.notices.tell(f"attached: {link.folder} is already training")
+            self.notices.tell(f"attached: {link.folder} is already training")
         elif path.suffix not in catalog.CONFIG_ENDINGS:
-            self._home.notices.tell(f"nothing to continue: {link.folder} has {status.state}")
+            self.notices.tell(f"nothing to continue: {link.folder} has {status.state}")
         else:
             title = f"{path.name} has been trained already"
             text = f"Its run {link.folder} has {status.state}, and is shown here."
-            if await Question(title, text, {"y": "train it again, in a new run"}).ask():
+            if await confirm(title, text, "train it again, in a new run"):
                 await self._launch(path, fresh=True)
 
     async def action_open(self, path: str | None = None) -> None:
-        if chosen := Path(path) if path else await pick_path(self.session):
+        if chosen := Path(path) if path else await PathPicker(self.session).ask():
             await self.open(chosen)
 
     async def action_back_to_start(self) -> None:
         if self._came_from_start:
             await self.show(None)
 
-    async def action_help(self) -> None:
-        await show_help(self._home)
-
-    async def action_palette(self) -> None:
-        if self.screen is self._home:
-            await show_palette(self._home)
-
-    def action_next_theme(self) -> None:
-        names = theme.THEME_NAMES
-        if not self.no_color:
-            self.theme = names[(names.index(self.theme) + 1) % len(names)]
-            self.screen.query(Panel).refresh()
-        self._home.notices.tell("NO_COLOR is set" if self.no_color else f"theme: {self.theme}")
-
     def action_detach(self) -> None:
         if self.session is None or not self.session.trains_here:
             self.exit("quit")
         elif refusal := self.host.detach_refusal():
-            self._home.notices.refuse(refusal)
+            self.notices.refuse(refusal)
         else:
             self.exit("detach")
 
@@ -179,9 +162,7 @@ class Dashboard(KeyboardApp):
             self._leaving_since = time.monotonic()
             if self.session is not None and self.session.trains_here:
                 self.session.send("quit")
-                self._home.notices.tell(
-                    "saving, then quitting; Ctrl+C again after 5 s leaves without waiting"
-                )
+                self.notices.tell("saving, then quitting; Ctrl+C again after 5 s leaves without waiting")
             self.set_interval(_POLL_SECONDS, self._leave_if_saved)
             self._leave_if_saved()
         elif time.monotonic() - self._leaving_since >= PATIENCE_SECONDS:

@@ -1,4 +1,4 @@
-"""The path of a key: into one queue, to the page on top, and through the table of actions to a method.
+"""The path of a key: into one queue, to the page on top, and through the table of shortcuts to a method.
 
 Textual would hand each key to the widget that has the focus at that moment. A slow link delivers keys in
 bursts, and those that follow the opening of a view or a dialog would reach it too early, or not at all.
@@ -12,9 +12,9 @@ from textual import events, getters
 from textual.dom import DOMNode
 from textual.screen import Screen
 
-from tui_trainer.dashboard.actions import Action, actions_in
+from tui_trainer.dashboard.shortcuts import Shortcut, shortcuts_in
 from tui_trainer.dashboard.terminal.app import TerminalApp
-from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.dashboard.widgets import Panel
 
 _LAYOUT_ROUNDS = 4  # drawing at a new size may show or hide parts, which takes another layout
 
@@ -65,22 +65,18 @@ class Page(Screen[None], inherit_bindings=False):
     app = getters.app(KeyboardApp)
 
     def scopes(self) -> dict[str, DOMNode]:
-        """The scopes of the actions that work here, each with what has their methods."""
+        """The scopes of the shortcuts that work here, each with what has their methods."""
         return {"app": self.app}
 
-    def sections(self) -> dict[str, list[Action]]:
-        """What help and the palette list, by heading. A dialog has neither."""
-        return {}
+    def shortcut_of(self, key: events.Key) -> Shortcut | None:
+        return next((row for row in shortcuts_in(*self.scopes()) if key.key in row.keys.split(",")), None)
 
     async def press(self, key: events.Key) -> None:
-        if action := self.action_of(key):
-            await self.carry_out(action)
+        if shortcut := self.shortcut_of(key):
+            await self.carry_out(shortcut)
 
-    def action_of(self, key: events.Key) -> Action | None:
-        return next((one for one in actions_in(*self.scopes()) if key.key in one.keys.split(",")), None)
-
-    async def carry_out(self, action: Action) -> None:
-        await self.app.run_action(action.call, self.scopes()[action.scope])
+    async def carry_out(self, shortcut: Shortcut) -> None:
+        await self.app.run_action(shortcut.call, self.scopes()[shortcut.scope])
 
     def redraw(self) -> None:
         for panel in self.query(Panel):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from msgspec import Struct
@@ -14,13 +14,8 @@ from rich.text import Text
 from tui_trainer.run.text import duration, printable
 
 _CONSOLE = Console()  # never printed to: wrapping asks for one
-_NARROW = re.compile("[ -~\u2500-\u25fc\u2800-\u28ff]*")
+_NARROW = re.compile("[ -~\u2500-\u25fc\u2800-\u28ff]*")  # Rich measures braille a character at a time
 _PLAIN = re.compile(r"(?!(null|true|false)$)[A-Za-z_/][\w./:@+-]*(?<!:)", re.IGNORECASE)
-
-
-def _cells_in(text: str) -> int:
-    """Rich measures braille a character at a time."""
-    return len(text) if _NARROW.fullmatch(text) else cell_len(text)
 
 
 class Span(Struct, gc=False):
@@ -32,10 +27,23 @@ class Span(Struct, gc=False):
     def __post_init__(self) -> None:
         if not self.text.isprintable():
             self.text = " ".join(printable(self.text).expandtabs(4).splitlines())
-        self.width = len(self.text) if self.text.isascii() else _cells_in(self.text)
+        is_narrow = self.text.isascii() or _NARROW.fullmatch(self.text)
+        self.width = len(self.text) if is_narrow else cell_len(self.text)
 
 
 Line = list[Span]
+Part = Line | Span | str  # of a line or a table's row
+
+
+def line_of(part: Part) -> Line:
+    if isinstance(part, list):
+        return part
+    span = Span(part) if isinstance(part, str) else part
+    return [span] if span.text else []
+
+
+def muted(text: str) -> Span:
+    return Span(text, "muted")
 
 
 def width_of(line: Line) -> int:
@@ -52,13 +60,11 @@ def crop(line: Line, width: int) -> Line:
         return line
     kept: Line = []
     for span in line:
-        if width <= 0:
-            break
         if span.width >= width:
-            return [*kept, Span(set_cell_size(span.text, width - 1) + "…", span.role, span.key)]
+            break
         kept.append(span)
         width -= span.width
-    return kept
+    return [*kept, Span(set_cell_size(span.text, width - 1) + "…", span.role, span.key)] if width > 0 else []
 
 
 def fit(line: Line, width: int, *, right: bool = False) -> Line:
@@ -99,14 +105,14 @@ def in_the_middle(lines: Sequence[Line], width: int, height: int) -> list[Line]:
     return [[] for _ in range((height - len(lines)) // 2)] + centred
 
 
-def spread(left: Line, right: Line, width: int) -> Line:
+def spread(left: Part, right: Part, width: int) -> Line:
     """One part at each end. The left one gives way."""
-    right = crop(right, width)
-    return [*fit(left, width - width_of(right)), *right]
+    right = crop(line_of(right), width)
+    return [*fit(line_of(left), width - width_of(right)), *right]
 
 
-def joined(parts: Iterable[Line], separator: Span) -> Line:
-    return [span for part in parts if part for span in (separator, *part)][1:]
+def joined(parts: Iterable[Part], separator: Span) -> Line:
+    return [span for line in map(line_of, parts) if line for span in (separator, *line)][1:]
 
 
 def first_fitting(choices: Sequence[Line], width: int) -> Line:
@@ -166,7 +172,7 @@ def beside(blocks: Sequence[list[Line]]) -> list[Line]:
 def shares(total: int, weights: Sequence[float]) -> list[int]:
     """Whole parts of `total` that add up to it."""
     edges = [round(total * sum(weights[:index]) / sum(weights)) for index in range(len(weights) + 1)]
-    return [edges[index + 1] - edges[index] for index in range(len(weights))]
+    return [end - start for start, end in pairwise(edges)]
 
 
 def edge(corners: str, left: Line, right: Line, width: int, role: str = "frame") -> Line:
@@ -178,19 +184,15 @@ def edge(corners: str, left: Line, right: Line, width: int, role: str = "frame")
 
 
 def box(
-    title: str,
-    body: Sequence[Line],
-    width: int,
-    height: int,
-    *,
-    caption: Line | None = None,
-    foot: Line | None = None,
-    role: str = "frame",
+    name: str, body: list[Line], width: int, height: int, top: Part = "", foot: Part = "", role: str = "frame"
 ) -> list[Line]:
-    """A frame with a cell of padding at the sides: `body` has 4 columns and 2 rows less."""
+    """A frame with a cell of padding at the sides: `body` has 4 columns and 2 rows less.
+
+    `top` and `foot` are captions, at the right of its edges.
+    """
     rows = [body[index] if index < len(body) else [] for index in range(height - 2)]
     return [
-        edge("╭╮", [Span(title, "bold")] if title else [], caption or [], width, role),
+        edge("╭╮", line_of(Span(name, "bold")), line_of(top), width, role),
         *([Span("│ ", role), *fit(row, width - 4), Span(" │", role)] for row in rows),
-        edge("╰╯", [], foot or [], width, role),
+        edge("╰╯", [], line_of(foot), width, role),
     ]

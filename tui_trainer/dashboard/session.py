@@ -2,11 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tui_trainer.dashboard.actions import Action
 from tui_trainer.dashboard.lines import Line, Span
+from tui_trainer.dashboard.shortcuts import Shortcut, shortcuts_in
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import Launched
@@ -33,17 +34,17 @@ class Notices:
         self._latest, self._asked = [], time.monotonic()
 
     def tell(self, text: str, seconds: float = _SHOWN_SECONDS) -> None:
-        self._show([Span("• ", "accent"), Span(text)] if text else [], seconds)
+        self._show([Span(" • ", "accent"), Span(text)] if text else [], seconds)
 
     def refuse(self, text: str) -> None:
-        self._show([Span("✗ ", "bold bad"), Span(text, "bad")])
+        self._show([Span(" ✗ ", "bold bad"), Span(text, "bad")])
 
     def settle(self, status: Status) -> None:
         for answer in status.answers:
             if self.pending.pop(answer.id, None) is None:
                 continue
             if answer.ok:
-                self._show([Span("✓ ", "bold good"), Span(answer.text or answer.command, "good")])
+                self._show([Span(" ✓ ", "bold good"), Span(answer.text or answer.command, "good")])
             else:
                 self.refuse(f"{answer.command}: {answer.text}")
         if self.pending and not status.live:
@@ -59,7 +60,7 @@ class Notices:
         if self._latest and time.monotonic() < self._until:
             return self._latest
         if self.pending:
-            return [Span("○ ", "warning"), Span(f"asked: {self._waiting()} …", "warning")]
+            return [Span(f" ○ asked: {self._waiting()} …", "warning")]
         return []
 
     def _waiting(self) -> str:
@@ -107,6 +108,15 @@ class Run:
         return {**(launched.config if launched else {}), **self.status.settings}
 
 
+@dataclass
+class ChartOptions:
+    """Shared by all charts."""
+
+    axis: str = "step"
+    smoothing: str = "light"
+    log: dict[str, bool] = field(default_factory=dict)  # by metric, so that training and validation agree
+
+
 class Session(Run):
     """The run on show, with the runs laid over it and what we have asked of it."""
 
@@ -114,7 +124,7 @@ class Session(Run):
         super().__init__(link)
         self.link = link
         self.overlays = [Run(FolderReader(one)) for one in dict.fromkeys(others) if one != link.folder]
-        self.notices = Notices()
+        self.notices, self.options = Notices(), ChartOptions()
         self.problems: dict[str, str] = {}  # why the status or the history cannot be read
         self.poll()
 
@@ -159,8 +169,7 @@ class Session(Run):
         self.problems.pop("history", None)
         for history in self.histories:
             try:
-                history.read(deadline)
-                behind = behind or not history.caught_up
+                behind |= history.read(deadline)
             except Refusal as error:
                 self.problems["history"] = str(error)
         return behind
@@ -183,8 +192,8 @@ class Session(Run):
             self.notices.refuse(refusal)
         return refusal is None
 
-    def offered(self, actions: Iterable[Action]) -> list[Action]:
-        return [action for action in actions if not (action.command and self.refusal(action.command))]
+    def offered(self, *scopes: str) -> list[Shortcut]:
+        return [row for row in shortcuts_in(*scopes) if not (row.command and self.refusal(row.command))]
 
     def send(self, *words: str) -> bool:
         """Ask the run for something, and say so. False if it could not be asked."""

@@ -1,9 +1,17 @@
-"""Colours by role. They come from the 256 of every terminal, whose escape codes are half as long as RGB."""
+"""Colours by role, and stand-ins for a terminal without Unicode.
 
+The colours come from the 256 of every terminal, whose escape codes are half as long as RGB.
+"""
+
+import re
+from dataclasses import replace
 from functools import lru_cache
 
+from rich.cells import cell_len
 from rich.color import Color
+from rich.segment import Segment
 from rich.style import Style
+from textual.filter import LineFilter
 from textual.theme import BUILTIN_THEMES, Theme
 
 DARK, LIGHT, TERMINAL = THEME_NAMES = ("dark", "light", "terminal")
@@ -31,6 +39,20 @@ _COLOURS: dict[str, tuple[int, int, str]] = {
     "curve7": (141, 92, "bright_magenta"),
 }
 CURVE_COLOURS = 8
+STATE_ROLES = {
+    "starting": "accent",
+    "running": "good",
+    "paused": "warning",
+    "finished": "accent",
+    "interrupted": "warning",
+    "diverged": "bad",
+    "failed": "bad",
+    "lost": "bad",
+}
+_STAND_INS = str.maketrans(
+    "╭╮╰╯┌┐└┘├┤┬┼✓─▔▁–━│┊▏▕▎▊▌…·●•★◆▲↑┴▼↓←◀→▶▸✗×█▀▄°\xa0○",
+    "+++++++++++++----=|||||||~.****^^^vv<<>>>xx###  o",
+) | dict.fromkeys(range(0x2800, 0x2900), ord(":"))  # braille
 
 
 def overlay_role(index: int) -> str:
@@ -38,25 +60,15 @@ def overlay_role(index: int) -> str:
     return f"curve{2 + index % (CURVE_COLOURS - 2)}"
 
 
-def _hex(role: str, theme: str) -> str:
-    return Color.from_ansi(int(_COLOURS[role][THEME_NAMES.index(theme)])).get_truecolor().hex
-
-
-def themes() -> list[Theme]:
+def textual_theme(name: str) -> Theme:
     """For Textual's own widgets."""
-    own = [
-        Theme(
-            name,
-            primary=_hex("accent", name),
-            foreground=_hex("text", name),
-            background=_hex("background", name),
-            surface=_hex("surface", name),
-            panel=_hex("surface", name),
-            dark=name == DARK,
-        )
-        for name in (DARK, LIGHT)
-    ]
-    return [*own, Theme(**{**vars(BUILTIN_THEMES["ansi-dark"]), "name": TERMINAL})]
+    if name == TERMINAL:
+        return replace(BUILTIN_THEMES["ansi-dark"], name=name)
+    accent, text, paper, surface = (
+        Color.from_ansi(int(_COLOURS[role][THEME_NAMES.index(name)])).get_truecolor().hex
+        for role in ("accent", "text", "background", "surface")
+    )
+    return Theme(name, accent, foreground=text, background=paper, surface=surface, dark=name == DARK)
 
 
 @lru_cache(maxsize=4096)
@@ -68,3 +80,14 @@ def style_of(role: str, theme: str) -> Style:
     codes = {name: f"color({colours[THEME_NAMES.index(theme)]})" for name, colours in _COLOURS.items()}
     codes["selected"] = f"on {codes['surface']}"
     return Style.parse(" ".join(codes.get(word, word) for word in f"text on background {role}".split()))
+
+
+class AsciiFilter(LineFilter):
+    """The last pass over everything that is drawn."""
+
+    def apply(self, segments: list[Segment], background: object) -> list[Segment]:
+        return [Segment(_in_ascii(text), style, control) for text, style, control in segments]
+
+
+def _in_ascii(text: str) -> str:
+    return re.sub(r"[^\x00-\x7f]", lambda unknown: "?" * cell_len(unknown[0]), text.translate(_STAND_INS))

@@ -8,8 +8,8 @@ import pytest
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from tests.dashboard.fakes import CONFIG, FakeRun, dashboard, eventful_run, piloted
-from tui_trainer.dashboard.actions import VIEWS
-from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.dashboard.shortcuts import VIEWS
+from tui_trainer.dashboard.widgets import Panel
 from tui_trainer.run import events
 from tui_trainer.run.status import Members
 
@@ -67,6 +67,16 @@ async def test_a_finished_run_shows_the_rate_of_its_last_step(run):
     run.log({"lr": [0.0421]}).snapshot.lr = 0.0
     async with dashboard(run.turn("finished")) as user:
         assert "0.0421" in (await user.settled()).split("\n")[3]
+
+
+@pytest.mark.parametrize(
+    ("key", "detail"),
+    [("optimizer.lr", "set live"), ("scheduler.max_lr", "set live"), ("train.clip_norm", "as configured")],
+)
+@piloted
+async def test_the_rate_is_as_configured_only_until_a_key_of_it_is_set(run, key, detail):
+    async with dashboard(run.steer(settings={key: 0.5}), size=(120, 40)) as user:
+        assert detail in (await user.settled()).split("\n")[4]
 
 
 @piloted

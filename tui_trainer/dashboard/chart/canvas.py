@@ -46,15 +46,10 @@ class Canvas:
         low = np.interp(columns, x, low, np.nan, np.nan).round()
         high = np.interp(columns, x, high, np.nan, np.nan).round()
         low[1:], high[1:] = np.fmin(low[1:], high[:-1] + 1), np.fmax(high[1:], low[:-1] - 1)
-        self._fill(np.where(columns <= x[-1], low, np.nan), high, role, marker)
+        self.fill(np.where(columns <= x[-1], low, np.nan), high, role, marker)
 
-    def area(self, x: Floats, y: Floats, role: str) -> None:
-        """Fill these columns from the bottom."""
-        high = np.full(self.width * DOTS_ACROSS, np.nan)
-        high[x.astype(int)] = y.round()
-        self._fill(np.zeros(len(high)), high, role, "")
-
-    def _fill(self, low: Floats, high: Floats, role: str, marker: str) -> None:
+    def fill(self, low: Floats | int, high: Floats, role: str, marker: str = "") -> None:
+        """Takes a height for each column of dots, or NaN."""
         rows = np.arange(self.top, -1, -1)[:, None]
         self._paint(self._braille((rows >= low) & (rows <= high)), role, marker)
 
@@ -62,10 +57,13 @@ class Canvas:
         bits = dots.reshape(self.height, DOTS_DOWN, self.width, DOTS_ACROSS) * _BITS
         return np.asarray(bits.sum(axis=(1, 3)), np.uint32)
 
+    def rows_of(self, y: Floats | int) -> NDArray[np.intp]:
+        return np.asarray((self.top - np.round(y)) // DOTS_DOWN, np.intp)
+
     def symbols(self, x: Floats, y: Floats | int, symbol: str, role: str) -> None:
         if len(x):
             cells = np.zeros((self.height, self.width), np.uint32)
-            cells[(self.top - np.round(y).astype(int)) // DOTS_DOWN, x.astype(int) // DOTS_ACROSS] = 1
+            cells[self.rows_of(y), x.astype(int) // DOTS_ACROSS] = 1
             self._paint(cells, role, symbol)
 
     def rule(self, column: int, role: str) -> None:

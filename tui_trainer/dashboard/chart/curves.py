@@ -1,7 +1,7 @@
 """Turns histories into the curves of a chart, as the user has chosen to see them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,22 +21,6 @@ _FAR = 1e13
 _MOST_SAVES = 12
 
 
-@dataclass
-class ChartOptions:
-    """Shared by all charts."""
-
-    axis: str = "step"
-    smoothing: str = "light"
-    log: dict[str, bool] = field(default_factory=dict)  # by metric, so that training and validation agree
-
-    def is_log(self, metric: str, history: History) -> bool:
-        """Unless chosen: for a loss that is never negative, whose late progress a linear scale would hide."""
-        if metric in self.log or metric != "loss":
-            return self.log.get(metric, False)
-        buckets = history.buckets("train/loss")
-        return bool((buckets[HIGH] > 0).any() and not (buckets[LOW] < 0).any())
-
-
 class XAxis:
     """Converts between a run's steps and the units of an x axis."""
 
@@ -52,10 +36,8 @@ class XAxis:
             slope = 1 / ((plan and plan.steps_per_epoch) or history.last_step + 1)
         steps, units = np.append(0.0, steps), np.maximum.accumulate(np.append(0.0, units))
         slope = units[-1] / steps[-1] if units[-1] > 0 and steps[-1] > 0 else slope
-        self._steps, self._units = (
-            np.append(steps, steps[-1] + _FAR),
-            np.append(units, units[-1] + _FAR * slope),
-        )
+        self._steps = np.append(steps, steps[-1] + _FAR)
+        self._units = np.append(units, units[-1] + _FAR * slope)
 
     def at(self, step: float) -> float:
         return float(np.interp(step, self._steps, self._units))
@@ -73,20 +55,23 @@ def spell(name: str, value: float | None) -> str:
     return rate(value) if name == "lr" else number(value)
 
 
-def build_chart(
-    session: Session,
-    options: ChartOptions,
-    title: str,
-    names: Sequence[str],
-    detail: dict[History, Floats] | None = None,
-) -> Chart:
+def is_log(session: Session, metric: str) -> bool:
+    """Unless chosen: for a loss that is never negative, whose late progress a linear scale would hide."""
+    if metric in session.options.log or metric != "loss":
+        return session.options.log.get(metric, False)
+    buckets = session.history.buckets("train/loss")
+    return bool((buckets[HIGH] > 0).any() and not (buckets[LOW] < 0).any())
+
+
+def build_chart(session: Session, title: str, *names: str, detail: Mapping[History, Floats] = {}) -> Chart:
     """The named curves of our run, and of each overlaid run the most telling of them."""
-    history, detail = session.history, detail or {}
+    history, options = session.history, session.options
     x_axis = XAxis(history, options.axis)
 
-    def curve_of(source: History, name: str, axis: XAxis) -> Curve:
+    def curve_of(source: History, name: str, axis: XAxis, role: str, label: str) -> Curve:
         buckets = axis.placed(detail.get(source, source.buckets(name)))
-        return Curve(buckets, "", kind="exact" if name == "lr" or name in source.evaluated else "noisy")
+        is_exact = name == "lr" or name in source.evaluated
+        return Curve(buckets, role, label, kind="exact" if is_exact else "noisy")
 
     curves = [
         Curve(x_axis.placed(line[name]), "abandoned", kind="abandoned")
@@ -100,22 +85,16 @@ def build_chart(
         if len(names) == 1 and name in history.evaluated and not session.overlays:
             role = "curve1"
         value = spell(name, session.status.metrics[name]) if name in session.status.metrics else ""
-        curves.append(replace(curve_of(history, name, x_axis), role=role, label=label, value=value))
+        curves.append(replace(curve_of(history, name, x_axis, role, label), value=value))
     for index, overlay in enumerate(session.overlays):
         theirs = overlay.history
         if known := [name for name in names if name in theirs.series]:
             name = next((name for name in known if name in theirs.evaluated), known[0])
-            curve = curve_of(theirs, name, XAxis(theirs, options.axis))
-            curves.append(replace(curve, role=overlay_role(index), label=overlay.label, overlaid=True))
-    return Chart(
-        title,
-        curves,
-        whole_range(session, options.axis),
-        options.axis,
-        _marks(history, x_axis),
-        log=bool(names) and options.is_log(metric_of(names[0]), history),
-        smoothing=SMOOTHING[options.smoothing],
-    )
+            curve = curve_of(theirs, name, XAxis(theirs, options.axis), overlay_role(index), overlay.label)
+            curves.append(replace(curve, overlaid=True))
+    x_range, marks = whole_range(session, options.axis), _marks(history, x_axis)
+    log = bool(names) and is_log(session, metric_of(names[0]))
+    return Chart(title, curves, x_range, options.axis, marks, log, SMOOTHING[options.smoothing])
 
 
 def _marks(history: History, x_axis: XAxis) -> dict[str, Floats]:
@@ -131,9 +110,7 @@ def whole_range(session: Session, axis: str) -> tuple[float, float]:
     """While a run grows the axis grows in jumps, so that between them only the end of a curve is sent."""
     end = 0.0
     for history in session.histories:
-        abandoned = (
-            buckets[LAST, -1] for line in history.abandoned for buckets in line.values() if buckets.size
-        )
+        abandoned = (one[LAST, -1] for line in history.abandoned for one in line.values() if one.size)
         end = max(end, XAxis(history, axis).at(max(history.last_step, *abandoned, 1)))
     if not session.status.live:
         return 0.0, end or 1.0

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tui_trainer.dashboard.chart.canvas import DOTS_ACROSS, DOTS_DOWN, Canvas
+from tui_trainer.dashboard.chart.canvas import DOTS_ACROSS, Canvas
 from tui_trainer.dashboard.chart.scale import Scale, Tick, x_ticks, y_scale
 from tui_trainer.dashboard.data.series import COUNT, FIRST, HIGH, LAST, LOW, NON_FINITE, TOTAL, Floats, merged
-from tui_trainer.dashboard.lines import Line, Span, box, edge, first_fitting, gap, joined, note, tail
+from tui_trainer.dashboard.lines import Line, Span, box, edge, first_fitting, gap, joined, muted, note, tail
 
 # By rising weight: of several in one cell, the last shows.
 MARKS = {
@@ -56,20 +56,11 @@ class Drawing(NamedTuple):
     width: int = 1
 
 
-class _Columns(NamedTuple):
-    """A curve with one point for each column of dots that it has values in."""
-
-    x: Floats
-    low: Floats
-    high: Floats
-    mean: Floats
-
-
 def draw_chart(chart: Chart, width: int, height: int, ink: Ink = "colour") -> Drawing:
     has_axis = height >= 12
     rows = height - 2 - has_axis
     rough = [_columns(curve, chart, width * DOTS_ACROSS) for curve in chart.curves]
-    if rows < 1 or width < 16 or not any(len(columns.x) for columns in rough):
+    if rows < 1 or width < 16 or not any(columns.size for columns in rough):
         body = note(_why_empty(chart), width - 4, height - 2)
         return Drawing(box(chart.title, body, width, height, role=chart.frame))
     scale = _scale(chart, rough, rows)
@@ -77,13 +68,12 @@ def draw_chart(chart: Chart, width: int, height: int, ink: Ink = "colour") -> Dr
     canvas = Canvas(width - gutter - 4, rows)
     _paint(canvas, chart, scale, ink)
     marks = _marks(chart, canvas.width)
-    labels = {
-        (canvas.top - round(_height(scale, at) * canvas.top)) // DOTS_DOWN: text for at, text in scale.ticks
-    }
+    heights = scale.shares(np.array([at for at, _ in scale.ticks])).clip(0, 1) * canvas.top
+    labels = dict(zip(canvas.rows_of(heights), (text for _, text in scale.ticks), strict=True))
     side = Span("│", chart.frame)
     lines = [_top(chart, width, ink)]
     for index, row in enumerate(canvas.rows()):
-        label = Span(tail(labels.get(index, ""), gutter).rjust(gutter + 1) + " ", "muted")
+        label = muted(tail(labels.get(index, ""), gutter).rjust(gutter + 1) + " ")
         lines.append([side, label, *row, side])
     if has_axis:
         axis = [marks.get(column, Span("─", "frame")) for column in range(canvas.width)]
@@ -100,16 +90,13 @@ def _why_empty(chart: Chart) -> str:
     return "no values above 0 for a log scale" if chart.log else "no values here"
 
 
-def _height(scale: Scale, value: float) -> float:
-    return min(max((value - scale.low) / (scale.high - scale.low), 0.0), 1.0)
-
-
 def _dots(x: Floats, chart: Chart, dots: int) -> Floats:
     first, last = chart.x_range
     return ((x - first) / (last - first) * (dots - 1)).round()
 
 
-def _columns(curve: Curve, chart: Chart, dots: int) -> _Columns:
+def _columns(curve: Curve, chart: Chart, dots: int) -> Floats:
+    """A point for each column of dots that the curve has values in. The rows are x, low, high and mean."""
     buckets = curve.buckets[:, curve.buckets[HIGH] > (0 if chart.log else -np.inf)]
     # One point beyond each end is kept, for the line that leads out of the picture.
     x = _dots((buckets[FIRST] + buckets[LAST]) / 2, chart, dots)
@@ -117,20 +104,20 @@ def _columns(curve: Curve, chart: Chart, dots: int) -> _Columns:
     buckets, x = merged(buckets[:, near], x[near]), np.unique(x[near])
     values = np.array([buckets[LOW], buckets[HIGH], buckets[TOTAL] / buckets[COUNT]])
     if len(x) != values.shape[1] or not len(x) or x[0] >= dots or x[-1] < 0:
-        return _Columns(*np.empty((4, 0)))
+        return np.empty((4, 0))
     if chart.log:
         values = np.log10(np.maximum(values, max(values[values > 0].min(), 1e-300)))
     if x[0] < 0 or x[-1] >= dots:
         inside = np.unique(x.clip(0, dots - 1))
         x, values = inside, np.array([np.interp(inside, x, row) for row in values])
-    return _Columns(x, *values)
+    return np.vstack((x, values))
 
 
-def _scale(chart: Chart, rough: list[_Columns], rows: int) -> Scale:
+def _scale(chart: Chart, rough: list[Floats], rows: int) -> Scale:
     """An abandoned line has often blown up, so it has a say only where there is no other."""
     pairs = zip(chart.curves, rough, strict=True)
-    counted = [columns for curve, columns in pairs if curve.kind != "abandoned" and len(columns.x)] or rough
-    lows, highs = (np.concatenate([columns[row] for columns in counted]) for row in (1, 2))
+    counted = [columns for curve, columns in pairs if curve.kind != "abandoned" and columns.size] or rough
+    _, lows, highs, _ = np.hstack(counted)
     return y_scale(lows, highs, rows, log=chart.log)
 
 
@@ -139,9 +126,8 @@ def _paint(canvas: Canvas, chart: Chart, scale: Scale, ink: Ink) -> None:
     dots = canvas.width * DOTS_ACROSS
     placed = []
     for curve, marker in zip(chart.curves, _markers(chart, ink), strict=True):
-        x, *values = _columns(curve, chart, dots)
-        if len(x):
-            placed.append((curve, marker, x, scale.shares(np.array(values))))
+        if (columns := _columns(curve, chart, dots)).size:
+            placed.append((curve, marker, columns[0], scale.shares(columns[1:])))
     placed.sort(key=lambda entry: not entry[0].overlaid)
     for curve, marker, x, shares in placed:
         low, high, mean = shares.clip(0, 1) * canvas.top
@@ -194,7 +180,7 @@ def _markers(chart: Chart, ink: Ink) -> list[str]:
 def _top(chart: Chart, width: int, ink: Ink) -> Line:
     """The title, and as much of the legend as fits."""
     scale = " log" if chart.log else ""
-    title = [Span(tail(chart.title, width - 6 - len(scale)), "bold"), Span(scale, "muted")]
+    title = [Span(tail(chart.title, width - 6 - len(scale)), "bold"), muted(scale)]
     named = [
         (Span(marker or "━", curve.role), curve)
         for curve, marker in zip(chart.curves, _markers(chart, ink), strict=True)
@@ -204,10 +190,9 @@ def _top(chart: Chart, width: int, ink: Ink) -> Line:
     def legend(count: int, *, keys: bool = True, labels: bool = True) -> Line:
         entries = []
         for key, curve in named[:count]:
-            parts = [key] if keys and curve.label else []
-            parts += [Span(curve.label, curve.role)] if labels else []
-            parts += [Span(curve.value, "" if labels else curve.role)]
-            entries.append(joined(([part] for part in parts if part.text), gap()))
+            label = Span(curve.label if labels else "", curve.role)
+            value = Span(curve.value, "" if labels else curve.role)
+            entries.append(joined([key if keys and curve.label else "", label, value], gap()))
         return joined(entries, gap(2 if keys else 1))
 
     shorter = [legend(count, keys=ink != "colour") for count in range(len(named), 0, -1)]
@@ -219,13 +204,11 @@ def _top(chart: Chart, width: int, ink: Ink) -> Line:
 def _marks(chart: Chart, width: int) -> dict[int, Span]:
     surviving = (curve.buckets for curve in chart.curves if curve.kind != "abandoned")
     non_finite = [buckets[FIRST, buckets[NON_FINITE] > 0] for buckets in surviving]
-    cells = {}
+    marks = chart.marks | {"nan": np.concatenate((chart.marks.get("nan", []), *non_finite))}
+    cells: dict[int, Span] = {}
     for kind, symbol in MARKS.items():
-        x = chart.marks.get(kind, np.empty(0))
-        x = np.concatenate((x, *non_finite)) if kind == "nan" else x
-        if len(x):
-            columns = _dots(x, chart, width * DOTS_ACROSS) // DOTS_ACROSS
-            cells.update({int(column): symbol for column in set(columns.tolist()) if 0 <= column < width})
+        columns = _dots(marks.get(kind, np.empty(0)), chart, width * DOTS_ACROSS) // DOTS_ACROSS
+        cells |= {int(column): symbol for column in set(columns.tolist()) if 0 <= column < width}
     return cells
 
 
@@ -239,7 +222,7 @@ def _bottom(chart: Chart, left: int, width: int, marks: dict[int, Span]) -> Line
     if sum(text != " epoch " for text in labels.values()) < 2:  # marks were in their way
         labels = max(labels, _x_labels(chart, left, width, weighty, 2 * width), key=len)
     for start, text in labels.items():
-        cells[start : start + len(text)] = [Span(symbol, "muted") for symbol in text]
+        cells[start : start + len(text)] = map(muted, text)
     return cells
 
 

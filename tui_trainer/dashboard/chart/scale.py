@@ -1,7 +1,7 @@
 """Limits and ticks that people can read."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10
 Tick = tuple[float, str]
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(NamedTuple):
     """A y axis. On a log scale its limits and ticks are exponents."""
 
     low: float

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from tui_trainer.run import events
 from tui_trainer.run.journal import Lineage
 from tui_trainer.run.text import number
@@ -18,16 +20,7 @@ _RECENT_TIMINGS = 10
 _LOADER_BOUND = 0.3
 _ROLES = {"info": "", "warning": "warning", "error": "bad"}
 _SPLITS = ("train", "val", "quick")
-
-
-class EpochRow(NamedTuple):
-    epoch: int
-    step: int
-    seconds: float
-    complete: bool
-    values: tuple[float | None, ...]  # in the order of `Facts.epoch_columns`
-    segment: int
-    seq: int
+_LEADING = {"loss": 0, "accuracy": 1, "lr": 3, "grad_norm": 4}  # 2 is for a split's other metrics
 
 
 class EventLine(NamedTuple):
@@ -39,7 +32,7 @@ class EventLine(NamedTuple):
 
 class Facts:
     def __init__(self) -> None:
-        self.epochs: deque[EpochRow] = deque(maxlen=_EPOCHS_KEPT)
+        self.epochs: deque[events.EpochEnded] = deque(maxlen=_EPOCHS_KEPT)  # with these columns only
         self.epoch_columns: list[str] = []
         self.event_lines: deque[EventLine] = deque(maxlen=100)
         self.checkpoints: dict[int, events.CheckpointInfo] = {}
@@ -107,11 +100,8 @@ class Facts:
             columns += in_reading_order(event.values.keys() - columns)[: _EPOCH_COLUMNS - len(columns)]
         if self.epochs and self.epochs[-1].epoch == event.epoch:
             self.epochs.pop()
-        values = tuple(event.values.get(name) for name in columns)
-        row = EpochRow(
-            event.epoch, event.step, event.seconds, event.complete, values, event.segment, event.seq
-        )
-        self.epochs.append(row)
+        values = {name: event.values[name] for name in columns if name in event.values}
+        self.epochs.append(replace(event, values=values))
 
 
 def _event_line(event: events.Event) -> EventLine | None:
@@ -152,9 +142,7 @@ def in_reading_order(names: Iterable[str]) -> list[str]:
 
     def place(name: str) -> tuple[bool, int, str, int, int, str]:
         metric, split = metric_of(name), name.partition("/")[0]
-        leading = {"loss": 0, "accuracy": 1, "lr": 3, "grad_norm": 4}.get(
-            metric, 2 if split in _SPLITS else 5
-        )
+        leading = _LEADING.get(metric, 2 if split in _SPLITS else 5)
         order = _SPLITS.index(split) if split in _SPLITS else len(_SPLITS)
         return split == "test", leading, metric, order, name.count("/"), name
 

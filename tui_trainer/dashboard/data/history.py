@@ -6,26 +6,16 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from itertools import groupby
 from operator import iadd
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from msgspec.structs import replace
 
 from tui_trainer.dashboard.data.facts import Facts
-from tui_trainer.dashboard.data.series import (
-    COUNT,
-    FIRST,
-    LAST,
-    NO_BUCKETS,
-    NON_FINITE,
-    Floats,
-    Series,
-    merged,
-)
+from tui_trainer.dashboard.data.series import COUNT, FIRST, LAST, NO_BUCKETS, Floats, Series, merged
 from tui_trainer.run import events
 from tui_trainer.run.events import Evaluated, Event, Scalars
 from tui_trainer.run.journal import Lineage
@@ -37,9 +27,21 @@ _FOLD_AFTER_VALUES = 100_000  # of all series together: folding each as it grows
 _ABANDONED_LINES = 6
 _ABANDONED_BUCKETS = 256
 _LAYERS_FOLLOWED = 4
-CHUNK_BYTES = 1 << 17
+_CHUNK_BYTES = 1 << 17
 
 Numbers = Scalars | Evaluated
+_NUMBERS = (Scalars, Evaluated)
+Points = tuple["array[float]", "array[float]"]  # steps, and their values
+
+
+class _Chunk(NamedTuple):
+    """A stretch of the journal's bytes, and the steps that it holds."""
+
+    start: int
+    end: int
+    first_step: int
+    last_step: int
+    last_seq: int
 
 
 class History:
@@ -54,79 +56,94 @@ class History:
         self.last_step = 0
         self.revision = 0  # rises when a chart may have changed
         self.line = 0  # rises when steps were undone
-        self.seq = -1  # of the last event taken in
         self.caught_up = False
-        self._reader = run.events()
-        self._index = JournalIndex(run)
+        self._run, self._reader = run, run.events()
+        self._chunks: list[_Chunk] = []
         self._lineage = Lineage()
         self._last_numbers = (0, -1)  # segment and seq
         self._unfolded = 0
         self._rate_factor = 1.0
 
-    def read(self, deadline: float) -> None:
-        """Take in what is new, until `time.monotonic()` passes the deadline."""
+    def read(self, deadline: float) -> bool:
+        """Take in what is new, until `time.monotonic()` passes the deadline. True if there is more."""
         while True:
             start = self._reader.offset
-            batch = self._reader.read(CHUNK_BYTES)
-            self._index.add(start, self._reader.offset, batch)
+            batch = self._reader.read(_CHUNK_BYTES)
+            self._index(start, self._reader.offset, [event for event in batch if isinstance(event, Numbers)])
             for kind, run in groupby(batch, type):
-                if kind is events.Scalars:
-                    self._add_blocks(cast("list[events.Scalars]", list(run)))
+                if kind is Scalars:
+                    self._add_blocks(cast(Iterator[Scalars], run))
                 else:
                     for event in run:
                         self._apply(event)
-            self.seq = batch[-1].seq if batch else self.seq
-            self.caught_up = self._reader.offset - start < CHUNK_BYTES // 2
+            self.caught_up = self._reader.offset - start < _CHUNK_BYTES // 2
             if self.caught_up or time.monotonic() > deadline:
-                return
+                return not self.caught_up
 
     def buckets(self, name: str) -> Floats:
         return self.series[name].buckets if name in self.series else NO_BUCKETS
 
-    def reread(self, first: float, last: float, after_seq: int = -1) -> Iterator[Numbers]:
-        """The surviving events around these steps, from the journal."""
-        for event in self._index.around(first, last, after_seq):
-            if event.seq <= self.seq and self._lineage.survives(event.segment, event.seq):
-                yield event
-
-    def _apply(self, event: events.Event) -> None:
-        self.seq = event.seq
-        if isinstance(event, events.Evaluated):
-            self._add_numbers(event)
+    def _index(self, start: int, end: int, numbers: list[Numbers]) -> None:
+        if not numbers:
             return
+        first = min(event.first_step if isinstance(event, Scalars) else event.step for event in numbers)
+        last = max(event.step for event in numbers)
+        if self._chunks and end - self._chunks[-1].start <= _CHUNK_BYTES:
+            before = self._chunks.pop()
+            start, first, last = before.start, min(first, before.first_step), max(last, before.last_step)
+        self._chunks.append(_Chunk(start, end, first, last, numbers[-1].seq))
+
+    def reread(self, first: float, last: float, after: int = -1, before: float = np.inf) -> Iterator[Numbers]:
+        """The surviving events around these steps, from the journal. `after` and `before` are seqs."""
+        for chunk in tuple(self._chunks):
+            if chunk.last_step >= first and chunk.first_step <= last and chunk.last_seq > after:
+                for event in self._run.events(_NUMBERS, chunk.start).read(chunk.end - chunk.start):
+                    is_wanted = after < event.seq < min(chunk.last_seq + 1, before)
+                    if is_wanted and self._lineage.survives(event.segment, event.seq):
+                        yield cast(Numbers, event)
+
+    def _apply(self, event: Event) -> None:
         self.facts.apply(event)
+        self.revision += not isinstance(event, events.System | events.Timing | events.Ranks)
         match event:
+            case Evaluated():
+                self._add_numbers(event)
             case events.Segment():
                 self._open_segment(event)
             case events.Checkpoints():
-                self._mark_saves(event)
+                marked = self.marks["save"].buckets[LAST].max(initial=0)  # a pin sends an old one again
+                for step in sorted(info.step for info in event.saved if info.step > marked):
+                    self.marks["save"].add(step, 1)
             case events.Skipped() if event.cause != "overflow":
-                self._mark("nan", event.step)
+                self.marks["nan"].add(event.step, 1)
             case events.Spike():
-                self._mark("spike", event.step)
+                self.marks["spike"].add(event.step, 1)
             case events.Steered() if event.factors[-1] != self._rate_factor:
                 self._rate_factor = event.factors[-1]
-                self._mark("rate", event.step)
+                self.marks["rate"].add(event.step, 1)
             case events.LayerStats():
                 self._follow_layers(event)
-            case events.Plan() | events.EpochEnded():
-                self.revision += 1
 
-    def _add_blocks(self, blocks: list[events.Scalars]) -> None:
+    def _add_blocks(self, blocks: Iterator[Scalars]) -> None:
         """Neighbours are taken in as one, which makes reading a long run several times quicker."""
-        for alike in runs_of_blocks(blocks):
-            for block in alike[:-1]:
-                self.seconds.add(block.step, block.ended)
-            self._add_numbers(as_one_block(alike))
+        alike = [next(blocks)]
+        for block in blocks:
+            if _continues(alike[-1], block):
+                self.seconds.add(alike[-1].step, alike[-1].ended)
+                alike.append(block)
+            else:
+                self._add_numbers(_as_one_block(alike))
+                alike = [block]
+        self._add_numbers(_as_one_block(alike))
 
     def _add_numbers(self, event: Numbers, from_step: int = 0) -> None:
-        for name, steps, values in columns_of(event):
+        for name, (steps, values) in _columns_of(event).items():
             if from_step:
                 start = bisect_left(steps, from_step)
                 steps, values = steps[start:], values[start:]
             self.series[name].extend(steps, values)
             self._unfolded += len(steps)
-        if isinstance(event, events.Evaluated):
+        if isinstance(event, Evaluated):
             self.evaluated.update(event.values)
         elif event.step >= from_step:
             self.seconds.add(event.step, event.ended)
@@ -146,33 +163,21 @@ class History:
             for reading, by_layer in self.layers.items():
                 if (value := getattr(weighted[index], reading)) is not None:
                     by_layer[weighted[index].name].add(event.step, value)
-        self.revision += 1
-
-    def _mark(self, kind: str, step: int) -> None:
-        self.marks[kind].add(step, 1.0)
-        self.revision += 1
-
-    def _mark_saves(self, event: events.Checkpoints) -> None:
-        saved = self.marks["save"].buckets[LAST]
-        for step in sorted(info.step for info in event.saved):
-            if step > (saved[-1] if len(saved) else 0):  # a pin sends an old checkpoint again
-                self._mark("save", step)
 
     def _open_segment(self, segment: events.Segment) -> None:
-        on_this_line = segment.parent is not None and self._lineage.survives(
-            segment.parent, segment.inherited
-        )
+        parent = segment.parent
+        on_this_line = parent is not None and self._lineage.survives(parent, segment.inherited)
         self._lineage.add(segment)
         if self.series and not (on_this_line and self._lineage.survives(*self._last_numbers)):
-            self._go_back(segment.step, shared_until=segment.step if on_this_line else 0)
+            self._go_back(segment, shared_until=segment.step if on_this_line else 0)
         self.facts.keep_line(self._lineage)
         for group in (self.marks, *self.layers.values()):
             for series in group.values():
                 series.drop_from(segment.step + 1)
         if segment.cause != "start":
-            self._mark("rewind" if segment.cause in ("rewind", "rollback") else "resume", segment.step)
+            self.marks["rewind" if segment.cause in ("rewind", "rollback") else "resume"].add(segment.step, 1)
 
-    def _go_back(self, step: int, shared_until: int) -> None:
+    def _go_back(self, segment: events.Segment, shared_until: int) -> None:
         if self.last_step > shared_until:
             self.abandoned.append({name: _after(self.buckets(name), shared_until) for name in self.series})
         # A bucket that spans the cut holds values of both lines, so its steps are read again.
@@ -181,11 +186,10 @@ class History:
         boundary = shared_until // stride * stride
         for series in everything:
             series.drop_from(boundary)
-        for event in self.reread(boundary, step):
+        for event in self.reread(boundary, segment.step, before=segment.seq):
             self._add_numbers(event, boundary)
-        self.last_step = step
+        self.last_step = segment.step
         self.line += 1
-        self.revision += 1
 
 
 def _after(buckets: Floats, step: int) -> Floats:
@@ -214,10 +218,7 @@ class Detail:
         self._events = self._events or self._history.reread(first, last, self._seq)
         for event in self._events:
             self._seq = event.seq
-            for logged, steps, values in columns_of(event):
-                if logged == name:
-                    inside = slice(bisect_left(steps, first), bisect_right(steps, last))
-                    self.series.extend(steps[inside], values[inside])
+            self.series.extend(*_between(event, name, first, last))
             if time.monotonic() > deadline:
                 self.series.fold()
                 return
@@ -231,62 +232,19 @@ def nearest_value(history: History, name: str, step: int) -> tuple[int, float] |
         return None
     bucket = buckets[:, np.argmin(np.maximum(buckets[FIRST] - step, step - buckets[LAST]))]
     target = min(max(step, bucket[FIRST]), bucket[LAST])
-    every_step = bucket[COUNT] + bucket[NON_FINITE] > bucket[LAST] - bucket[FIRST]
+    every_step = bucket[COUNT:].sum() > bucket[LAST] - bucket[FIRST]  # finite or not
     first, last = (target, target) if every_step else (bucket[FIRST], bucket[LAST])
-    found = {
-        int(logged_step): value
-        for event in history.reread(first, last)
-        for logged, steps, values in columns_of(event)
-        if logged == name and steps and steps[0] <= last and steps[-1] >= first
-        for logged_step, value in zip(steps, values, strict=True)
-    }
-    return min(found.items(), key=lambda point: abs(point[0] - step), default=None)
+    found: dict[float, float] = {}
+    for event in history.reread(first, last):
+        found.update(zip(*_between(event, name, first, last), strict=True))
+    nearest = min(found, key=lambda logged: abs(logged - step), default=None)
+    return None if nearest is None else (int(nearest), found[nearest])
 
 
-@dataclass(slots=True)
-class _Chunk:
-    start: int
-    end: int
-    first_step: int
-    last_step: int
-    last_seq: int
-
-
-class JournalIndex:
-    def __init__(self, run: RunReader) -> None:
-        self._run = run
-        self._chunks: list[_Chunk] = []
-
-    def add(self, start: int, end: int, events: Sequence[Event]) -> None:
-        numbers = [event for event in events if isinstance(event, Numbers)]
-        if not numbers:
-            return
-        first = min(event.first_step if isinstance(event, Scalars) else event.step for event in numbers)
-        last = max(event.step for event in numbers)
-        if self._chunks and end - self._chunks[-1].start <= CHUNK_BYTES:
-            before = self._chunks.pop()
-            start, first, last = before.start, min(first, before.first_step), max(last, before.last_step)
-        self._chunks.append(_Chunk(start, end, first, last, numbers[-1].seq))
-
-    def around(self, first: float, last: float, after_seq: int = -1) -> Iterator[Numbers]:
-        """The events, of every line, that may hold these steps."""
-        for chunk in tuple(self._chunks):
-            if chunk.last_step >= first and chunk.first_step <= last and chunk.last_seq > after_seq:
-                reader = self._run.events((Scalars, Evaluated), chunk.start)
-                for event in reader.read(chunk.end - chunk.start):
-                    if isinstance(event, Numbers) and after_seq < event.seq <= chunk.last_seq:
-                        yield event
-
-
-def runs_of_blocks(blocks: Sequence[Scalars]) -> Iterator[list[Scalars]]:
-    """Blocks that follow each other without a gap, and have the same names."""
-    run: list[Scalars] = []
-    for block in blocks:
-        if run and not _continues(run[-1], block):
-            yield run
-            run = []
-        run.append(block)
-    yield run
+def _between(event: Numbers, name: str, first: float, last: float) -> Points:
+    steps, values = _columns_of(event).get(name, (array("d"), array("d")))
+    inside = slice(bisect_left(steps, first), bisect_right(steps, last))
+    return steps[inside], values[inside]
 
 
 def _continues(before: Scalars, block: Scalars) -> bool:
@@ -294,26 +252,22 @@ def _continues(before: Scalars, block: Scalars) -> bool:
     return has_no_gap and block.columns.keys() == before.columns.keys()
 
 
-def as_one_block(run: Sequence[Scalars]) -> Scalars:
+def _as_one_block(run: Sequence[Scalars]) -> Scalars:
     columns: dict[str, list[float | None]] = {
         name: reduce(iadd, [block.columns[name] for block in run], []) for name in run[0].columns
     }
     return replace(run[-1], first_step=run[0].first_step, columns=columns)
 
 
-def columns_of(event: Numbers) -> Iterator[tuple[str, "array[float]", "array[float]"]]:
-    """Each name in an event, with its steps and values."""
+def _columns_of(event: Numbers) -> dict[str, Points]:
     if isinstance(event, Evaluated):
-        for name, value in event.values.items():
-            yield name, array("d", [event.step]), array("d", [value])
-        return
+        return {name: (array("d", [event.step]), array("d", [value])) for name, value in event.values.items()}
     steps = array("d", event.steps or np.arange(event.first_step, event.step + 1, dtype=float).tobytes())
+    columns = {}
     for name, column in event.columns.items():
         try:
-            values = array("d", struct.pack(f"{len(column)}d", *column))  # the quickest way, by far
+            columns[name] = steps, array("d", struct.pack(f"{len(steps)}d", *column))  # by far the quickest
         except struct.error:  # None, where a step did not log the name
             logged = {step: entry for step, entry in zip(steps, column, strict=False) if entry is not None}
-            yield name, array("d", logged), array("d", logged.values())
-        else:
-            if len(values) == len(steps):
-                yield name, steps, values
+            columns[name] = array("d", logged), array("d", logged.values())
+    return columns

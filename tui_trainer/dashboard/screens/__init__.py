@@ -1,1 +1,1 @@
-"""The run screen, the start screen and the dialogs."""
+"""The two screens: the start screen, and that of a run."""

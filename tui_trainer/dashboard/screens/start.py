@@ -10,30 +10,23 @@ from textual.dom import DOMNode
 
 from tui_trainer import __version__
 from tui_trainer.dashboard import catalog
-from tui_trainer.dashboard.actions import Action, actions_in, relabelled
-from tui_trainer.dashboard.keyboard import Page
-from tui_trainer.dashboard.lines import Line, Span, gap, spread, tail
+from tui_trainer.dashboard.lines import Line, Span, gap, muted, spread, tail
+from tui_trainer.dashboard.screens.base import HomeScreen, keys_line
 from tui_trainer.dashboard.session import Notices, Run
-from tui_trainer.dashboard.widgets import bars
-from tui_trainer.dashboard.widgets.panel import Panel
-from tui_trainer.dashboard.widgets.table import Column, Rows, Table
+from tui_trainer.dashboard.shortcuts import Shortcut, relabelled, shortcuts_in
+from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
 from tui_trainer.run.folder import RunFolder
-
-Entry = Run | Path | None  # a run, a config, or the demo
 
 _REFRESH_SECONDS = 1.0
 
 
-class StartScreen(Page):
-    def __init__(
-        self, train: Callable[[Path | None], Awaitable[None]], attach: Callable[..., Awaitable[None]]
-    ) -> None:
-        """`attach` takes the folder of a run, and of any to lay over it."""
+class StartScreen(HomeScreen):
+    def __init__(self, train: Callable[..., Awaitable[None]], attach: Callable[..., Awaitable[None]]) -> None:
+        """`train` takes a path, or None for the demo; `attach` a run's folder, and any to lay over it."""
         super().__init__()
-        self.notices = Notices()
-        self.table = Table(self._rows, selects=True)
+        self.notices, self.table = Notices(), Table(self._rows, selects=True)
         self._train, self._look_at = train, attach
-        self._entries: list[Entry] = [None]
+        self._entries: list[Run | Path | None] = [None]  # a run, a config, or the demo
         self._marked: list[RunFolder] = []
         self._looked = asyncio.Event()
 
@@ -46,7 +39,7 @@ class StartScreen(Page):
         self.run_worker(self._follow())
 
     async def _follow(self) -> None:
-        configs, runs = await asyncio.to_thread(lambda: (catalog.configs(), catalog.runs()))
+        configs, runs = await asyncio.to_thread(lambda: (list(catalog.configs()), catalog.runs()))
         self._entries += [*configs, *runs]
         self._looked.set()
         while True:
@@ -59,21 +52,17 @@ class StartScreen(Page):
     def scopes(self) -> dict[str, DOMNode]:
         return super().scopes() | {"start": self, "list": self.table, "screen": self}
 
-    def sections(self) -> dict[str, list[Action]]:
-        return {"Start": actions_in("start", "list")}
+    def sections(self) -> dict[str, list[Shortcut]]:
+        return {"Start": shortcuts_in("start", "list")} | super().sections()
 
-    async def carry_out(self, action: Action) -> None:
-        if action.scope == "list":  # the demo and quitting need not wait for a large folder
+    async def carry_out(self, shortcut: Shortcut) -> None:
+        if shortcut.scope == "list":  # the demo and quitting need not wait for a large folder
             await self._looked.wait()
             self.redraw()
-        await super().carry_out(action)
-
-    @property
-    def _entry(self) -> Entry:
-        return self._entries[self.table.cursor]
+        await super().carry_out(shortcut)
 
     def _header(self, width: int, height: int) -> list[Line]:
-        name = [Span(" tui-trainer ", "bold reverse accent"), Span(f" {__version__}", "muted")]
+        name = [Span(" tui-trainer ", "bold reverse accent"), muted(f" {__version__}")]
         here, home = Path.cwd(), Path(os.path.expanduser("~"))  # noqa: PTH111  # Path's may raise
         here = "~" / here.relative_to(home) if here.is_relative_to(home) else here
         return [spread(name, [Span(tail(str(here), width - 26), "muted"), gap()], width)]
@@ -81,39 +70,37 @@ class StartScreen(Page):
     def _rows(self, width: int) -> Rows:
         note = "no configs or runs here" if self._looked.is_set() else "looking …"
         columns = [Column(), Column("name", least=16), *catalog.RUN_COLUMNS[1:]]
-        caption = [Span(note, "muted")] if len(self._entries) == 1 else []
-        return Rows("Train, continue or compare", columns, len(self._entries), self._row, caption=caption)
+        caption = muted(note if len(self._entries) == 1 else "")
+        return Rows("Train, continue or compare", columns, self._entries, self._cells, caption=caption)
 
-    def _row(self, index: int) -> list[Line]:
-        match entry := self._entries[index]:
-            case Run():
-                marked = Span(" ✓" if entry.folder in self._marked else "", "bold good")
-                return [[Span("run", "curve1"), marked], *catalog.run_cells(entry)]
-            case Path():
-                return [[Span("config", "accent")], [Span(tail(catalog.shown(entry), 40))], [], [], []]
-        return [[Span("demo", "good")], [Span("handwritten digits")], [], [], []]
+    def _cells(self, entry: Run | Path | None) -> Row:
+        if entry is None:
+            return [Span("demo", "good"), "handwritten digits", "", "", ""]
+        if isinstance(entry, Path):
+            return [Span("config", "accent"), tail(catalog.shown(entry), 40), "", "", ""]
+        marked = Span(" ✓" if entry.folder in self._marked else "", "bold good")
+        return [[Span("run", "curve1"), marked], *catalog.run_cells(entry)]
 
     def _footer(self, width: int, height: int) -> list[Line]:
         labels = {"enter": "train", "c": "", "space": ""}
-        if isinstance(entry := self._entry, Run):
+        if isinstance(entry := self.table.selected, Run):
             labels = {"enter": "attach", "c": ""} if entry.status.live else {"enter": "look at it"}
             labels |= {"enter": "compare the marked", "space": "mark"} if self._marked else {}
-        *own, leave = relabelled(actions_in("start"), labels)
-        keys = bars.keys_line(own, width, [leave, *actions_in("screen")])
-        notice = bars.notice_line(self.notices.line(), width)
-        return [notice, keys] if height > 1 else [notice if self.notices.line() else keys]
+        *own, leave = relabelled(shortcuts_in("start"), labels)
+        notice, keys = self.notices.line(), keys_line(own, width, [leave])
+        return [notice, keys] if height > 1 else [notice or keys]
 
     async def action_choose(self) -> None:
-        if isinstance(entry := self._entry, Run):
+        if isinstance(entry := self.table.selected, Run):
             await self._look_at(*self._marked or [entry.folder])
         else:
             await self._train(entry)
 
     async def action_continue(self) -> None:
-        if isinstance(entry := self._entry, Run):
+        if isinstance(entry := self.table.selected, Run):
             await self._train(entry.folder.path)
 
     def action_mark(self) -> None:
-        if isinstance(entry := self._entry, Run):
+        if isinstance(entry := self.table.selected, Run):
             rest = [folder for folder in self._marked if folder != entry.folder]
             self._marked = rest if entry.folder in self._marked else [*rest, entry.folder]

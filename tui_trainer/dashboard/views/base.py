@@ -3,86 +3,80 @@
 import math
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import ClassVar
 
-from textual import events
+from textual import events, getters
 from textual.dom import DOMNode
-from textual.message import Message
 from textual.widget import Widget
 
-from tui_trainer.dashboard.actions import Action, actions_in
-from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, ChartOptions
+from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, is_log
 from tui_trainer.dashboard.chart.draw import Chart, Drawing, Ink, draw_chart
+from tui_trainer.dashboard.dialogs import Filter
 from tui_trainer.dashboard.lines import Line
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.widgets.panel import Panel
+from tui_trainer.dashboard.shortcuts import Shortcut, neighbour
+from tui_trainer.dashboard.widgets import Panel, Table
 
 _CHART_SECONDS = 1.25  # with a tick each half second, a live chart is redrawn on every third
 _BUDGET_SECONDS = 0.025  # of drawing at a stretch, after which keys and the engine get their turn
 
 
+def ink_of(widget: Widget) -> Ink:
+    return "ascii" if widget.app.has_class("-ascii") else "plain" if widget.app.no_color else "colour"
+
+
 class ChartPanel(Panel):
     """Its view redraws it only when its numbers or its look have changed."""
 
-    @dataclass
-    class Clicked(Message):
-        panel: "ChartPanel"
+    drawing = Drawing([])
+    look: Hashable = None  # what it was last drawn with, and for which numbers
+    drawn_for: Hashable = None
+    drawn_at = 0.0
 
     def __init__(self, source: Callable[[], Chart | None], *, id: str | None = None) -> None:
-        super().__init__(id=id)
-        self.drawing = Drawing([])
-        self.look: Hashable = None  # what it was last drawn with, and for which numbers
-        self.drawn_for: Hashable = None
-        self.drawn_at = 0.0
+        super().__init__(self._draw, id=id)
         self._source = source
 
-    def draw(self, width: int, height: int) -> list[Line]:
+    def _draw(self, width: int, height: int) -> list[Line]:
         chart = self._source()
-        self.drawing = Drawing([]) if chart is None else draw_chart(chart, width, height, self._ink())
+        self.drawing = Drawing([]) if chart is None else draw_chart(chart, width, height, ink_of(self))
         return self.drawing.lines
 
-    def on_resize(self, event: events.Resize) -> None:  # type: ignore[override]
+    def on_resize(self, event: events.Resize) -> None:
         """Its view draws it, within a budget: a whole grid at once would hold up the keys."""
         event.prevent_default()
         self.post_message(Panel.Stale())
 
-    def on_click(self, event: events.Click) -> None:
-        self.post_message(self.Clicked(self))
-
-    def _ink(self) -> Ink:
-        return "ascii" if self.app.has_class("-ascii") else "plain" if self.app.no_color else "colour"
-
 
 class View(Widget):
-    """`views/NAME.py` has the class `NameView`. Its `action_` methods are those of the scope NAME.
+    """`views/NAME.py` has the class `NameView`. Its `action_` methods are those of the scope NAME."""
 
-    The scope `list` goes to its attribute `table`, if it has one.
-    """
+    SHARED_SCOPES: tuple[str, ...] = ()
+    table = getters.query_one(Table)
+    query_text = ""
+    drawing = True  # while charts wait for their turn to show a change
+    _edits = 0
 
-    SHARED_SCOPES: ClassVar[tuple[str, ...]] = ()
-
-    def __init__(self, session: Session, options: ChartOptions | None) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__()
-        self.session, self.options = session, options or ChartOptions()
-        self.query_text = ""
-        self.drawing = True  # while charts wait for their turn to show a change
-        self._edits = 0
+        self.session = session
 
     def scopes(self) -> dict[str, DOMNode]:
         own = (self.__module__.rpartition(".")[2], *self.SHARED_SCOPES)
-        return dict.fromkeys(own, self) | {"list": getattr(self, "table", self)}
+        return dict.fromkeys(own, self) | {"list": next(iter(self.walk_children(Table)), self)}
 
-    def hints(self) -> list[Action]:
+    def hints(self) -> list[Shortcut]:
         """For the footer."""
-        return self.session.offered(actions_in(*self.scopes()))
+        return self.session.offered(*self.scopes())
 
     def back(self) -> bool:
         """Undo one level of looking closer. False if there is none."""
         text, self.query_text = self.query_text, ""
         return bool(text)
 
-    def filter(self, text: str) -> None:
+    async def action_filter(self) -> None:
+        self._filter(await Filter(self.query_text, self._filter).ask() or "")
+
+    def _filter(self, text: str) -> None:
         if text != self.query_text:
             self.query_text = text
             self.changed()
@@ -128,28 +122,24 @@ class View(Widget):
 
 
 class ChartView(View):
-    SHARED_SCOPES = ("chart",)
+    """Has the keys that change how all charts are drawn."""
 
-    def metric(self) -> str:
-        """The one that the log scale is switched for."""
-        raise NotImplementedError
+    SHARED_SCOPES = ("chart",)
+    metric = "loss"  # the one that the log scale is switched for
 
     def action_log_scale(self) -> None:
-        metric = self.metric()
-        self.options.log[metric] = not self.options.is_log(metric, self.session.history)
-        self._tell(f"{metric} on a {'log' if self.options.log[metric] else 'linear'} scale")
+        log = self.session.options.log[self.metric] = not is_log(self.session, self.metric)
+        self.session.notices.tell(f"{self.metric} on a {'log' if log else 'linear'} scale", seconds=2)
 
     def action_smooth(self) -> None:
-        levels = list(SMOOTHING)
-        self.options.smoothing = levels[(levels.index(self.options.smoothing) + 1) % len(levels)]
-        self._tell(f"smoothing: {self.options.smoothing}")
+        options = self.session.options
+        options.smoothing = neighbour(list(SMOOTHING), options.smoothing)
+        self.session.notices.tell(f"smoothing: {options.smoothing}", seconds=2)
 
     def action_axis(self) -> None:
-        self.options.axis = AXES[(AXES.index(self.options.axis) + 1) % len(AXES)]
-        self._tell(f"x axis: {self.options.axis}")
-
-    def _tell(self, text: str) -> None:
-        self.session.notices.tell(text, seconds=2)
+        options = self.session.options
+        options.axis = neighbour(AXES, options.axis)
+        self.session.notices.tell(f"x axis: {options.axis}", seconds=2)
 
 
 def show(widget: Widget, visible: bool) -> None:

@@ -1,70 +1,58 @@
 """The checkpoints on disk, to pin against rotation or to go back to."""
 
+from collections.abc import Sequence
+
 from textual.app import ComposeResult
 
-from tui_trainer.dashboard.actions import Action, relabelled
-from tui_trainer.dashboard.catalog import checkpoint_cells, checkpoint_columns, checkpoint_tags
-from tui_trainer.dashboard.dialogs.opening import may_go_back, offer_rewind
-from tui_trainer.dashboard.lines import Line, Span, age, tail
+from tui_trainer.dashboard.catalog import checkpoint_cells, checkpoint_columns
+from tui_trainer.dashboard.lines import age, muted, tail
+from tui_trainer.dashboard.opening import may_go_back, offer_rewind
+from tui_trainer.dashboard.shortcuts import Shortcut, relabelled
 from tui_trainer.dashboard.views.base import View
-from tui_trainer.dashboard.widgets.table import Column, Rows, Table
+from tui_trainer.dashboard.widgets import Column, Row, Rows, Table
 from tui_trainer.run.events import CheckpointInfo
 from tui_trainer.run.text import duration, plural, size
 
 
 class CheckpointsView(View):
-    def compose(self) -> ComposeResult:
-        self._listed: list[CheckpointInfo] = []
-        self.table = Table(self._rows, selects=True)
-        yield self.table
+    _listed: Sequence[CheckpointInfo] = ()
 
-    def hints(self) -> list[Action]:
+    def compose(self) -> ComposeResult:
+        yield Table(self._rows, selects=True)
+
+    def hints(self) -> list[Shortcut]:
         label = "rewind to it" if self.session.status.live else "continue from it"
         return relabelled(super().hints(), {"enter": label})
 
-    @property
-    def _selected(self) -> CheckpointInfo | None:
-        return self._listed[min(self.table.cursor, len(self._listed) - 1)] if self._listed else None
-
     def prepare(self) -> None:
         """The cursor stays on its checkpoint while others come and go."""
-        selected = self._selected
+        selected = self.table.selected
         self._listed = self.session.history.facts.newest_checkpoints
         steps = [info.step for info in self._listed]
         if selected and selected.step in steps:
             self.table.cursor = steps.index(selected.step)
 
     def _rows(self, width: int) -> Rows:
-        status, listed = self.session.status, self._listed
+        status, folder, listed = self.session.status, self.session.folder, self._listed
 
-        def row(index: int) -> list[Line]:
-            info = listed[index]
-            return [
-                *checkpoint_cells(info),
-                [Span(age(status.updated - info.time) if status.live else duration(info.seconds), "muted")],
-                [Span(size(info.size), "muted")],
-                [Span(self.session.folder.checkpoint(info.step).name, "muted")],
-                checkpoint_tags(info, status),
-            ]
+        def cells(info: CheckpointInfo) -> Row:
+            when = age(status.updated - info.time) if status.live else duration(info.seconds)
+            details = (when, size(info.size), folder.checkpoint(info.step).name)
+            return checkpoint_cells(info, status, [muted(text) for text in details])
 
-        columns = [
-            *checkpoint_columns(status),
-            *(Column("saved" if status.live else "after", True, 2), Column("size", True, 3)),
-            *(Column("file", need=4), Column()),
-        ]
+        columns = [*checkpoint_columns(status), Column("saved" if status.live else "after", True, 2)]
+        columns += [Column("size", True, 3), Column("file", need=4), Column()]
         title = f"{plural(len(listed), 'checkpoint')}, {size(sum(info.size for info in listed))}"
-        caption = [Span(tail(f"{self.session.folder}/checkpoints", width // 2), "muted")]
-        return Rows(
-            title if listed else "checkpoints", columns, len(listed), row, "none saved yet", caption, 2
-        )
+        caption = muted(tail(f"{folder}/checkpoints", width // 2))
+        return Rows(title if listed else "checkpoints", columns, listed, cells, "none saved yet", caption, 2)
 
     def action_pin(self) -> None:
-        if info := self._selected:
+        if info := self.table.selected:
             self.session.send("unpin" if info.pinned else "pin", str(info.step))
 
     async def action_restore(self) -> None:
         session = self.session
-        if (info := self._selected) is None:
+        if (info := self.table.selected) is None:
             return
         if session.status.live or session.link.read_only:
             await offer_rewind(session, info.step)

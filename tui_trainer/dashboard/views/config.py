@@ -1,52 +1,43 @@
 """The run's settings as they stand now, and a way to change one."""
 
-from typing import Any
-
 from textual.app import ComposeResult
 
-from tui_trainer.dashboard.dialogs.base import Prompt
-from tui_trainer.dashboard.lines import Line, Span, as_yaml, gap, tail
+from tui_trainer.dashboard.dialogs import Prompt
+from tui_trainer.dashboard.lines import Span, as_yaml, gap, muted, tail
 from tui_trainer.dashboard.views.base import View
-from tui_trainer.dashboard.widgets.table import Column, Rows, Table
+from tui_trainer.dashboard.widgets import Column, Row, Rows, Table
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Launched
 
 
 class ConfigView(View):
     def compose(self) -> ComposeResult:
-        self.table = Table(self._rows, selects=True)
-        yield self.table
-
-    def _settings(self) -> list[tuple[str, Any]]:
-        """What was changed live comes first."""
-        query, live = self.query_text.lower(), self.session.status.settings
-        settings = sorted(self.session.config.items(), key=lambda setting: setting[0] not in live)
-        return [
-            (key, value) for key, value in settings if not query or query in f"{key} {as_yaml(value)}".lower()
-        ]
+        yield Table(self._rows, selects=True)
 
     def _rows(self, width: int) -> Rows:
-        settings, launched = self._settings(), self.session.history.facts.latest(Launched)
+        """What was changed live comes first."""
+        config, live = self.session.config, self.session.status.settings
+        launched, query = self.session.history.facts.latest(Launched), self.query_text.lower()
+        keys = [key for key in config if not query or query in f"{key} {as_yaml(config[key])}".lower()]
+        keys.sort(key=lambda key: key not in live)
 
-        def row(index: int) -> list[Line]:
-            key, value = settings[index]
+        def cells(key: str) -> Row:
             section, dot, rest = tail(key, min(width // 2, 40)).partition(".")
             name = [Span(section + dot, "accent"), Span(rest), gap(min(width // 2, 32) - len(key))]
-            if key not in self.session.status.settings:
-                return [name, [Span(as_yaml(value), "muted" if value in (None, [], {}) else "")]]
+            if key not in live:
+                return [name, Span(as_yaml(config[key]), "muted" if config[key] in (None, [], {}) else "")]
             was = as_yaml(launched.config.get(key)) if launched else "-"
-            return [name, [Span(as_yaml(value), "bold warning"), Span(f"  set live, was {was}", "muted")]]
+            return [name, [Span(as_yaml(config[key]), "bold warning"), muted(f"  set live, was {was}")]]
 
-        caption = [Span(tail(f"{self.session.folder}/config.yaml", width // 2), "muted")]
+        caption = muted(tail(f"{self.session.folder}/config.yaml", width // 2))
         title = f"config, matching {self.query_text}" if self.query_text else "config"
         empty = "nothing matches" if self.query_text else "not read yet"
-        return Rows(title, [Column(), Column(least=8)], len(settings), row, empty, caption)
+        return Rows(title, [Column(), Column(least=8)], keys, cells, empty, caption)
 
     async def action_edit(self) -> None:
-        if settings := self._settings():
-            key, value = settings[min(self.table.cursor, len(settings) - 1)]
-            text = "The run takes it between two steps, or says why it cannot."
-            if typed := await Prompt(f"Set {key}", text, _require_text, as_yaml(value)).ask():
+        if key := self.table.selected:
+            text, now = "The run takes it between two steps, or says why it cannot.", self.session.config[key]
+            if typed := await Prompt(f"Set {key}", text, _require_text, as_yaml(now)).ask():
                 self.session.send("set", f"{key}={typed}")
 
 

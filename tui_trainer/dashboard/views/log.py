@@ -8,9 +8,9 @@ from pathlib import Path
 
 from textual.app import ComposeResult
 
-from tui_trainer.dashboard.lines import Line, Span, key_hint, tail
+from tui_trainer.dashboard.lines import Line, Span, folded, key_hint, line_of, muted, tail
 from tui_trainer.dashboard.views.base import View
-from tui_trainer.dashboard.widgets.table import Rows, WrappedTable
+from tui_trainer.dashboard.widgets import Rows, Table
 from tui_trainer.run.text import plural
 
 _STAMPED = re.compile(r"(\d{4}-\d\d-\d\d )(\d\d:\d\d:\d\d )(INFO|WARNING|ERROR) (.*)", re.DOTALL)
@@ -28,8 +28,7 @@ class LogTail:
     """In bounded memory, however fast the file grows."""
 
     def __init__(self, path: Path, query: str = "") -> None:
-        self.path = path
-        self.query = query
+        self.path, self.query = path, query
         self.lines: deque[str] = deque(maxlen=LINES_KEPT)
         self.seen = 0  # lines, those no longer kept included
         self.caught_up = False
@@ -69,9 +68,27 @@ class LogTail:
         lines = [line for line in text.split("\n") if query in line.lower()] if query else text.split("\n")
         self.seen += len(lines)
         # A progress bar redraws its line after a carriage return, and only the last state counts.
-        self.lines.extend(
-            line.rstrip("\r").rpartition("\r")[2][:_LONGEST_LINE] for line in lines[-LINES_KEPT:]
-        )
+        latest = (line.rstrip("\r").rpartition("\r")[2] for line in lines[-LINES_KEPT:])
+        self.lines.extend(line[:_LONGEST_LINE] for line in latest)
+
+
+class LogTable(Table):
+    """Its rows are lines, which are folded where they are too long."""
+
+    def body(self, rows: Rows, width: int, room: int) -> tuple[int, list[Line]]:
+        def fill(indexes: range) -> list[list[Line]]:
+            blocks: list[list[Line]] = []
+            for index in indexes:
+                if sum(map(len, blocks)) >= room:
+                    break
+                blocks.append(folded(line_of(rows.cells(rows.items[index])[0]), width, len("00:00:00 ")))
+            return blocks
+
+        blocks = fill(range(len(rows.items))[::-1])[::-1]
+        self._settle(max(len(blocks), 1))
+        blocks = blocks if self.following else fill(range(self.top, len(rows.items)))
+        body = [line for block in blocks for line in block]
+        return len(blocks), body[-room:] if self.following else body[:room]
 
 
 class LogView(View):
@@ -79,8 +96,7 @@ class LogView(View):
 
     def compose(self) -> ComposeResult:
         self._tail = LogTail(self.session.folder.log)
-        self.table = WrappedTable(self._rows, indent=len("00:00:00 "))
-        yield self.table
+        yield LogTable(self._rows, follows=True)
 
     def work(self, deadline: float) -> bool:
         if (self._tail.path, self._tail.query) != (self.session.folder.log, self.query_text):
@@ -98,11 +114,10 @@ class LogView(View):
     def _rows(self, width: int) -> Rows:
         log = self._tail
         title = f"log: {plural(log.seen, 'line')} with {log.query}" if log.query else "log"
-        caption = [Span(tail(f"{self.session.folder}/{log.path.name}", width // 2), "muted")]
-        if not self.table.following:
-            caption = key_hint("end", "follows again")
+        place = muted(tail(f"{self.session.folder}/{log.path.name}", width // 2))
+        caption = place if self.table.following else key_hint("end", "follows again")
         empty = "searching …" if not log.caught_up else "no line holds that" if log.query else "nothing yet"
-        return Rows(title, [], len(log.lines), lambda at: [self._line(log.lines[at], width)], empty, caption)
+        return Rows(title, [], log.lines, lambda text: [self._line(text, width)], empty, caption)
 
     def _line(self, text: str, width: int) -> Line:
         text, stamp, role = _COLOUR_CODE.sub("", text), "", ""
@@ -113,4 +128,4 @@ class LogView(View):
         query = self._tail.query
         pieces = re.split(f"({re.escape(query)})", text, flags=re.IGNORECASE) if query else [text]
         found = (Span(piece, "reverse warning" if index % 2 else role) for index, piece in enumerate(pieces))
-        return [Span(stamp, "muted"), *found]
+        return [muted(stamp), *found]

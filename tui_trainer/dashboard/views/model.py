@@ -9,17 +9,27 @@ from numpy.typing import NDArray
 from textual.app import ComposeResult
 from textual.containers import Container
 
-from tui_trainer.dashboard.actions import Action
 from tui_trainer.dashboard.chart.curves import whole_range
 from tui_trainer.dashboard.chart.draw import Chart, Curve
 from tui_trainer.dashboard.data.history import LAYER_TRENDS
-from tui_trainer.dashboard.lines import Line, Span, box, gap, in_the_middle, note, shares, tail, wrapped
+from tui_trainer.dashboard.lines import (
+    Line,
+    Span,
+    box,
+    gap,
+    in_the_middle,
+    muted,
+    note,
+    shares,
+    tail,
+    wrapped,
+)
+from tui_trainer.dashboard.shortcuts import Shortcut
 from tui_trainer.dashboard.theme import CURVE_COLOURS
-from tui_trainer.dashboard.views.base import ChartPanel, View, set_height, show
-from tui_trainer.dashboard.widgets.panel import Panel
-from tui_trainer.dashboard.widgets.table import Column, Rows, Table
+from tui_trainer.dashboard.views.base import ChartPanel, View, ink_of, set_height, show
+from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
 from tui_trainer.run.events import Confusion, Image, LayerReading, LayerStats, ModelSummary, ModuleInfo
-from tui_trainer.run.text import plural
+from tui_trainer.run.text import plural, some_of
 
 _SIDE_BY_SIDE = 140
 _SAMPLES_NAMED = 12
@@ -40,16 +50,15 @@ class ModelView(View):
     _page = 0  # 0 is the layers, with the first picture beside them if there is room; then each picture
 
     def compose(self) -> ComposeResult:
-        self.table = Table(self._layers, id="layers")
         self._finding = Panel(self._draw_diagnosis)
         self._gallery = Panel(self._draw_gallery, id="gallery")
         self._trends = Container(*(ChartPanel(partial(self._trend, of)) for of in LAYER_TRENDS), id="trends")
         self._drawn: tuple[object, list[Line]] = (None, [])
         yield self._finding
-        yield Container(self.table, self._gallery, id="parts")
+        yield Container(Table(self._layers), self._gallery, id="parts")
         yield self._trends
 
-    def hints(self) -> list[Action]:
+    def hints(self) -> list[Shortcut]:
         return super().hints() if self._pictures() else []
 
     def back(self) -> bool:
@@ -57,9 +66,8 @@ class ModelView(View):
         return page > 0
 
     def _pictures(self) -> list[Confusion | Image]:
-        return sorted(
-            self.session.history.facts.pictures.values(), key=lambda p: (isinstance(p, Image), p.name)
-        )
+        pictures = self.session.history.facts.pictures.values()
+        return sorted(pictures, key=lambda picture: (isinstance(picture, Image), picture.name))
 
     def action_next_picture(self) -> None:
         self._page = (self._page + 1) % (len(self._pictures()) + 1)
@@ -96,10 +104,7 @@ class ModelView(View):
     def _diagnosis(self, width: int) -> list[Line]:
         if (found := self.session.status.diagnosis) is None:
             return []
-        more = len(found.samples) - _SAMPLES_NAMED
-        samples = ", ".join(map(str, found.samples[:_SAMPLES_NAMED])) + (
-            f" and {more:,} more" if more > 0 else ""
-        )
+        samples = some_of(found.samples, _SAMPLES_NAMED)
         details = [f"samples {samples}"] if samples and "sample" not in found.text else []
         if found.file and found.file not in found.text:
             details.append(f"batch saved as {found.file}")
@@ -116,13 +121,11 @@ class ModelView(View):
         summary, stats = facts.latest(ModelSummary), facts.latest(LayerStats)
         modules = summary.modules if summary else []
         readings = {layer.name: layer for layer in stats.layers} if stats else {}
-
         colours = self._colours() if self._trends.display else {}
 
-        def row(index: int) -> list[Line]:
-            module = modules[index]
-            cells = _module_cells(module, colours.get(module.name, ""))
-            return cells + _reading_cells(readings.get(module.name)) if stats else cells
+        def cells(module: ModuleInfo) -> Row:
+            own = _module_cells(module, colours.get(module.name, ""))
+            return [*own, *_reading_cells(readings.get(module.name, LayerReading("")))]
 
         columns = [Column("module", least=14), Column("kind", need=3, least=12), Column("params", True)]
         if stats:
@@ -133,61 +136,44 @@ class ModelView(View):
             title = plural(modules[0].trainable + modules[0].frozen, "parameter") + frozen
         flagged = sum(layer.flag is not None for layer in readings.values())
         caption = [Span(f"{plural(flagged, 'layer')} flagged, ", "bold bad")] if flagged else []
-        caption += [Span(f"read at step {stats.step:,}", "muted")] if stats else []
-        return Rows(title, columns, len(modules), row, "the model is not built yet", caption, 2)
+        caption += [muted(f"read at step {stats.step:,}")] if stats else []
+        return Rows(title, columns, modules, cells, "the model is not built yet", caption, 2)
 
     def _draw_gallery(self, width: int, height: int) -> list[Line]:
         """The chosen picture; beside the layers, as many as there is room for."""
         pictures = self._pictures()
-        shown = (
-            pictures[self._page - 1 : self._page]
-            if self._page
-            else pictures[: max(height // _PICTURE_ROWS, 1)]
-        )
+        shown = [pictures[self._page - 1]] if self._page else pictures[: max(height // _PICTURE_ROWS, 1)]
         if self._drawn[0] != (key := ([picture.seq for picture in shown], len(pictures), width, height)):
-            lines = []
+            lines, colour = [], ink_of(self) == "colour"
             for picture, rows in zip(shown, shares(height, [1] * len(shown)) if shown else [], strict=True):
-                foot = [Span(f"{pictures.index(picture) + 1} of {len(pictures)}", "muted", "v")]
-                lines += self._framed(picture, width, rows, foot)
+                if isinstance(picture, Image):
+                    title, body = picture.name, draw_image(picture, width - 4, rows - 2, colour=colour)
+                else:
+                    title = picture.name if "confusion" in picture.name else f"confusion: {picture.name}"
+                    body = draw_confusion(picture, width - 4, rows - 2, colour=colour)
+                foot = Span(f"{pictures.index(picture) + 1} of {len(pictures)}", "muted", "v")
+                lines += box(title, body, width, rows, muted(f"step {picture.step:,}"), foot)
             self._drawn = (key, lines)
         return self._drawn[1]
 
-    def _framed(self, picture: Confusion | Image, width: int, height: int, foot: Line) -> list[Line]:
-        colour = not (self.app.no_color or self.app.has_class("-ascii"))
-        if isinstance(picture, Image):
-            title, body = picture.name, draw_image(picture, width - 4, height - 2, colour=colour)
-        else:
-            title = picture.name if "confusion" in picture.name else f"confusion: {picture.name}"
-            body = draw_confusion(picture, width - 4, height - 2, colour=colour)
-        return box(title, body, width, height, caption=[Span(f"step {picture.step:,}", "muted")], foot=foot)
+
+def _module_cells(module: ModuleInfo, colour: str) -> Row:
+    depth, total = module.name.count(".") + bool(module.name), module.trainable + module.frozen
+    name = Span(module.name.rpartition(".")[2] or "model", colour or ("" if depth else "bold"))
+    count = [Span("" if module.trainable else "frozen ", "accent"), Span(f"{total:,}")] if total else []
+    return [[Span("┊ " * min(depth, 8), "frame"), name], Span(module.kind, colour or "muted"), count]
 
 
-def _module_cells(module: ModuleInfo, colour: str) -> list[Line]:
-    depth = module.name.count(".") + bool(module.name)
-    name = [
-        Span("┊ " * min(depth, 8), "frame"),
-        Span(module.name.rpartition(".")[2] or "model", colour or ("" if depth else "bold")),
-    ]
-    total = module.trainable + module.frozen
-    count = [
-        Span("frozen " if total and not module.trainable else "", "accent"),
-        Span(f"{total:,}" if total else ""),
-    ]
-    return [name, [Span(module.kind, colour or "muted")], count]
-
-
-def _reading_cells(reading: LayerReading | None) -> list[Line]:
-    reading = reading or LayerReading("")
+def _reading_cells(reading: LayerReading) -> Row:
+    texts = [_short(getattr(reading, name)) for name in _READINGS]
+    texts.append("" if reading.zero_share is None else f"{reading.zero_share:.0%}")
     role = "bad" if reading.flag else ""
-    values = (getattr(reading, name) for name in _READINGS)
-    return [
-        *([Span("" if value is None else _short(value), role)] for value in values),
-        [Span("" if reading.zero_share is None else f"{reading.zero_share:.0%}", role)],
-        [Span(reading.flag or "", "bold bad")],
-    ]
+    return [*(Span(text, role) for text in texts), Span(reading.flag or "", "bold bad")]
 
 
-def _short(value: float) -> str:
+def _short(value: float | None) -> str:
+    if value is None:
+        return ""
     if value == 0 or 0.01 <= abs(value) < 1000:
         return f"{value:#.3g}".rstrip(".")
     return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
@@ -205,27 +191,24 @@ def draw_confusion(confusion: Confusion, width: int, height: int, *, colour: boo
     starts = np.arange(0, size, pooled)
     table = np.add.reduceat(np.add.reduceat(counts, starts), starts, axis=1)
     digits = len(str(table.max()))
-    cell = min(
-        (width - margin) // len(table), max(max(digits, margin - 1) + 2, (height - 2) // len(table) * 2 + 1)
-    )
+    roomy = max(max(digits, margin - 1) + 2, (height - 2) // len(table) * 2 + 1)
+    cell = min(roomy, (width - margin) // len(table))
     tall = max(min((height - 2) // len(table), cell // 2), 1)  # rows to a class
     shares = table / np.maximum(table.sum(axis=1, keepdims=True), 1)
     every = math.ceil(margin / max(cell, 1))
     labels = "".join(f"{start} ".rjust(cell).ljust(cell * every) for start in starts[::every])
-    lines = [[gap(margin), Span(labels[: cell * len(table)], "muted")]]
+    lines = [[gap(margin), muted(labels[: cell * len(table)])]]
     for row, start in enumerate(starts):
         cells = [
             _cell(int(table[row, column]), shares[row, column], row == column, cell, cell > digits, colour)
             for column in range(len(table))
         ]
         block = [[gap(margin), *(Span(" " * cell, span.role) for span in cells)]] * tall
-        block[(tall - 1) // 2] = [Span(f"{start} ".rjust(margin), "muted"), *cells]
+        block[(tall - 1) // 2] = [muted(f"{start} ".rjust(margin)), *cells]
         lines += block
     grouping = f"; {pooled} classes a cell" if pooled > 1 else ""
-    lines.append(
-        [Span(f"true ↓  predicted →  {counts.trace() / max(counts.sum(), 1):.1%} right{grouping}", "muted")]
-    )
-    return in_the_middle(lines, width, height)
+    caption = muted(f"true ↓  predicted →  {counts.trace() / max(counts.sum(), 1):.1%} right{grouping}")
+    return in_the_middle([*lines, [caption]], width, height)
 
 
 def _cell(count: int, share: float, right: bool, width: int, numbered: bool, colour: bool) -> Span:
@@ -265,9 +248,7 @@ def draw_image(image: Image, width: int, height: int, *, colour: bool) -> list[L
     for upper, lower in zip(scaled[::2], scaled[1::2], strict=True):
         if colour:
             pairs = zip(upper.tolist(), lower.tolist(), strict=True)
-            lines.append(
-                [Span("▀", f"#{bytes(top).hex()} on #{bytes(bottom).hex()}") for top, bottom in pairs]
-            )
+            lines.append([Span("▀", f"#{bytes(top).hex()} on #{bytes(low).hex()}") for top, low in pairs])
         else:
             levels = (upper.mean(axis=1) + lower.mean(axis=1)) / 512 * len(_SHADES)
             lines.append([Span("".join(_SHADES[int(level)] for level in levels))])

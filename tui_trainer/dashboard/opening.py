@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tui_trainer.dashboard import catalog
-from tui_trainer.dashboard.dialogs.base import Item, Listing, Picker, Question, choices_line
-from tui_trainer.dashboard.lines import Line, Span, as_yaml, tail
+from tui_trainer.dashboard.dialogs import Choice, Picker, choices_line, confirm
+from tui_trainer.dashboard.lines import Span, as_yaml, muted, tail
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.widgets.table import Column, Rows
+from tui_trainer.dashboard.widgets import Column, Row, Rows, Table
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.reader import read_status
@@ -20,14 +20,31 @@ _RUNS_WITH_CHECKPOINTS = 50
 _CHECKPOINTS_A_RUN = 20
 
 
-async def pick_path(session: Session | None) -> Path | None:
-    return await Picker(
-        "Open a config or a checkpoint",
-        [Column(), Column(least=20)],
-        lambda: [_item(path) for path in _openable([session.folder] if session else [])],
-        hint="type to filter, or type a path",
-        typed=lambda text: [_item(path) for path in catalog.completions(text)] if text else [],
-    ).ask()
+class PathPicker(Picker[Path]):
+    """Offers the configs and checkpoints around, those of the run on show first, and what a path leads to."""
+
+    HINT = "type to filter, or type a path"
+
+    def __init__(self, session: Session | None) -> None:
+        super().__init__("Open a config or a checkpoint", [Column(), Column(least=20)], self._openable)
+        self._own = [session.folder] if session else []
+
+    def _openable(self) -> dict[Path, Row]:
+        paths = list(catalog.configs())
+        for run in [*self._own, *(run.folder for run in catalog.runs()[:_RUNS_WITH_CHECKPOINTS])]:
+            paths += [path for path in (run.last, run.best) if path.exists()]
+            paths += [run.checkpoint(step) for step in run.checkpoint_steps()[::-1][:_CHECKPOINTS_A_RUN]]
+        return {path: _cells(path) for path in paths}
+
+    def matching(self, text: str) -> dict[Path, Row]:
+        typed = catalog.completions(text) if text else []
+        return super().matching(text) | {path: _cells(path) for path in typed}
+
+
+def _cells(path: Path) -> Row:
+    kind = Span("checkpoint", "curve1") if path.suffix == ".pt" else Span("run", "good")
+    kind = Span("config", "accent") if path.suffix in catalog.CONFIG_ENDINGS else kind
+    return [kind, tail(catalog.shown(path), 60)]
 
 
 async def should_launch(path: Path, session: Session | None) -> bool:
@@ -67,14 +84,14 @@ async def _offer_changes(session: Session, path: Path) -> bool:
 
     def rows(width: int) -> Rows:
         keys = choices_line(choices | ({"escape": "cancel"} if width >= 64 else {}))
-        return Rows.of(f"{path.name} differs from this run", columns, entries, caption=keys)
+        return Rows(f"{path.name} differs from this run", columns, entries, caption=keys)
 
-    if (answer := entries and await Listing(rows, choices).ask()) == "a":
+    if (answer := entries and await Choice(Table(rows, framed=False), choices, "list").ask()) == "a":
         session.send("set", *assignments)
     return answer == "n"
 
 
-def _differences(current: dict[str, Any], path: Path) -> tuple[list[list[Line]], list[str]]:
+def _differences(current: dict[str, Any], path: Path) -> tuple[list[Row], list[str]]:
     """A row for each, and the assignments that the run can take live. Raises `ConfigError`."""
     from tui_trainer.config import Reach, diff, load_config, reach  # takes a while to load
 
@@ -82,15 +99,10 @@ def _differences(current: dict[str, Any], path: Path) -> tuple[list[list[Line]],
     changes = diff(current, wanted)
     # An argument that the file leaves out has its component's default, which we cannot know.
     live = [change for change in changes if reach(change) is Reach.LIVE and change.key in wanted]
-    entries = [
-        [
-            [Span(change.key)],
-            [Span(as_yaml(change.old), "muted")],
-            [Span(as_yaml(change.new), "bold")],
-            [Span("live", "good") if change in live else Span("new run", "warning")],
-        ]
-        for change in sorted(changes, key=lambda change: change not in live)
-    ]
+    entries: list[Row] = []
+    for change in sorted(changes, key=lambda change: change not in live):
+        takes = Span("live", "good") if change in live else Span("new run", "warning")
+        entries.append([change.key, muted(as_yaml(change.old)), Span(as_yaml(change.new), "bold"), takes])
     return entries, [f"{change.key}={as_yaml(change.new)}" for change in live]
 
 
@@ -98,14 +110,14 @@ async def may_go_back(checkpoint: Path, folder: RunFolder, status: Status) -> bo
     step = _step_of(checkpoint, folder, status)
     title = f"Continue from {checkpoint.name if step is None else f'step {step:,}'}?"
     text = f"{folder} goes back from step {status.step:,} and trains on. Later steps stay visible, dimmed."
-    return bool(await Question(title, text, {"y": "continue"}).ask())
+    return await confirm(title, text, "continue")
 
 
 async def offer_rewind(session: Session, step: int) -> None:
     if session.allows("rewind"):
         undone = plural(max(session.status.step - step, 0), "step")
         text = f"That undoes {undone}. Their curve stays visible, dimmed."
-        if await Question(f"Rewind to step {step:,}?", text, {"y": "rewind"}).ask():
+        if await confirm(f"Rewind to step {step:,}?", text, "rewind"):
             session.send("rewind", str(step))
 
 
@@ -117,18 +129,3 @@ def _step_of(checkpoint: Path, folder: RunFolder, status: Status) -> int | None:
         return int(name[1])
     best_step = status.best.step if status.best else None
     return {folder.last.name: status.checkpoint_step, folder.best.name: best_step}.get(checkpoint.name)
-
-
-def _openable(own: list[RunFolder]) -> list[Path]:
-    paths = catalog.configs()
-    folders = dict.fromkeys([*own, *(run.folder for run in catalog.runs()[:_RUNS_WITH_CHECKPOINTS])])
-    for folder in folders:
-        paths += [path for path in (folder.last, folder.best) if path.exists()]
-        paths += [folder.checkpoint(step) for step in folder.checkpoint_steps()[::-1][:_CHECKPOINTS_A_RUN]]
-    return paths
-
-
-def _item(path: Path) -> Item[Path]:
-    kind = Span("checkpoint", "curve1") if path.suffix == ".pt" else Span("run", "good")
-    kind = Span("config", "accent") if path.suffix in catalog.CONFIG_ENDINGS else kind
-    return Item(path, [[kind], [Span(tail(catalog.shown(path), 60))]])

@@ -1,38 +1,28 @@
-"""The rows above and below every view: state and progress, tabs, warnings, and the keys."""
+"""The rows above and below every view of a run: state and progress, tabs, warnings, and the keys."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
-from tui_trainer.dashboard.actions import SHORT_TITLES, VIEWS, Action, actions_in, relabelled
 from tui_trainer.dashboard.lines import (
     Line,
     Span,
-    crop,
     first_fitting,
     gap,
     joined,
     meter,
+    muted,
     spread,
     tail,
     width_of,
     wrapped,
 )
+from tui_trainer.dashboard.screens.base import fitting, hints, keys_line
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.theme import overlay_role
+from tui_trainer.dashboard.shortcuts import SHORT_TITLES, VIEWS, Shortcut, relabelled
+from tui_trainer.dashboard.theme import STATE_ROLES, overlay_role
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import duration
 
-STATE_ROLES = {
-    "starting": "accent",
-    "running": "good",
-    "paused": "warning",
-    "finished": "accent",
-    "interrupted": "warning",
-    "diverged": "bad",
-    "failed": "bad",
-    "lost": "bad",
-}
 _DOT = Span(" · ", "frame")
 
 
@@ -47,11 +37,9 @@ def state_line(session: Session, width: int) -> Line:
         left.append(Span(" read-only" if session.link.read_only else " attached", "muted"))
     room = width - width_of(left) - 3
     epoch, step, time = _epoch(status), _count("step", status.step, status.total_steps), _time(status)
-    device = [Span(f"{status.device} {status.precision}", "muted")] if status.device and width >= 140 else []
+    device = muted(f"{status.device} {status.precision}" if status.device and width >= 140 else "")
     stages = [(device, epoch, step, time), (epoch, step, time), (epoch or step, time), (time,)]
-    right = first_fitting(
-        [joined(parts, _DOT) for parts in stages], room - 11 if status.total_steps else room
-    )
+    right = first_fitting([joined(one, _DOT) for one in stages], room - 11 if status.total_steps else room)
     if status.total_steps and (bar := room - width_of(right) - 7) >= 4:
         share = status.step / status.total_steps
         left += [gap(2), *meter(share, bar, role), Span(f" {int(min(share, 1) * 100):3d}%", "bold")]
@@ -61,7 +49,7 @@ def state_line(session: Session, width: int) -> Line:
 def _count(noun: str, done: int, total: int | None) -> Line:
     """Padded to its final width, so that the bar beside it stands still."""
     end = f"/{total:,}" if total else ""
-    return [Span(f"{noun} ", "muted"), Span(f"{done:,}".rjust(len(end) - 1)), Span(end, "muted")]
+    return [muted(f"{noun} "), Span(f"{done:,}".rjust(len(end) - 1)), muted(end)]
 
 
 def _epoch(status: Status) -> Line:
@@ -75,19 +63,16 @@ def _time(status: Status) -> Line:
     if status.live and status.activity and status.seconds_left is None:
         return [Span(status.activity, "accent")]
     if status.live and status.seconds_left is not None:
-        return [Span(duration(status.seconds_left).rjust(6), "bold"), Span(" left", "muted")]
-    return [Span(duration(status.seconds)), Span(" trained", "muted")]
+        return [Span(duration(status.seconds_left).rjust(6), "bold"), muted(" left")]
+    return [Span(duration(status.seconds)), muted(" trained")]
 
 
 def tabs_line(current: str, width: int) -> Line:
     def tabs(titles: Iterable[str], ending: str) -> Line:
         line = []
         for number, (name, title) in enumerate(zip(VIEWS, titles, strict=True), 1):
-            roles = ("bold accent selected",) * 2 if name == current else ("accent", "muted")
-            line += [
-                Span(f" {number}", roles[0], str(number)),
-                Span(f" {title}{ending}", roles[1], str(number)),
-            ]
+            key, text = ("bold accent selected",) * 2 if name == current else ("accent", "muted")
+            line += [Span(f" {number}", key, str(number)), Span(f" {title}{ending}", text, str(number))]
         return line
 
     full = [name.capitalize() for name in VIEWS]
@@ -113,46 +98,22 @@ def banner_lines(session: Session, width: int, most: int, *, diagnosis: bool) ->
     return lines[:most]
 
 
-def keys_line(actions: Sequence[Action], width: int, last: Sequence[Action] = ()) -> Line:
-    """As many hints as fit, and in any case those in `last`."""
-    ending = joined(_hints(last), gap(2))
-    return spread([gap(), *_fitting(_hints(actions), width - width_of(ending) - 4)], [*ending, gap()], width)
-
-
-def footer_lines(session: Session, own: Sequence[Action], width: int, height: int) -> list[Line]:
+def footer_lines(session: Session, own: Sequence[Shortcut], width: int, height: int) -> list[Line]:
     """The run's keys, under those of the view. The answer to a key takes the upper row for a while."""
     labels = {
         "p": "continue" if session.status.state == "paused" else "pause",
         "d": "detach" if session.trains_here else "",
         "q": "close" if session.link.attached else "quit",
     }
-    usable = relabelled(session.offered(actions_in("run")), labels)
-    last = [*(action for action in usable if action.call == "quit"), *actions_in("screen")]
-    steering = [action for action in usable if action not in last]
-    steering = [action for action in steering if action.key not in {mine.key for mine in own}]
+    usable = relabelled(session.offered("run"), labels)
+    leave = [row for row in usable if row.call == "quit"]
+    steering = [row for row in usable if row.key not in {other.key for other in (*own, *leave)}]
     notice = session.notices.line()
     if height == 1:
-        return [notice_line(notice, width) if notice else keys_line([*own, *steering], width, last)]
-    lower, upper = keys_line(steering, width, last), _fitting(_hints(own), width - 2)
+        return [notice or keys_line([*own, *steering], width, leave)]
+    lower, upper = keys_line(steering, width, leave), fitting(hints(own), width - 2)
     shown = {span.key for span in lower + upper}
-    rest = _hints([action for action in steering if action.key not in shown])
+    rest = hints([row for row in steering if row.key not in shown])
     legend = [[Span(f"━ {other.label}", overlay_role(index))] for index, other in enumerate(session.overlays)]
-    extra = _fitting(legend or rest, width - width_of(upper) - 5)
-    return [notice_line(notice, width) if notice else spread([gap(), *upper], [*extra, gap()], width), lower]
-
-
-def _fitting(hints: list[Line], width: int) -> Line:
-    return first_fitting([joined(hints[:count], gap(2)) for count in range(len(hints), -1, -1)], width)
-
-
-def _hints(actions: Sequence[Action]) -> list[Line]:
-    """Neighbours with one label share a hint, as the two keys for zooming do."""
-    hints = []
-    for label, group in groupby((action for action in actions if action.label), lambda action: action.label):
-        keys = [Span(action.key_name, "bold accent", action.key) for action in group]
-        hints.append([*keys, Span(f" {label}", "muted", keys[-1].key)])
-    return hints
-
-
-def notice_line(notice: Line, width: int) -> Line:
-    return crop([gap(), *notice], width)
+    extra = fitting(legend or rest, width - width_of(upper) - 5)
+    return [notice or spread([gap(), *upper], [*extra, gap()], width), lower]

@@ -1,0 +1,218 @@
+"""Small windows over a screen. `await dialog.ask()` shows one, and returns its answer."""
+
+import asyncio
+from collections.abc import Callable, Collection, Sequence
+from typing import Generic, TypeVar
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Container
+from textual.dom import DOMNode
+from textual.widget import Widget
+from textual.widgets import Input
+
+from tui_trainer.dashboard.keyboard import Page
+from tui_trainer.dashboard.lines import Line, Span, gap, joined, line_of, wrapped
+from tui_trainer.dashboard.shortcuts import key_name
+from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
+from tui_trainer.errors import Refusal
+
+T = TypeVar("T")
+
+_EDITING = {binding.key: binding.action for binding in Binding.make_bindings(Input.BINDINGS)}
+
+
+def choices_line(choices: dict[str, str]) -> Line:
+    hints = (
+        [Span(f" {key_name(key)} ", "bold accent selected", key), Span(f" {text}", "", key)]
+        for key, text in choices.items()
+    )
+    return joined(hints, gap(2))
+
+
+class Paragraph(Panel):
+    """As high as its lines."""
+
+    def get_content_height(self, container: object, viewport: object, width: int) -> int:
+        return len(self.draw(width, 0))
+
+
+class Dialog(Page, Generic[T]):
+    """Escape, or a click beside it, closes it without an answer."""
+
+    CLICK_BESIDE = "escape"
+    parts: Sequence[Widget]
+    _answers: tuple[T | None, ...] = ()  # has one once it is closed
+
+    def compose(self) -> ComposeResult:
+        yield Container(*self.parts)
+
+    def scopes(self) -> dict[str, DOMNode]:
+        last = self.parts[-1]
+        return super().scopes() | ({"list": last} if isinstance(last, Table) else {})
+
+    async def ask(self) -> T | None:
+        """For actions only: it takes the keys that follow, in place of the loop that called the action."""
+        self.app.page.redraw()
+        await self.app.push_screen(self)
+        while not self._answers:
+            await self.app.take_key()
+        await self.app.pop_screen()
+        return self._answers[0]
+
+    def close(self, answer: T | None) -> None:
+        self._answers = (answer,)
+
+    async def press(self, key: events.Key) -> None:
+        if key.key == "escape":
+            self.close(None)
+        else:
+            await super().press(key)
+
+    def on_click(self, event: events.Click) -> None:
+        if not self.children[0].region.contains_point(event.screen_offset):
+            self.app.simulate_key(self.CLICK_BESIDE)
+
+
+class Choice(Dialog[str]):
+    """Answers with whichever of `keys` is pressed."""
+
+    def __init__(self, body: Panel, keys: Collection[str], classes: str = "") -> None:
+        super().__init__(classes=classes)
+        self.parts, self._choices = [body], keys
+
+    async def press(self, key: events.Key) -> None:
+        if key.key in self._choices:
+            self.close(key.key)
+        else:
+            await super().press(key)
+
+
+async def confirm(title: str, text: str, yes: str = "") -> bool:
+    """`yes` says what the key y will do. Without it, the dialog only tells."""
+
+    def lines(width: int, _: int) -> list[Line]:
+        rows = wrapped(text, width)[: max(body.app.size.height - 8, 1)]
+        keys = choices_line({"y": yes, "escape": "cancel"} if yes else {"escape": "close"})
+        return [*wrapped(title, width, "bold")[:2], *rows, [], keys]
+
+    body = Paragraph(lines)
+    return await Choice(body, ("y", "n") if yes else ("enter",)).ask() == "y"
+
+
+class _Typing(Dialog[T]):
+    """Has a line to type in, whose first text is replaced by typing."""
+
+    def __init__(self, value: str = "", hint: str = "") -> None:
+        super().__init__()
+        self._field = Input(value, hint, compact=True, select_on_focus=False)
+        self._field.cursor_blink = False  # it would keep the link busy
+
+    def on_mount(self) -> None:
+        self._field.select_all()
+
+    async def press(self, key: events.Key) -> None:
+        if key.is_printable:
+            self._field.replace(key.character or "", *self._field.selection)
+        elif key.key == "enter":
+            self.submit(self._field.value)
+        elif key.key in _EDITING and not self.shortcut_of(key):
+            await self._field.run_action(_EDITING[key.key])
+        else:
+            await super().press(key)
+
+    def submit(self, text: str) -> None:
+        raise NotImplementedError
+
+
+class Prompt(_Typing[str]):
+    """Stays open until `check` accepts the text, which it does by not raising `Refusal`."""
+
+    def __init__(self, title: str, text: str, check: Callable[[str], object], value: str = "") -> None:
+        super().__init__(value)
+        self._check, self._error = check, ""
+        keys = choices_line({"enter": "apply", "escape": "cancel"})
+        self.parts = [
+            Paragraph(lambda width, _: [[Span(title, "bold")], *wrapped(text, width, "muted"), []]),
+            self._field,
+            Paragraph(lambda width, _: [*wrapped(self._error, width, "bad")[:3], [], keys]),
+        ]
+
+    def submit(self, text: str) -> None:
+        try:
+            self._check(text.strip())
+            self.close(text.strip())
+        except Refusal as error:
+            self._error = str(error)
+            self.parts[-1].refresh(layout=True)
+
+
+class Filter(_Typing[str]):
+    """A line at the foot of the screen. `typed` gets its text at each key, for the page behind to show."""
+
+    CLICK_BESIDE = "enter"  # a click on what was found keeps the filter
+
+    def __init__(self, value: str, typed: Callable[[str], None]) -> None:
+        super().__init__(value, "type to filter; enter keeps it, esc clears it")
+        self.parts, self._typed = [self._field], typed
+
+    def compose(self) -> ComposeResult:
+        yield self._field
+
+    def redraw(self) -> None:
+        self._typed(self._field.value)
+
+    def submit(self, text: str) -> None:
+        self.close(text)
+
+
+class Picker(_Typing[T]):
+    """Typing narrows the list. `find` gives the choices, each with its cells, and may take its time."""
+
+    DEFAULT_CLASSES = "list"
+    HINT = "type to filter"
+
+    def __init__(self, title: str, columns: Sequence[Column], find: Callable[[], dict[T, Row]]) -> None:
+        super().__init__(hint=self.HINT)
+        self._columns, self._find = columns, find
+        self._found: dict[T, Row] | None = None
+        self._shown: dict[T, Row] = {}
+        self._shown_for: str | None = None
+        self.table = Table(self._rows, selects=True, framed=False)
+        self.parts = [Paragraph(lambda *_: [[Span(title, "bold")]]), self._field, self.table]
+
+    def on_mount(self) -> None:
+        self._search = self.run_worker(self._look())
+
+    async def _look(self) -> None:
+        self._found, self._shown_for = await asyncio.to_thread(self._find), None
+        self.redraw()
+
+    async def press(self, key: events.Key) -> None:
+        """Typing and leaving need not wait for the list, which a large folder may take seconds to give."""
+        if key.key in ("enter", "up", "down", "pageup", "pagedown", "home", "end"):
+            await self._search.wait()
+        await super().press(key)
+
+    def matching(self, text: str) -> dict[T, Row]:
+        return {choice: row for choice, row in (self._found or {}).items() if _matches(row, text)}
+
+    def redraw(self) -> None:
+        if (text := self._field.value.strip()) != self._shown_for:
+            self._shown, self._shown_for, self.table.cursor = self.matching(text), text, 0
+        super().redraw()
+
+    def _rows(self, width: int) -> Rows:
+        empty = "looking …" if self._found is None else "nothing matches" if self._found else "none found"
+        keys = choices_line({"enter": "choose", "escape": "cancel"})
+        return Rows("", self._columns, list(self._shown), self._shown.__getitem__, empty, keys)
+
+    def submit(self, text: str) -> None:
+        if self._shown:
+            self.close(self.table.selected)
+
+
+def _matches(row: Row, text: str) -> bool:
+    shown = " ".join(span.text for cell in row for span in line_of(cell)).lower()
+    return all(word in shown or word in shown.replace(",", "") for word in text.lower().split())

@@ -1,1 +1,0 @@
-"""Small windows over a screen. `await dialog.ask()` shows one, and returns its answer."""

@@ -1,0 +1,72 @@
+"""What the start screen and a run's screen share: the help, the palette, the theme, and rows of key hints."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from tui_trainer.dashboard.dialogs import Choice, Picker, choices_line
+from tui_trainer.dashboard.keyboard import Page
+from tui_trainer.dashboard.lines import Line, Span, first_fitting, gap, joined, spread, width_of
+from tui_trainer.dashboard.session import Notices
+from tui_trainer.dashboard.shortcuts import Shortcut, key_name, neighbour, shortcuts_in
+from tui_trainer.dashboard.theme import THEME_NAMES
+from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
+
+_COLUMNS = (Column(right=True), Column(least=10))
+
+
+class HomeScreen(Page):
+    """The screen under all dialogs."""
+
+    notices: Notices
+
+    async def start(self) -> None:
+        """Once it is on show, and before it gets a key."""
+
+    def sections(self) -> dict[str, list[Shortcut]]:
+        """What the help and the palette list, by heading."""
+        return {"Everywhere": shortcuts_in("screen", "app")}
+
+    async def action_help(self) -> None:
+        """It leads on to the palette, by which a mouse reaches every action."""
+        entries: list[Row] = []
+        for title, shortcuts in self.sections().items():
+            entries += [["", ""], ["", Span(title, "bold")], *map(_cells, shortcuts)]
+        keys = choices_line({"down": "more", "ctrl+p": "pick one", "escape": "close"})
+        table = Table(lambda _: Rows("Keys", _COLUMNS, entries[1:], caption=keys), framed=False)
+        if await Choice(table, ("ctrl+p", "question_mark", "q"), "list tall").ask() == "ctrl+p":
+            await self.action_palette()
+
+    async def action_palette(self) -> None:
+        offered = (row for shortcuts in self.sections().values() for row in shortcuts)
+        choices = {row: _cells(row) for row in offered if row.scope != "list" and row.call != "palette"}
+        if shortcut := await Picker("Commands", _COLUMNS, lambda: choices).ask():
+            await self.carry_out(shortcut)
+
+    def action_next_theme(self) -> None:
+        if not self.app.no_color:
+            self.app.theme = neighbour(THEME_NAMES, self.app.theme)
+            self.query(Panel).refresh()
+        self.notices.tell("NO_COLOR is set" if self.app.no_color else f"theme: {self.app.theme}")
+
+
+def _cells(shortcut: Shortcut) -> Row:
+    return [Span(key_name(shortcut.key), "bold accent"), shortcut.help]
+
+
+def keys_line(shortcuts: Sequence[Shortcut], width: int, leave: Sequence[Shortcut]) -> Line:
+    """As many hints as fit, and in any case those for leaving and for help."""
+    ending = joined(hints([*leave, *shortcuts_in("screen")]), gap(2))
+    return spread([gap(), *fitting(hints(shortcuts), width - width_of(ending) - 4)], [*ending, gap()], width)
+
+
+def hints(shortcuts: Sequence[Shortcut]) -> list[Line]:
+    """Neighbours with one label share a hint, as the two keys for zooming do."""
+    found = []
+    for label, group in groupby((row for row in shortcuts if row.label), lambda row: row.label):
+        keys = [Span(key_name(row.key), "bold accent", row.key) for row in group]
+        found.append([*keys, Span(f" {label}", "muted", keys[-1].key)])
+    return found
+
+
+def fitting(parts: list[Line], width: int) -> Line:
+    return first_fitting([joined(parts[:count], gap(2)) for count in range(len(parts), -1, -1)], width)

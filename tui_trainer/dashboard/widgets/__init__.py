@@ -1,1 +1,0 @@
-"""The parts that views and screens are made of."""
