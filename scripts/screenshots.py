@@ -12,9 +12,9 @@ from terminal_svg import terminal_svg
 from textual.pilot import Pilot
 
 from tui_trainer.dashboard.app import Dashboard
-from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.resolve.choosing import choose
-from tui_trainer.launch.resolve.request import DEMO, Request
+from tui_trainer.launch.groups.group import start_runner
+from tui_trainer.launch.resolve.choosing import DEMO, Request, choose
+from tui_trainer.launch.runner import Runner
 from tui_trainer.run.commands import parse_command
 from tui_trainer.run.read.reader import FolderLink
 
@@ -53,21 +53,21 @@ async def dashboard(link=None, others=(), size=WIDE) -> AsyncIterator[Camera]:
         yield Camera(pilot)
 
 
-def launch(*overrides: str, config: Path = DEMO) -> Launch:
-    return Launch(choose(Request([config], overrides, fresh=True)))
+def launch(*overrides: str, config: Path = DEMO) -> Runner:
+    return start_runner(choose(Request([config], overrides, fresh=True)))
 
 
-def trained(*overrides: str, config: Path = DEMO) -> Launch:
+def trained(*overrides: str, config: Path = DEMO) -> Runner:
     run = launch(*overrides, config=config)
     run.wait()
     return run
 
 
-def send(run: Launch, words: str) -> None:
+def send(run: Runner, words: str) -> None:
     run.send(parse_command(words.split(), "key"))
 
 
-async def steered_run() -> Launch:
+async def steered_run() -> Runner:
     """The rate is raised too far, and the run is rewound to go on with a better one."""
     run = launch("checkpoint.keep=8")
     async with dashboard(run) as camera:

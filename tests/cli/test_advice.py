@@ -13,9 +13,8 @@ from tui_trainer import fit
 from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.main import app
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.resolve.choosing import choose
-from tui_trainer.launch.resolve.request import Request
-from tui_trainer.launch.summary import settled_outcome, summary
+from tui_trainer.launch.resolve.choosing import Request, choose
+from tui_trainer.launch.summary import summary
 
 
 def said(run):
@@ -69,7 +68,7 @@ def test_a_run_that_never_took_a_step_is_not_to_be_continued():
 def test_a_new_run_starts_in_the_way_that_an_ended_one_names(named):
     job = write_config(small_job(train={"epochs": 1}))
     ended = train(job, run_dir=named.get("run_dir"))
-    words = settled_outcome(choose(Request([job], **named)))[0]
+    words = choose(Request([job], **named)).outcome()[0]
     anew = {"fresh": True} if "--fresh" in words else {"run_dir": "other"}
     assert ("--fresh" in words) != ("Another --run-dir" in words) == ("run_dir" in named)
     assert ("in place of --resume" in words) == ("resume" in named)

@@ -145,8 +145,7 @@ def test_ls_shows_the_keys_in_which_runs_differ(cli):
 CLAIM = """
 import sys
 from pathlib import Path
-from tui_trainer.launch.resolve.choosing import choose
-from tui_trainer.launch.resolve.request import Request
+from tui_trainer.launch.resolve.choosing import Request, choose
 
 print(flush=True)
 input()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.training import train
-from tui_trainer.launch.resolve.request import DEMO
+from tui_trainer.launch.resolve.choosing import DEMO
 
 FASHION = Path(__file__).parents[2] / "configs/fashion_mnist.yaml"
 needs_fashion = pytest.mark.skipif(

@@ -5,9 +5,8 @@ from pathlib import Path
 import torch
 import yaml
 
-from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.resolve.choosing import choose
-from tui_trainer.launch.resolve.request import Request, Settled
+from tui_trainer.launch.groups.group import start_runner
+from tui_trainer.launch.resolve.choosing import NothingToTrain, Request, choose
 from tui_trainer.run import events
 from tui_trainer.run.commands import parse_command
 from tui_trainer.run.folder import RunFolder
@@ -92,7 +91,7 @@ def train(config, *overrides, run_dir=None, resume=None, fresh=False, at=None, c
     """`config` is a mapping, a path or None. `at` sends commands after steps: `{3: ["lr 0.5x", "quit"]}`."""
     sources = [] if config is None else [config if isinstance(config, dict) else Path(config)]
     chosen = choose(Request(sources, overrides, run_dir and Path(run_dir), resume and Path(resume), fresh))
-    if isinstance(chosen, Settled):
+    if isinstance(chosen, NothingToTrain):
         return Trained(chosen.folder.path)
     return see_to_the_end(chosen, at, code)
 
@@ -108,7 +107,7 @@ def see_to_the_end(claim, at=None, code=0):
 
     Recorder.log_step = log_and_send
     try:
-        launch = Launch(claim)
+        launch = start_runner(claim)
         assert launch.wait(240), "the launch hangs"
     finally:
         Recorder.log_step = log_step

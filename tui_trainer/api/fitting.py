@@ -21,13 +21,12 @@ from tui_trainer.engine.compute.openmp import release_own_threads
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.distributed.connection import Shutdown
 from tui_trainer.launch.distributed.launcher import take_part
-from tui_trainer.launch.headless import run_headless
-from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.notebook import run_in_notebook
-from tui_trainer.launch.process.signals import Signals
-from tui_trainer.launch.resolve.choosing import choose
-from tui_trainer.launch.resolve.request import Claim, Request, Settled
-from tui_trainer.launch.summary import settled_outcome, summary
+from tui_trainer.launch.headless import run_headless, run_in_notebook
+from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.launch.resolve.choosing import NothingToTrain, Request, choose
+from tui_trainer.launch.resolve.claim import Claim
+from tui_trainer.launch.runner import Runner
+from tui_trainer.launch.summary import summary
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement, launcher_placement
@@ -116,27 +115,27 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
 
 
 def _fit(request: Request, headless: bool, spent: list[object]) -> FitResult:
-    with Signals() as signals:
+    with SignalHandler() as signals:
         release_own_threads()
         chosen = choose(request)
-        launch = None if isinstance(chosen, Settled) else _train(chosen, signals, headless)
-    if launch is not None:
-        spent.append(launch)  # Textual's caches keep a closed dashboard, and with it the launch
-        if launch.accepted:
-            show(summary(launch.folder, launch.status(), in_python=True))
+        runner = None if isinstance(chosen, NothingToTrain) else _train(chosen, signals, headless)
+    if runner is not None:
+        spent.append(runner)  # Textual's caches keep a closed dashboard, and with it the launch
+        if runner.accepted:
+            show(summary(runner.folder, runner.status(), in_python=True))
     if signals.leave is not None:  # the run is saved; now the signal means what it always meant
         signal.raise_signal(signal.Signals[signals.leave])
-    if isinstance(chosen, Settled):
+    if isinstance(chosen, NothingToTrain):
         return _settled(chosen, request)
-    if launch is None or launch.folder != chosen.folder:  # the user went on to another run in the dashboard
+    if runner is None or runner.folder != chosen.folder:  # the user went on to another run in the dashboard
         return _result(chosen.folder, read_status(chosen.folder))
-    assert launch.ending is not None
-    if launch.ending.exit_code == Refusal.exit_code:
-        raise Refusal(launch.ending.reason)
-    return _result(launch.folder, launch.status(), launch.error)
+    assert runner.ending is not None
+    if runner.ending.exit_code == Refusal.exit_code:
+        raise Refusal(runner.ending.reason)
+    return _result(runner.folder, runner.status(), runner.error)
 
 
-def _train(claim: Claim, signals: Signals, headless: bool) -> Launch | None:
+def _train(claim: Claim, signals: SignalHandler, headless: bool) -> Runner | None:
     if sys.stdout is not sys.__stdout__:
         return run_in_notebook(claim, signals)
     if headless or not _can_take_terminal():
@@ -162,8 +161,8 @@ def _can_take_terminal() -> bool:
     return on_terminal() and threading.current_thread() is threading.main_thread()
 
 
-def _settled(settled: Settled, request: Request) -> FitResult:
-    words, code = settled_outcome(settled, in_python=True)
+def _settled(settled: NothingToTrain, request: Request) -> FitResult:
+    words, code = settled.outcome(in_python=True)
     if code == LiveElsewhere.exit_code:
         raise LiveElsewhere(words)
     show(words)

@@ -13,7 +13,7 @@ from tui_trainer.engine.build import Job
 from tui_trainer.engine.checkpoints.weights import find_weights
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.resolve.matching import edited_sources
+from tui_trainer.launch.resolve.choosing import edited_sources
 from tui_trainer.launch.scratch import Transcript, scratch_job
 from tui_trainer.run import strict_json, text
 

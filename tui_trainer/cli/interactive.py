@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import locale
-import shlex
 import sys
 import threading
 import traceback
@@ -13,24 +12,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tui_trainer.cli.output import complain, show
-from tui_trainer.cli.reporting import report_launch, report_settled
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.dashboard.terminal.driver import Terminal
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.process.background import Tether
-from tui_trainer.launch.process.capture import Capture, keep_copy, point_at_nothing
-from tui_trainer.launch.process.signals import Signals
-from tui_trainer.launch.resolve.request import DEMO, Claim, Request, Settled
-from tui_trainer.launch.summary import summary
+from tui_trainer.launch.process.capture import OutputCapture, keep_copy, point_at_nothing
+from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.launch.summary import attach_hint, summary
 from tui_trainer.run import garbage
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import left_by
 from tui_trainer.run.read.reader import FolderLink, Link
-from tui_trainer.run.status import read_snapshot
 
 # What only training needs is imported where it is used, so that `attach` starts sooner.
 if TYPE_CHECKING:
-    from tui_trainer.launch.launch import Launch
+    from tui_trainer.launch.resolve.claim import Claim
+    from tui_trainer.launch.runner import Runner
 
 _ROUND_SECONDS = 0.1
 _FIRST_FRAME_SECONDS = 1.0
@@ -40,15 +37,15 @@ _STARTING_SECONDS = 3.0
 class LocalHost:
     """Launches runs in this process, for the dashboard."""
 
-    def __init__(self, capture: Capture, signals: Signals, tether: Tether | None) -> None:
-        self.current: Launch | None = None
+    def __init__(self, capture: OutputCapture, signals: SignalHandler, tether: Tether | None) -> None:
+        self.current: Runner | None = None
         self.earlier: dict[RunFolder, str] = {}  # the summaries of runs that gave way to another
         self.signals, self.tether = signals, tether
         self.drawn = threading.Event()
         self._capture = capture
 
     def launch(self, target: Path | None, *, fresh: bool = False) -> Link:
-        from tui_trainer.launch.resolve.choosing import choose
+        from tui_trainer.launch.resolve.choosing import DEMO, NothingToTrain, Request, choose
 
         if self.current is not None:
             self.current.wait()
@@ -61,19 +58,15 @@ class LocalHost:
         else:
             request = Request([target], fresh=fresh)
         chosen = choose(request)
-        return FolderLink(chosen.folder) if isinstance(chosen, Settled) else self.start(chosen)
+        return FolderLink(chosen.folder) if isinstance(chosen, NothingToTrain) else self.start(chosen)
 
-    def start(self, claim: Claim) -> Launch:
-        from tui_trainer.launch.headless import connect
-        from tui_trainer.launch.launch import Launch
+    def start(self, claim: Claim) -> Runner:
+        from tui_trainer.launch.groups.group import start_runner
 
-        self.current = Launch(claim, before_torch=self._wait_for_the_screen)
-        connect(self.current, self._capture, self.signals)
+        # Loading torch holds the GIL so much that the first frame would take twice as long.
+        self.current = start_runner(claim, before_torch=lambda: self.drawn.wait(_FIRST_FRAME_SECONDS))
+        self.current.connect(self.signals, self._capture)
         return self.current
-
-    def _wait_for_the_screen(self) -> None:
-        """Loading torch holds the GIL so much that the first frame would take twice as long."""
-        self.drawn.wait(_FIRST_FRAME_SECONDS)
 
     def detach_refusal(self) -> str | None:
         return (
@@ -102,67 +95,50 @@ class _WatchedDashboard(Dashboard):
             self.action_repaint()
 
 
-def train_with_dashboard(request: Request | None, *, ascii_only: bool) -> int:
-    """None opens the start screen."""
-    from tui_trainer.launch.resolve.choosing import choose
-
-    tether = Tether()
-    with Signals(restore=False) as signals:
-        chosen = None if request is None else choose(request)
-        if isinstance(chosen, Settled):
-            return report_settled(chosen)
-        code = _exit_code(run_dashboard(chosen, signals, tether, ascii_only=ascii_only), signals)
-    if code or chosen is None:
-        return code
-    # Another run may have been opened and finished, but `train && deploy` means the one that it named.
-    named = read_snapshot(chosen.folder)
-    return Refusal.exit_code if named is None else named.exit_code or 0
-
-
 def attach_command(runs: Sequence[Path], *, read_only: bool, ascii_only: bool) -> int:
     first, *others = map(RunFolder.existing, runs)
     link = FolderLink(first, read_only=read_only)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise Refusal("attach needs a terminal; `tui-trainer status` works without one")
     tether = Tether()  # `o` may start a run here
-    with Signals(restore=False) as signals:
-        launch = run_dashboard(link, signals, tether, others, ascii_only=ascii_only)
-        if launch is None:
+    with SignalHandler(restore=False) as signals:
+        runner = run_dashboard(link, signals, tether, others, ascii_only=ascii_only)
+        if runner is None:
             show(summary(link.folder, link.status()))
-        return _exit_code(launch, signals)
+        return report(runner, signals)
 
 
 def run_dashboard(
-    subject: Claim | Link | None,
-    signals: Signals,
+    subject: Claim | FolderLink | None,
+    signals: SignalHandler,
     tether: Tether | None,
     others: Sequence[RunFolder] = (),
     *,
     ascii_only: bool = False,
-) -> Launch | None:
+) -> Runner | None:
     """Returns the last run that trained in this process, once it is over."""
-    terminal, capture = Terminal(keep_copy(0), keep_copy(1)), Capture()
+    terminal, capture = Terminal(keep_copy(0), keep_copy(1)), OutputCapture()
     point_at_nothing(0)  # the user's code must not take the dashboard's keys
     host = LocalHost(capture, signals, tether)
     ascii_only |= "utf" not in locale.getpreferredencoding(False).lower()
     with capture, _no_debugger():
-        link = host.start(subject) if isinstance(subject, Claim) else subject
+        link = subject if isinstance(subject, FolderLink | None) else host.start(subject)
         choice, crash = _show(_WatchedDashboard(host, terminal, link, others, ascii_only=ascii_only))
-        launch = host.current
+        runner = host.current
         if not terminal.close():
             point_at_nothing(capture.out, capture.err)
         point_at_nothing(terminal.keys, terminal.screen)
-        if launch is not None and launch.ending is None:
-            _go_on_without(launch, host, capture, choice, crash)
+        if runner is not None and runner.ending is None:
+            _go_on_without(runner, host, capture, choice, crash)
         elif crash is not None:
             capture.tell(crash)
     capture.release()
-    if launch is not None:
-        launch.wait()
+    if runner is not None:
+        runner.wait()
         for folder, words in host.earlier.items():
-            if folder != launch.folder or not launch.accepted:
+            if folder != runner.folder or not runner.accepted:
                 show(words)
-    return launch
+    return runner
 
 
 def _show(app: Dashboard) -> tuple[str | None, str | None]:
@@ -175,34 +151,39 @@ def _show(app: Dashboard) -> tuple[str | None, str | None]:
 
 
 def _go_on_without(
-    launch: Launch, host: LocalHost, capture: Capture, choice: str | None, crash: str | None
+    runner: Runner, host: LocalHost, capture: OutputCapture, choice: str | None, crash: str | None
 ) -> None:
-    from tui_trainer.launch.headless import gave_up, see_through
-
-    attach = f"tui-trainer attach {shlex.quote(str(launch.folder))}"
+    attach = attach_hint(runner.folder)
     if crash is not None:
-        launch.say(f"the dashboard failed, and training goes on without it:\n{crash}")
+        runner.warn(f"the dashboard failed, and training goes on without it:\n{crash}")
         capture.tell(
             f"{crash}\nThe dashboard failed. Training goes on: Ctrl+C saves and quits, and {attach} shows it."
         )
     elif choice == "detach" and host.tether is not None:
-        capture.tell(f"{launch.folder} goes on training. Watch it with: {attach}")
+        capture.tell(f"{runner.folder} goes on training. Watch it with: {attach}")
         point_at_nothing(capture.out, capture.err)
         host.tether.cut()
     elif choice == "quit":  # while it was starting, or stuck in a step
-        launch.abandon(gave_up("key", launch))
+        runner.quit_now("key")
     elif host.signals.leave is None:
-        launch.say("the terminal has gone, and training goes on without it")
-    see_through(launch, host.signals)
+        runner.warn("the terminal has gone, and training goes on without it")
+    runner.supervise(host.signals)
 
 
-def _exit_code(launch: Launch | None, signals: Signals) -> int:
-    if launch is None:
+def report(runner: Runner | None, signals: SignalHandler) -> int:
+    """What the closed dashboard no longer shows. Returns the exit code."""
+    if runner is None or runner.ending is None:
         return 0 if signals.leave is None else left_by(signals.leave).exit_code
-    if launch.ending is not None and launch.ending.state == "interrupted" and not launch.accepted:
-        show(launch.ending.reason)
-        return launch.ending.exit_code
-    return report_launch(launch, cause_was_shown=False)
+    ending = runner.ending
+    if runner.trace is not None:
+        complain(runner.trace)
+    if runner.accepted:
+        show(summary(runner.folder, runner.status()))
+    elif ending.state == "interrupted":
+        show(ending.reason)
+    if ending.state == "failed":
+        complain(f"error: {ending.reason}")
+    return ending.exit_code
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from pathlib import Path
 from tui_trainer.cli.output import complain, show
 from tui_trainer.config import load_config
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.resolve.folders import lock_run, writing_to
+from tui_trainer.launch.resolve.claim import lock_run
 from tui_trainer.launch.sinks import mlflow_upload, require_extra
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
@@ -22,8 +22,7 @@ def sync_command(run: Path, overrides: tuple[str, ...]) -> int:
         raise Refusal(f"{folder} does not log to MLflow; name a server, as in log.mlflow.uri=URL")
     require_extra(config, "mlflow")
     state = read_status(folder).state
-    with writing_to(folder.path):
-        lock = lock_run(folder)
+    lock = lock_run(folder)
     try:
         cause = send_the_rest(order, state)
     finally:

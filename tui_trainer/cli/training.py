@@ -5,19 +5,21 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tui_trainer.cli.arguments import TrainFlags, split_words
-from tui_trainer.cli.output import show
-from tui_trainer.cli.reporting import report_launch, report_settled
+from tui_trainer.cli.output import complain, show
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.distributed.connection import Shutdown
 from tui_trainer.launch.distributed.launcher import take_part
 from tui_trainer.launch.headless import run_headless
 from tui_trainer.launch.process import background
-from tui_trainer.launch.process.signals import Signals
-from tui_trainer.launch.resolve.choosing import choose
+from tui_trainer.launch.process.background import Tether
+from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.launch.resolve.choosing import DEMO, NothingToTrain, Request, choose
+from tui_trainer.launch.resolve.claim import Claim
 from tui_trainer.launch.resolve.replaying import claim_replay
-from tui_trainer.launch.resolve.request import DEMO, Claim, Request, Settled
+from tui_trainer.launch.summary import summary
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.placement import launcher_placement
+from tui_trainer.run.status import read_snapshot
 
 
 def train_command(words: Sequence[str], flags: TrainFlags) -> int:
@@ -45,14 +47,18 @@ def on_terminal() -> bool:
 
 
 def _train(
-    request: Request, flags: TrainFlags, choose_run: Callable[[Request], Claim | Settled] = choose
+    request: Request, flags: TrainFlags, choose_run: Callable[[Request], Claim | NothingToTrain] = choose
 ) -> int:
     def headless(while_training: Callable[[RunFolder], None] = lambda _: None) -> int:
-        with Signals(restore=False) as signals:
+        with SignalHandler(restore=False) as signals:
             chosen = choose_run(request)
-            if isinstance(chosen, Settled):
-                return report_settled(chosen)
-            return report_launch(run_headless(chosen, signals, while_training), cause_was_shown=True)
+            if isinstance(chosen, NothingToTrain):
+                return _report_untrained(chosen)
+            runner = run_headless(chosen, signals, while_training)
+            if runner.accepted:
+                show(summary(runner.folder, runner.status()))
+            assert runner.ending is not None
+            return runner.ending.exit_code
 
     if (place := launcher_placement()) is not None:
         if flags.detach:
@@ -62,11 +68,30 @@ def _train(
     has_screen = not flags.headless and on_terminal()
     if flags.detach:
         return _detached(background.start(headless), has_screen=has_screen, ascii_only=flags.ascii)
-    if not has_screen:
-        return headless()
-    from tui_trainer.cli.interactive import train_with_dashboard  # Textual takes a while to load
+    return _with_dashboard(request, ascii_only=flags.ascii) if has_screen else headless()
 
-    return train_with_dashboard(None if request == Request([], []) else request, ascii_only=flags.ascii)
+
+def _with_dashboard(request: Request, *, ascii_only: bool) -> int:
+    """An empty request opens the start screen."""
+    from tui_trainer.cli.interactive import report, run_dashboard  # Textual takes a while to load
+
+    tether = Tether()
+    with SignalHandler(restore=False) as signals:
+        chosen = None if request == Request([], []) else choose(request)
+        if isinstance(chosen, NothingToTrain):
+            return _report_untrained(chosen)
+        code = report(run_dashboard(chosen, signals, tether, ascii_only=ascii_only), signals)
+    if code or chosen is None:
+        return code
+    # Another run may have been opened and finished, but `train && deploy` means the one that it named.
+    named = read_snapshot(chosen.folder)
+    return Refusal.exit_code if named is None else named.exit_code or 0
+
+
+def _report_untrained(run: NothingToTrain) -> int:
+    words, code = run.outcome()
+    (complain if code else show)(words)
+    return code
 
 
 def _detached(started: RunFolder | int, *, has_screen: bool, ascii_only: bool) -> int:

@@ -1,69 +1,98 @@
-"""Sees a launch through without a dashboard."""
+"""Trains without a dashboard, and prints plain lines: to the process's output, or into a notebook's cell."""
 
+import contextlib
+import queue
+import sys
+import time
 from collections.abc import Callable
+from typing import Any, TextIO
 
-from tui_trainer.launch.launch import Launch
-from tui_trainer.launch.process.capture import Capture, point_at_nothing
-from tui_trainer.launch.process.signals import Signals
-from tui_trainer.launch.resolve.request import Claim
-from tui_trainer.run.commands import Command
+from tui_trainer.launch.groups.group import start_runner
+from tui_trainer.launch.process.capture import OutputCapture, point_at_nothing
+from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.launch.resolve.claim import Claim
+from tui_trainer.launch.runner import Runner
+from tui_trainer.run import text
+from tui_trainer.run.events import Event
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.outcome import Ending, left_by
 from tui_trainer.sinks.console import Console
 
-_ROUND_SECONDS = 0.1
+_QUIET_SECONDS = 30.0  # after which a cell gets a line of progress
 
 
 def run_headless(
-    claim: Claim, signals: Signals, while_training: Callable[[RunFolder], None] = lambda _: None
-) -> Launch:
+    claim: Claim, signals: SignalHandler, while_training: Callable[[RunFolder], None] = lambda _: None
+) -> Runner:
     """Returns when the launch is over. `while_training` is called again and again once it is accepted."""
-    capture = Capture()
+    capture = OutputCapture()
     console = Console(capture.out, capture.err)
     capture.on_bytes = lambda data, is_error: console.pass_on(data, error=is_error)
 
-    def watch(launch: Launch) -> None:
-        if launch.accepted and launch.error is None:
-            while_training(launch.folder)
+    def watch() -> None:
+        if runner.accepted and runner.error is None:
+            while_training(runner.folder)
 
-    def show(launch: Launch) -> None:
-        console.show_progress(launch.status())
-        watch(launch)
+    def show() -> None:
+        console.show_progress(runner.status())
+        watch()
 
     try:
         with capture:
-            launch = Launch(claim, (console.write_events,))
-            connect(launch, capture, signals)
-            see_through(launch, signals, show)
-            watch(launch)
+            runner = start_runner(claim, [console.write_events])
+            runner.connect(signals, capture)
+            runner.supervise(signals, show)
+            watch()
     finally:
         if not console.close() and signals.end_with_process:
             point_at_nothing(1, 2)  # the summary would wait for the stalled reader, and the process with it
         capture.release()
-    return launch
+    return runner
 
 
-def connect(launch: Launch, capture: Capture, signals: Signals) -> None:
-    capture.on_lines, capture.on_redraw = launch.write_output, launch.show_bar
-    pass_signals_to(launch, signals)
+def run_in_notebook(claim: Claim, signals: SignalHandler) -> Runner:
+    """For a `sys.stdout` that is not descriptor 1. This thread prints: a kernel picks the cell by it."""
+    out, err = sys.stdout, sys.stderr
+    news: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+    printed: queue.SimpleQueue[str] = queue.SimpleQueue()
+    last_line = time.monotonic()
+
+    def pass_on() -> None:
+        nonlocal last_line
+        while not printed.empty():
+            runner.write_output(printed.get())
+        while not news.empty():
+            for level, words in filter(None, map(text.describe, news.get())):
+                line = text.printable(words if level == "info" else f"{level}: {words}")
+                print(line, file=out if level == "info" else err, flush=True)
+                last_line = time.monotonic()
+        if time.monotonic() - last_line >= _QUIET_SECONDS:
+            status, last_line = runner.status(), time.monotonic()
+            left = "" if status.seconds_left is None else f"  {text.duration(status.seconds_left)} left"
+            loss = text.number(status.metrics.get("train/loss"))
+            print(status.activity or f"step {status.step}  loss {loss}{left}", file=out, flush=True)
+
+    tees: list[Any] = [_Tee(stream, printed.put) for stream in (out, err)]
+    with contextlib.redirect_stdout(tees[0]), contextlib.redirect_stderr(tees[1]):
+        runner = start_runner(claim, [news.put])
+        runner.connect(signals)
+        runner.supervise(signals, pass_on)
+    pass_on()
+    return runner
 
 
-def pass_signals_to(launch: Launch, signals: Signals) -> None:
-    signals.send = launch.send
-    if signals.leave is not None and launch.ending is None:  # it came before there was anyone to tell
-        launch.send(Command("quit", source=signals.leave))
+class _Tee:
+    """A stream that also hands its whole lines to `on_lines`."""
 
+    def __init__(self, stream: TextIO, on_lines: Callable[[str], None]) -> None:
+        self._stream, self._on_lines = stream, on_lines
+        self._unfinished = ""
 
-def see_through(
-    launch: Launch, signals: Signals, each_round: Callable[[Launch], None] = lambda _: None
-) -> None:
-    while not launch.wait(_ROUND_SECONDS):
-        if signals.leave is not None and (signals.force or not launch.accepted):
-            launch.abandon(gave_up(signals.leave, launch))
-        each_round(launch)
+    def write(self, words: str) -> int:
+        *lines, rest = (self._unfinished + words).split("\n")
+        self._unfinished = rest.rpartition("\r")[2]  # a progress bar redraws its line
+        if lines:
+            self._on_lines("".join(line.rstrip("\r").rpartition("\r")[2] + "\n" for line in lines))
+        return self._stream.write(words)
 
-
-def gave_up(source: str, launch: Launch) -> Ending:
-    ending = left_by(source)
-    when = "and did not wait for the step to end" if launch.accepted else "before training began"
-    return ending._replace(reason=f"{ending.reason} {when}")
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

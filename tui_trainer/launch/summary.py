@@ -1,24 +1,22 @@
-"""What is printed when a launch is over, or when there is nothing to train."""
+"""What is printed when a launch is over: how the run stands, and what the user can do next."""
 
+import contextlib
+import shlex
 from collections.abc import Iterator
 
-from tui_trainer.errors import LiveElsewhere
-from tui_trainer.launch.advice import advice
-from tui_trainer.launch.resolve.request import Settled
+from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.outcome import DIVERGED
 from tui_trainer.run.status import Status
 
 
 def summary(folder: RunFolder, status: Status, *, in_python: bool = False) -> str:
+    members = status.members
     place = f"step {status.step}" + (f" of {status.member}" if status.member else "")
     lines = [f"{folder}: {status.state} at {place}" + (f": {status.reason}" if status.reason else "")]
-    figures = (
-        _group_figures(folder, status, status.members.kind) if status.members else _figures(folder, status)
-    )
+    figures = _group_figures(folder, status, members.kind) if members else _figures(folder, status)
     lines += [f"  {line}" for line in figures]
-    return "\n".join([*lines, *advice(folder, status, in_python)])
+    return "\n".join([*lines, *_advice(folder, status, in_python)])
 
 
 def _figures(folder: RunFolder, status: Status) -> Iterator[str]:
@@ -44,14 +42,35 @@ def _group_figures(folder: RunFolder, status: Status, kind: str) -> Iterator[str
         yield f"each {kind}'s scores are in {folder}/{folder.table(kind).name}"
 
 
-def settled_outcome(settled: Settled, *, in_python: bool = False) -> tuple[str, int]:
-    """What to say, and the exit code."""
-    status = settled.status
-    words = summary(settled.folder, status, in_python=in_python)
+def _advice(folder: RunFolder, status: Status, in_python: bool) -> Iterator[str]:
     if status.live:
-        return f"This run is already training, on {status.host}.\n{words}", LiveElsewhere.exit_code
-    notes = "\n".join(note for _, note in settled.notes)
+        yield f"Watch it with: {attach_hint(folder)}"
+    elif failed_untrained(folder, status):
+        yield "Nothing has been trained yet: mend the cause, and start it again."
+    elif status.state == "diverged" and status.skipped_steps >= status.step:
+        yield "All steps were skipped, so going back cannot help: mend the cause, and start a new run."
+    elif status.state == "diverged":
+        command = resume_hint(folder, f"nan.rollbacks={status.rollbacks + 3}", in_python=in_python)
+        yield f"Go back to its last healthy checkpoint with: {command}"
+    elif status.state != "finished" or status.ended_by == "stop":
+        if status.state == "failed":
+            yield "Mend the cause first. If that takes a setting, add it below as an override, KEY=VALUE."
+        yield f"Continue with: {resume_hint(folder, in_python=in_python)}"
+
+
+def failed_untrained(folder: RunFolder, status: Status) -> bool:
+    """Whether it failed before its first step, so that there is nothing to continue or to lose."""
+    saved = (step for run in (folder, *folder.members()) for step in run.checkpoint_steps())
+    return status.state == "failed" and status.step == 0 and not any(saved)
+
+
+def resume_hint(folder: RunFolder, *overrides: str, in_python: bool = False) -> str:
+    with contextlib.suppress(Refusal):
+        in_python |= not folder.read_identity().fingerprint  # no command can build its live objects
     if in_python:
-        notes = notes.replace("--fresh", "fresh=True").replace("--run-dir", "run_dir")
-        notes = notes.replace("--resume", "resume")
-    return f"{words}\n{notes}", DIVERGED if status.state == "diverged" else 0
+        return f"fit(config, {''.join(f'{word!r}, ' for word in overrides)}resume={str(folder)!r})"
+    return shlex.join(["tui-trainer", "--resume", str(folder), *overrides])
+
+
+def attach_hint(folder: RunFolder) -> str:
+    return shlex.join(["tui-trainer", "attach", str(folder)])

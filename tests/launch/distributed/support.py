@@ -15,7 +15,7 @@ from tests.support import training
 from tests.support.process import Commands, wait_for
 from tui_trainer.launch.distributed import launcher, leader
 from tui_trainer.launch.distributed.connection import Shutdown
-from tui_trainer.launch.resolve.request import Request
+from tui_trainer.launch.resolve.choosing import Request
 from tui_trainer.run.placement import Placement
 
 PARTS = Path(__file__).with_name("parts.py")

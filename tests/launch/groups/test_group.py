@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.training import Trained, assert_identical, small_job, train
-from tui_trainer.launch import launch
+from tui_trainer.launch.groups import group
 from tui_trainer.launch.summary import summary
 from tui_trainer.run.folder import MEMBER_KINDS, MemberKind
 
@@ -33,7 +33,7 @@ class Trials:
 def trials(monkeypatch):
     monkeypatch.setitem(MEMBER_KINDS, "trial", MemberKind("a search", digits=3))
     plans = SimpleNamespace(of=lambda config: Trials(config) if config.settings.tags else None)
-    monkeypatch.setattr(launch, "Folds", plans)
+    monkeypatch.setattr(group, "Folds", plans)
 
 
 def test_it_goes_on_past_a_failure_and_after_an_interruption():

@@ -5,7 +5,7 @@ import queue
 
 import pytest
 
-from tui_trainer.launch.process.capture import Capture
+from tui_trainer.launch.process.capture import OutputCapture
 
 PIECES = [b"name? ", b"Ada\r", b"\n", b"\r 10%", b"\r 50%", b"\r100%\n", b"the end"]
 
@@ -15,7 +15,7 @@ PIECES = [b"name? ", b"Ada\r", b"\n", b"\r 10%", b"\r 50%", b"\r100%\n", b"the e
 )
 def test_only_a_terminal_sees_a_progress_bar_move(on_terminal, expected, monkeypatch):
     monkeypatch.setattr(os, "isatty", lambda _: on_terminal)
-    capture, shown, logged, bars, read = Capture(), [], [], [], queue.Queue()
+    capture, shown, logged, bars, read = OutputCapture(), [], [], [], queue.Queue()
     capture.on_bytes = lambda data, is_error: shown.append(data)
     capture.on_lines, capture.on_redraw = logged.append, bars.append
     take = capture._take

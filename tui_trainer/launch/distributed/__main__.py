@@ -8,7 +8,7 @@ import sys
 
 from tui_trainer.launch.distributed.connection import Connection
 from tui_trainer.launch.distributed.follower import Follower
-from tui_trainer.launch.process.signals import Signals
+from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
 from tui_trainer.run.signals import TO_THE_RUN, die_with_parent
@@ -18,7 +18,7 @@ def main() -> None:
     die_with_parent(True)
     rank, size, descriptor = map(int, sys.argv[1:])
     follower = Follower(Placement(rank, size, rank, size), Connection(socket.socket(fileno=descriptor)))
-    with Signals(restore=False) as signals:
+    with SignalHandler(restore=False) as signals:
         signals.send = follower.send
         signal.pthread_sigmask(signal.SIG_UNBLOCK, TO_THE_RUN)
         shutdown = follower.serve()

@@ -13,10 +13,9 @@ from tui_trainer.errors import Refusal
 from tui_trainer.launch.distributed.connection import Connection, Printed, Shutdown
 from tui_trainer.launch.distributed.follower import Follower
 from tui_trainer.launch.distributed.leader import Peers
-from tui_trainer.launch.process.capture import Capture
-from tui_trainer.launch.process.signals import Signals
-from tui_trainer.launch.resolve.matching import is_of_environment
-from tui_trainer.launch.resolve.request import Request
+from tui_trainer.launch.process.capture import OutputCapture
+from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.launch.resolve.choosing import Request, is_of_environment
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
 
@@ -73,14 +72,14 @@ def take_part(
 
 
 def _follow(place: Placement, line: Connection, config: Config | None, restore_signals: bool) -> Shutdown:
-    follower, capture = Follower(place, line, config), Capture()
+    follower, capture = Follower(place, line, config), OutputCapture()
 
     def pass_on(data: bytes, is_error: bool) -> None:
         with contextlib.suppress(OSError):
             os.write(capture.err if is_error else capture.out, data)
 
     capture.on_bytes, capture.on_lines = pass_on, lambda lines: line.send(Printed(lines))
-    with Signals(restore=restore_signals) as signals, capture:
+    with SignalHandler(restore=restore_signals) as signals, capture:
         signals.send, follower.before_reporting = follower.send, capture.drain
         shutdown = follower.serve()
         follower.before_reporting = lambda: None

@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING
 from tui_trainer.config import Config
 from tui_trainer.launch.distributed.connection import Assignment, Connection, Done, Printed, Ready, Shutdown
 from tui_trainer.launch.failures import Failure, RankGone
-from tui_trainer.launch.resolve.request import Claim
+from tui_trainer.launch.resolve.claim import Claim
 from tui_trainer.run import events, signals
 from tui_trainer.run.events import RankReading
 from tui_trainer.run.outcome import FAILED, Ending, failed

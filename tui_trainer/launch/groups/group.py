@@ -3,21 +3,24 @@
 import contextlib
 import copy
 import queue
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from tui_trainer.config import Builder, Config
+from tui_trainer.config import Config
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.failures import Failure
-from tui_trainer.launch.resolve import folders
-from tui_trainer.launch.resolve.choosing import choose_for, continue_run
-from tui_trainer.launch.resolve.request import Claim, Request, Settled
+from tui_trainer.launch.groups.folds import Folds
+from tui_trainer.launch.resolve.choosing import NothingToTrain, continue_run
+from tui_trainer.launch.resolve.claim import Claim, claim_new, writing_to
+from tui_trainer.launch.runner import Runner
+from tui_trainer.launch.training import TrainingRunner
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Answered, Evaluated, Event, StateChanged
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import Ending, diverged, finished, left_by, stopped_by
 from tui_trainer.run.status import Members, Status
-from tui_trainer.run.write.writer import Listener, RunWriter
+from tui_trainer.run.write.writer import Listener
 
 _ROUND_SECONDS = 0.05
 _OF_THE_GROUP = ("name", "launch", "host", "pid", "locked", "answers", "updated", "ended_by")
@@ -40,46 +43,23 @@ class GroupPlan(Protocol):
         """Writes its tables into the group's folder, and returns the figures for its status."""
 
 
-class MemberLaunch(Protocol):
-    """What a group needs of a `Launch`."""
-
-    accepted: bool
-    ending: Ending | None
-    error: BaseException | None
-    trace: str | None
-
-    def status(self) -> Status: ...
-    def send(self, command: Command) -> None: ...
-    def wait(self) -> bool: ...
-    def write_output(self, lines: str) -> None: ...
-    def abandon(self, ending: Ending) -> None: ...
-
-
-class Group:
+class GroupRunner(Runner):
     """Commands go to the member under way, and the group's status shows that member's figures."""
 
-    def __init__(
-        self,
-        plan: GroupPlan,
-        claim: Claim,
-        builder: Builder,
-        writer: RunWriter,
-        launch: Callable[[Claim, tuple[Listener, ...]], MemberLaunch],
-        listeners: tuple[Listener, ...],
-    ) -> None:
-        self._plan, self._claim, self._builder, self._writer = plan, claim, builder, writer
-        self._launch, self._listeners = launch, listeners
-        self._member: MemberLaunch | None = None
+    def __init__(self, plan: GroupPlan, claim: Claim, listeners: Sequence[Listener], began: float) -> None:
+        super().__init__(claim, listeners, began)
+        self._plan = plan
+        self._member: Runner | None = None
         self._shown: tuple[int, Callable[[], Status]] | None = None
         self._done: dict[int, RunFolder] = {}
         self._unanswered: dict[str, Command] = {}
         self._report: dict[str, float] = {}
-        writer.refine = self._with_member
+        self.writer.refine = self._with_member
 
-    def run(self, accept: Callable[[], None]) -> Ending | Failure:
+    def _work(self) -> Ending | Failure:
         """It is accepted once a member has shown that nothing refuses the config."""
-        self._builder.check_targets()  # imports the user's files, which the group records too
-        ending = self._train_all(accept)
+        self.builder.check_targets()  # imports the user's files, which the group records too
+        ending = self._train_all()
         if ending.state == "finished":
             ending = self._sum_up(ending)
         self._answer_the_rest(ending)
@@ -88,27 +68,24 @@ class Group:
         return ending
 
     def write_output(self, lines: str) -> None:
-        (self._member or self._writer).write_output(lines)
+        (self._member or self.writer).write_output(lines)
 
-    def abandon(self, ending: Ending) -> Ending:
+    def abandon(self, ending: Ending) -> None:
         if self._member is not None:
             self._member.abandon(ending)
-        return ending
+        super().abandon(ending)
 
-    def close(self, ending: Ending) -> None:
-        pass
-
-    def _train_all(self, accept: Callable[[], None]) -> Ending:
-        plan, group = self._plan, self._writer.folder
+    def _train_all(self) -> Ending:
+        plan, group = self._plan, self.folder
         for number in plan.numbers:
             folder = group.member(plan.kind, number)
             chosen = self._choose(number, folder)
-            if isinstance(chosen, Settled):
+            if isinstance(chosen, NothingToTrain):
                 ending, was_accepted = self._pass_over(number, chosen), True
             else:
-                ending, was_accepted = self._train(number, chosen, accept)
+                ending, was_accepted = self._train(number, chosen)
             if was_accepted:
-                accept()
+                self._accept()
             asked = {command.action: command.source for command in self._unanswered.values()}
             if not was_accepted or ending.state == "interrupted":
                 return ending
@@ -124,88 +101,87 @@ class Group:
                 return left_by(asked["quit"]) if "quit" in asked else stopped_by(asked["stop"])
         return finished("limit", f"trained {len(self._done)} {plan.kind}s")
 
-    def _choose(self, number: int, folder: RunFolder) -> Claim | Settled:
-        claim, config = self._claim, self._plan.config_of(number, self._done)
+    def _choose(self, number: int, folder: RunFolder) -> Claim | NothingToTrain:
+        config = self._plan.config_of(number, self._done)
         if folder.holds_run():
             # The group is being continued, so the member that ended it goes on, even if stopped by hand.
-            before = claim.previous or Status()
+            before = self.claim.previous or Status()
             was_last = before.members is not None and before.members.current == number
             ended_it = was_last and before.ended_by in ("divergence", "stop")
-            return continue_run(folder, config, claim.origin, by_resume=ended_it)
-        chosen = choose_for(config, Request(run_dir=folder.path))
-        with folders.writing_to(folder.path):
-            folders.inherit_sources(claim.folder, folder)
-        return chosen
+            return continue_run(folder, config, self.claim.origin, by_resume=ended_it)
+        claim = claim_new(config, folder.path)
+        claim.inherit_sources(self.folder)
+        return claim
 
-    def _pass_over(self, number: int, member: Settled) -> Ending:
+    def _pass_over(self, number: int, member: NothingToTrain) -> Ending:
         """It has ended in an earlier launch."""
         status = member.status
         if status.live:
             raise LiveElsewhere(f"{member.folder} is training in another process")
         for level, words in member.notes:
-            self._writer.say(f"{self._plan.kind} {number} has ended; {words}", level)
+            self.writer.say(f"{self._plan.kind} {number} has ended; {words}", level)
         self._shown = number, lambda: status
-        self._writer.move_to(status.step)
+        self.writer.move_to(status.step)
         return diverged(status.reason) if status.state == "diverged" else finished("limit", status.reason)
 
-    def _train(self, number: int, claim: Claim, accept: Callable[[], None]) -> tuple[Ending, bool]:
+    def _train(self, number: int, claim: Claim) -> tuple[Ending, bool]:
         """How it ended, and whether it was accepted."""
-        name, numbers, writer = f"{self._plan.kind} {number}", self._plan.numbers, self._writer
+        name, numbers, writer = f"{self._plan.kind} {number}", self._plan.numbers, self.writer
         writer.say(f"{name} ({numbers.index(number) + 1} of {len(numbers)})")
         writer.flush()
         claim.group = writer.folder
-        member = self._member = self._launch(claim, (self._hear,))
+        member = self._member = start_runner(claim, [self._hear], self.began)
         self._shown = number, member.status
-        ending = self._steer(member, accept)
+        ending = self._steer(member)
         writer.move_to(step := member.status().step)
         if ending.state == "finished":
             writer.say(f"{name} finished at step {step}: {ending.reason}")
         return ending, member.accepted
 
-    def _steer(self, member: MemberLaunch, accept: Callable[[], None]) -> Ending:
+    def _steer(self, member: Runner) -> Ending:
         """Passes commands on until the member ends."""
         waiting = list(self._unanswered.values())
         while member.ending is None:
-            if member.accepted and self._writer.status().state == "starting":
-                accept()
-                self._writer.emit(StateChanged(state="running"))
+            if member.accepted and self.writer.status().state == "starting":
+                self._accept()
+                self.writer.emit(StateChanged(state="running"))
             for command in waiting:
                 with contextlib.suppress(Refusal):  # it has just ended, and the next one gets the command
                     member.send(command)
             waiting = []
             with contextlib.suppress(queue.Empty):
-                waiting = [command := self._writer.commands.get(timeout=_ROUND_SECONDS)]
+                waiting = [command := self.writer.commands.get(timeout=_ROUND_SECONDS)]
                 self._unanswered[command.id] = command
         member.wait()
         return member.ending
 
     def _hear(self, batch: list[Event]) -> None:
         """The group gives the answers, and those to `stop` and `quit` only when it has ended."""
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener([event for event in batch if not isinstance(event, Answered | StateChanged)])
         for answer in (event for event in batch if isinstance(event, Answered)):
             command = self._unanswered.get(answer.id)
             if command is not None and command.action not in _FULFILLED_BY:
                 del self._unanswered[answer.id]
-                self._writer.answer(command, answer.text, ok=answer.ok)
+                self.writer.answer(command, answer.text, ok=answer.ok)
 
     def _sum_up(self, ending: Ending) -> Ending:
-        plan, folder = self._plan, self._writer.folder
-        with folders.writing_to(folder.table(plan.kind)):
-            self._report = plan.report(folder, self._done, lambda words: self._writer.alert("report", words))
+        plan, folder = self._plan, self.folder
+        with writing_to(folder.table(plan.kind)):
+            self._report = plan.report(folder, self._done, lambda words: self.writer.alert("report", words))
         if self._report:
-            self._writer.emit(Evaluated(epoch=0, seconds=0.0, cause="end", values=self._report))
+            self.writer.emit(Evaluated(epoch=0, seconds=0.0, cause="end", values=self._report))
         if ending.ended_by == "stop" and len(self._done) < len(plan.numbers):
             share = f"{len(self._done)} of {len(plan.numbers)} {plan.kind}s"
             return ending._replace(reason=f"{ending.reason} after {share}")
         return ending
 
     def _answer_the_rest(self, ending: Ending) -> None:
-        late = [self._writer.commands.get() for _ in range(self._writer.commands.qsize())]
+        late = [self.writer.commands.get() for _ in range(self.writer.commands.qsize())]
         for command in [*self._unanswered.values(), *late]:
             ok = ending.state in _FULFILLED_BY.get(command.action, ())
             words = f"{ending.state if ok else 'not carried out'}: {ending.reason}"
-            self._writer.answer(command, words, ok=ok)
+            self.writer.answer(command, words, ok=ok)
 
     def _with_member(self, group: Status) -> Status:
         numbers, (number, read) = list(self._plan.numbers), self._shown or (None, lambda: group)
@@ -221,3 +197,16 @@ class Group:
             ahead = len(numbers) - 1 - numbers.index(number)
             status.seconds_left += ahead * (status.seconds + status.seconds_left)
         return status
+
+
+def start_runner(
+    claim: Claim,
+    listeners: Sequence[Listener] = (),
+    began: float | None = None,
+    before_torch: Callable[[], object] = lambda: None,
+) -> Runner:
+    """Returns at once. A config may stand for a group of runs, and so may that of a group's member."""
+    plan, began = Folds.of(claim.config), began or time.monotonic()
+    runner = GroupRunner(plan, claim, listeners, began) if plan else TrainingRunner(claim, listeners, began)
+    runner.start(before_torch)
+    return runner

@@ -27,7 +27,7 @@ class _Stream:
     unfinished: bytes = b""  # the line under way; it begins with a carriage return if it is being redrawn
 
 
-class Capture:
+class OutputCapture:
     """Inside the context, `out` and `err` lead to where descriptors 1 and 2 led before."""
 
     def __init__(self) -> None:

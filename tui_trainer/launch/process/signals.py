@@ -14,7 +14,7 @@ from tui_trainer.run.commands import Command
 _PATIENCE_SECONDS = 5.0
 
 
-class Signals:
+class SignalHandler:
     """A context. Off the main thread, where Python allows no handlers, it does nothing."""
 
     def __init__(self, *, restore: bool = True) -> None:

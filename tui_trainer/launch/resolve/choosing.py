@@ -1,25 +1,84 @@
 """Works out which run a command means, and claims its folder."""
 
-import dataclasses
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from tui_trainer.config import Change, Config, Reach, diff, load_config, load_config_text, reach
+from tui_trainer import builtin
+from tui_trainer.config import (
+    Change,
+    Config,
+    Reach,
+    diff,
+    load_config,
+    load_config_text,
+    reach,
+    without_digests,
+)
 from tui_trainer.engine.origin import Origin
-from tui_trainer.errors import Refusal
-from tui_trainer.launch.advice import failed_untrained
-from tui_trainer.launch.resolve import folders, matching
-from tui_trainer.launch.resolve.request import Claim, Note, Request, Settled
-from tui_trainer.run.folder import RunFolder
+from tui_trainer.errors import LiveElsewhere, Refusal
+from tui_trainer.launch.resolve.claim import (
+    RUNS,
+    Claim,
+    Note,
+    claim_new,
+    lock_run,
+    make_directories,
+    slurm_task,
+    writing_to,
+)
+from tui_trainer.launch.summary import failed_untrained, resume_hint, summary
+from tui_trainer.run.files import FileLock
+from tui_trainer.run.folder import Identity, NewerFormat, RunFolder, numbered_runs, source_digest
+from tui_trainer.run.outcome import DIVERGED
 from tui_trainer.run.read.history import gap_warnings
 from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.status import Status, read_snapshot
 
-RUNS = Path("runs")
+DEMO = Path(builtin.__file__).with_name("demo.yaml")
+
+_QUEUE_SECONDS = 120.0
 _ENDING_SECONDS = 5.0  # a process that has just written its last status still holds the lock
 _REOPENING_KEYS = ("train.epochs", "train.steps", "stop.", "final_weights", "data.test", "folds.only")
 
+Runs = dict[RunFolder, Identity]
 
-def choose(request: Request) -> Claim | Settled:
+
+@dataclass(frozen=True)
+class Request:
+    """What a command or a call of `fit` asks for."""
+
+    sources: Sequence[Path | Mapping[str, Any]] = ()
+    overrides: Sequence[str] = ()
+    run_dir: Path | None = None
+    resume: Path | None = None
+    fresh: bool = False
+
+
+@dataclass
+class NothingToTrain:
+    """A run that has ended for good, or is live elsewhere."""
+
+    folder: RunFolder
+    status: Status
+    notes: list[Note] = field(default_factory=list)
+
+    def outcome(self, *, in_python: bool = False) -> tuple[str, int]:
+        """What to say, and the exit code."""
+        words = summary(self.folder, self.status, in_python=in_python)
+        if self.status.live:
+            return f"This run is already training, on {self.status.host}.\n{words}", LiveElsewhere.exit_code
+        notes = "\n".join(note for _, note in self.notes)
+        if in_python:
+            notes = notes.replace("--fresh", "fresh=True").replace("--run-dir", "run_dir")
+            notes = notes.replace("--resume", "resume")
+        return f"{words}\n{notes}", DIVERGED if self.status.state == "diverged" else 0
+
+
+def choose(request: Request) -> Claim | NothingToTrain:
     """Raises `Refusal`."""
     if request.resume is not None:
         if request.fresh:
@@ -27,54 +86,116 @@ def choose(request: Request) -> Claim | Settled:
         chosen = _resume(request, request.resume.expanduser().absolute())
         anew = "Its config with --fresh, in place of --resume,"
     elif request.sources:
-        chosen = choose_for(load_config(request.sources, request.overrides), request)
+        chosen = choose_for(load_config(request.sources, request.overrides), request.run_dir, request.fresh)
         anew = "--fresh"
     else:
         raise Refusal("give a config file, or --resume with a run")
-    if isinstance(chosen, Settled):
+    if isinstance(chosen, NothingToTrain):
         anew = anew if request.run_dir is None else "Another --run-dir"
         chosen.notes.append(("info", f"Nothing was trained now. {anew} starts a new run."))
     return chosen
 
 
-def choose_for(config: Config, request: Request) -> Claim | Settled:
-    if request.run_dir is None:
-        return _by_name(config, request.fresh)
-    folder = RunFolder(request.run_dir.expanduser().absolute())
-    if folder.holds_run() and not request.fresh:
-        return continue_run(folder, config, Origin(), by_resume=False)
-    return _new(config, request.run_dir)
+def choose_for(config: Config, run_dir: Path | None, fresh: bool = False) -> Claim | NothingToTrain:
+    if run_dir is None:
+        return _by_name(config, fresh)
+    folder = RunFolder(run_dir.expanduser().absolute())
+    if folder.holds_run() and not fresh:
+        return continue_run(folder, config, Origin())
+    return claim_new(config, run_dir)
 
 
-def _new(config: Config, run_dir: Path | None, forked_from: Path | None = None) -> Claim:
-    path = (RUNS / config.folder_name if run_dir is None else run_dir.expanduser()).absolute()
-    with folders.writing_to(path):
-        made = folders.make_directories(path)
-        folder = folders.next_numbered(path) if run_dir is None else RunFolder(path)
-        claim = folders.claim_new(folder, config, [folder.path] * (run_dir is None) + made, forked_from)
-    claim.notes.append(("info", f"new run in {folder}"))
-    return claim
-
-
-def _by_name(config: Config, fresh: bool) -> Claim | Settled:
+def _by_name(config: Config, fresh: bool) -> Claim | NothingToTrain:
     directory = (RUNS / config.folder_name).absolute()
-    with folders.writing_to(directory):
-        made = folders.make_directories(directory)
-        with folders.one_at_a_time(directory):
-            runs = [] if fresh else matching.newest_first(directory)
-            if (folder := matching.find_match(runs, config)) is not None:
-                return continue_run(folder, config, Origin(), by_resume=False)
-            if (folder := matching.find_requeued(runs, config)) is not None:
-                changes = filter(matching.is_of_environment, diff(folder.read_identity().config, config.flat))
-                origin = Origin(tolerated=frozenset(change.key for change in changes))
-                return continue_run(folder, config, origin, by_resume=False)
-            claim = _new(config, None)
+    with writing_to(directory):
+        made, turn = make_directories(directory), FileLock(directory)
+        turn.acquire(_QUEUE_SECONDS)  # two equal commands at one moment must not both start a new run
+        try:
+            runs = {} if fresh else _newest_first(directory)
+            if folder := _find_match(runs, config):
+                return continue_run(folder, config, Origin())
+            if folder := _find_requeued(runs, config):
+                changes = filter(is_of_environment, diff(runs[folder].config, config.flat))
+                return continue_run(folder, config, Origin(tolerated=frozenset(one.key for one in changes)))
+            claim = claim_new(config, None)
+        finally:
+            turn.release()
     claim.made += made
-    claim.notes += matching.passed_over(runs, config)
+    claim.notes += _passed_over(runs, config)
     return claim
 
 
-def _resume(request: Request, target: Path) -> Claim | Settled:
+def _newest_first(directory: Path) -> Runs:
+    """A folder that cannot be read is passed over, but one of a newer format may be the run that is meant."""
+    runs = {}
+    for folder in reversed(numbered_runs(directory)):
+        try:
+            runs[folder] = folder.read_identity()
+        except NewerFormat:
+            raise
+        except Refusal:
+            pass
+    return runs
+
+
+def _find_match(runs: Runs, config: Config) -> RunFolder | None:
+    if config.settings.seed is not None and not config.has_live_objects:
+        for folder, identity in runs.items():
+            if _has_config(folder, identity, config) and not edited_sources(identity, config):
+                return folder
+    return None
+
+
+def _find_requeued(runs: Runs, config: Config) -> RunFolder | None:
+    """The run of this same SLURM task, even if its sources or its environment have changed since."""
+    if os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
+        return None
+    for folder, identity in runs.items():
+        if identity.slurm_task == slurm_task():
+            own = _with_seed_of(identity, config)
+            if _has_config(folder, identity, own):
+                return folder
+            # A script may run one config under several environments; those that ended are not this one.
+            if all(map(is_of_environment, diff(identity.config, own.flat))) and _is_unfinished(folder):
+                return folder
+    return None
+
+
+def _has_config(folder: RunFolder, identity: Identity, config: Config) -> bool:
+    """An unfinished run may have a `monitor.mode` besides, which an older version took from another name."""
+    monitor, mode = config.settings.monitor, identity.config.get("monitor.mode")
+    if monitor and not monitor.mode and mode in ("min", "max") and _is_unfinished(folder):
+        config = config.with_values({"monitor.mode": mode})
+    return config.fingerprint == identity.fingerprint
+
+
+def _passed_over(runs: Runs, config: Config) -> list[Note]:
+    """Names the newest unfinished run, and why a new one is started in spite of it."""
+    for folder, identity in runs.items():
+        if not _is_unfinished(folder) or failed_untrained(folder, status := read_status(folder)):
+            continue
+        if config.settings.seed is None:
+            why = "seed is null"
+        elif config.has_live_objects:
+            why = "the config holds live objects"
+        elif identity.fingerprint != config.fingerprint:
+            keys = (change.key for change in diff(identity.config, config.flat))
+            why = f"its config differs in {', '.join(keys)}"
+        else:
+            why = f"{', '.join(edited_sources(identity, config))} changed since"
+        advice = "" if status.live else f"; {resume_hint(folder)} continues it"
+        return [("info", f"passed over the unfinished {folder}, as {why}{advice}")]
+    return []
+
+
+def _is_unfinished(folder: RunFolder) -> bool:
+    with contextlib.suppress(Refusal):
+        status = read_snapshot(folder)
+        return status is None or status.state not in ("finished", "diverged")
+    return False
+
+
+def _resume(request: Request, target: Path) -> Claim | NothingToTrain:
     checkpoint = target if target.is_file() else None
     source = RunFolder.existing(target) if checkpoint is None else RunFolder.around(checkpoint)
     if request.sources:
@@ -82,64 +203,52 @@ def _resume(request: Request, target: Path) -> Claim | Settled:
     elif source is not None:
         config = load_config([source.config], request.overrides)
     else:
-        config = _config_inside(target).with_overrides(request.overrides)
+        from tui_trainer.engine.checkpoints.file import read_checkpoint  # loads torch
+
+        config = load_config_text(read_checkpoint(target)["config"], target).with_overrides(request.overrides)
     destination = source if request.run_dir is None else RunFolder(request.run_dir.expanduser().absolute())
     if source is not None and destination is not None and destination.path.resolve() == source.path.resolve():
         is_newest = checkpoint is None or checkpoint.resolve() == source.last.resolve()
         return continue_run(source, config, Origin(checkpoint), by_resume=True, goes_back=not is_newest)
 
     if source is not None:
-        config = _with_seed_of(source.single(), config)
+        config = _with_seed_of(source.single().read_identity(), config)
         checkpoint = checkpoint or source.checkpoint(max(source.checkpoint_steps(), default=0))
     assert checkpoint is not None
     checkpoint = checkpoint.resolve()
     if destination is not None and destination.holds_run():
         if destination.read_identity().forked_from != str(checkpoint):
             raise Refusal(f"{destination} already holds another run, and nothing is ever overwritten")
-        return continue_run(destination, config, Origin(), by_resume=False)  # the same command again
-    changes = (
-        []
-        if source is None
-        else _applicable(diff(source.read_identity().config, config.flat), config, Origin())
-    )
-    claim = _new(config, request.run_dir, forked_from=checkpoint)
+        return continue_run(destination, config, Origin())  # the same command again
+    changes = [] if source is None else diff(source.read_identity().config, config.flat)
+    _refuse_fixed(changes, config, Origin())
+    claim = claim_new(config, request.run_dir, forked_from=checkpoint)
     claim.origin = Origin(checkpoint, fork=True)
-    claim.notes += [("info", f"forked from {checkpoint}"), *map(_note_of, changes)]
+    claim.notes += [("info", f"forked from {checkpoint}"), *(("info", _words_of(one)) for one in changes)]
     return claim
 
 
-def _config_inside(checkpoint: Path) -> Config:
-    from tui_trainer.engine.checkpoints.file import read_checkpoint  # loads torch
-
-    return load_config_text(read_checkpoint(checkpoint)["config"], checkpoint)
-
-
-def _with_seed_of(folder: RunFolder, config: Config) -> Config:
-    return (
-        config.with_values({"seed": folder.read_identity().seed}) if config.settings.seed is None else config
-    )
+def _with_seed_of(identity: Identity, config: Config) -> Config:
+    return config.with_values({"seed": identity.seed}) if config.settings.seed is None else config
 
 
 def continue_run(
-    folder: RunFolder, config: Config, origin: Origin, *, by_resume: bool, goes_back: bool = False
-) -> Claim | Settled:
+    folder: RunFolder, config: Config, origin: Origin, *, by_resume: bool = False, goes_back: bool = False
+) -> Claim | NothingToTrain:
     identity, status = folder.read_identity(), read_status(folder)
     if status.live:
-        return Settled(folder, status)
-    config = _with_seed_of(folder, config)
-    changes, has_saved = (
-        diff(identity.config, config.flat),
-        bool(folder.checkpoint_steps() or folder.members()),
-    )
+        return NothingToTrain(folder, status)
+    config = _with_seed_of(identity, config)
+    changes = diff(identity.config, config.flat)
+    has_saved = bool(folder.checkpoint_steps() or folder.members())
     afresh = failed_untrained(folder, status) and origin.checkpoint is None and identity.forked_from is None
     if has_saved and not afresh:
-        _applicable(changes, config, origin)
+        _refuse_fixed(changes, config, origin)
     if not goes_back and not _has_more_to_do(status, changes, by_resume):
         warnings = [*gap_warnings(folder), *(f"not applied: {_words_of(change)}" for change in changes)]
-        return Settled(folder, status, [("warning", words) for words in warnings])
+        return NothingToTrain(folder, status, [("warning", words) for words in warnings])
 
-    with folders.writing_to(folder.path):
-        lock = folders.lock_run(folder, _ENDING_SECONDS)
+    lock = lock_run(folder, _ENDING_SECONDS)
     if (now := read_snapshot(folder)) is not None and now.launch != status.launch:
         lock.release()  # another launch came and went while we waited
         return continue_run(folder, config, origin, by_resume=by_resume, goes_back=goes_back)
@@ -147,10 +256,14 @@ def continue_run(
         origin = Origin(Path(identity.forked_from), fork=True)
     identity.seed = config.settings.seed or 0
     notes: list[Note] = [("info", f"continuing {folder}, which was {status.state} at step {status.step}")]
-    notes += [_note_of(change, change.key in origin.tolerated) for change in changes]
-    if edited := matching.edited_sources(identity, config):
+    for change in changes:
+        if change.key in origin.tolerated:
+            notes.append(("warning", f"the environment has changed {change.key} since this job was requeued"))
+        else:
+            notes.append(("info", _words_of(change)))
+    if edited := edited_sources(identity, config):
         notes.append(("warning", f"{', '.join(edited)} changed since this run's last launch"))
-    origin = dataclasses.replace(origin, afresh=afresh, healthy=status.state == "diverged")
+    origin = replace(origin, afresh=afresh, healthy=status.state == "diverged")
     return Claim(folder, lock, config, identity, origin, notes, previous=status)
 
 
@@ -169,18 +282,12 @@ def _has_more_to_do(status: Status, changes: list[Change], by_resume: bool) -> b
     return True
 
 
-def _applicable(changes: list[Change], config: Config, origin: Origin) -> list[Change]:
-    fixed = [
-        change for change in changes if reach(change) is Reach.FIXED and change.key not in origin.tolerated
-    ]
+def _refuse_fixed(changes: list[Change], config: Config, origin: Origin) -> None:
+    fixed = [one for one in changes if reach(one) is Reach.FIXED and one.key not in origin.tolerated]
     if fixed:
         first, others = fixed[0], "".join(f", nor can {change.key}" for change in fixed[1:])
-        raise config.error(
-            first.key,
-            f"was {first.old!r} in this run, and cannot change within a run{others}. "
-            "Start a new run for that.",
-        )
-    return changes
+        reason = f"was {first.old!r} in this run, and cannot change within a run{others}"
+        raise config.error(first.key, f"{reason}. Start a new run for that.")
 
 
 def _words_of(change: Change) -> str:
@@ -188,7 +295,12 @@ def _words_of(change: Change) -> str:
     return f"{change.key} changes from {old} to {new}"
 
 
-def _note_of(change: Change, by_environment: bool = False) -> Note:
-    if by_environment:
-        return "warning", f"the environment has changed {change.key} since this job was requeued"
-    return "info", _words_of(change)
+def edited_sources(identity: Identity, config: Config) -> list[str]:
+    """A file that is gone is not edited: the run has a copy."""
+    digests = {file: source_digest(config.source_names.file_of(file)) for file in identity.sources}
+    return [Path(file).name for file, now in digests.items() if now not in (None, identity.sources[file])]
+
+
+def is_of_environment(change: Change) -> bool:
+    old, new = (without_digests(str(value)) for value in (change.old, change.new))
+    return old == new

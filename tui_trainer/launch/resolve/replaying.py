@@ -11,10 +11,8 @@ from tui_trainer.config import Change, Config, Reach, diff, load_config, load_co
 from tui_trainer.config.changes import with_settings
 from tui_trainer.engine.origin import Script
 from tui_trainer.errors import LiveElsewhere, Refusal
-from tui_trainer.launch.resolve import folders
-from tui_trainer.launch.resolve.choosing import choose_for
-from tui_trainer.launch.resolve.matching import edited_sources
-from tui_trainer.launch.resolve.request import Claim, Note, Request, Settled
+from tui_trainer.launch.resolve.choosing import NothingToTrain, choose_for, edited_sources
+from tui_trainer.launch.resolve.claim import Claim, Note, writing_to
 from tui_trainer.run import strict_json
 from tui_trainer.run.events import EpochEnded, Evaluated, Launched, Scalars, Segment, Steered
 from tui_trainer.run.files import write_whole
@@ -57,20 +55,20 @@ def claim_replay(run: RunFolder, run_dir: Path) -> Claim:
     )
     file, data = RunFolder(run_dir.expanduser()).replay, strict_json.encode(script)
     is_under_way = file.is_file() and file.read_bytes() == data  # the same command again
-    claim = choose_for(base, Request(run_dir=run_dir, fresh=not is_under_way))
-    if isinstance(claim, Settled):
+    claim = choose_for(base, run_dir, fresh=not is_under_way)
+    if isinstance(claim, NothingToTrain):
         raise LiveElsewhere(f"{claim.folder} is being replayed by another process")
     if is_under_way:
         return claim
-    with folders.writing_to(run_dir):
+    with writing_to(run_dir):
         write_whole(claim.folder.replay, data)
-        folders.inherit_sources(run, claim.folder)
+    claim.inherit_sources(run)
     launches = list({launch.launch: launch for _, launch in cues}.values())
     claim.notes += [("info", f"replaying {run} up to step {step}"), *_doubts(run, base, launches)]
     return claim
 
 
-def take_up_script(claim: Claim) -> None:
+def load_script(claim: Claim) -> None:
     """A replay has its script in its folder until it has played all of it, so that any launch can go on."""
     file = claim.folder.replay
     if file.exists():

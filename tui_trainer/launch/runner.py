@@ -1,80 +1,69 @@
-"""One launch of a run in this process: its work on a thread of its own, from the claim to the unlocking."""
+"""One launch of a run in this process, on a thread of its own, from the claim to the unlocking."""
 
+import abc
 import contextlib
-import functools
 import platform
 import subprocess
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
-from typing import Protocol
 
 import tui_trainer
 from tui_trainer.config import Config
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.failures import Failure
-from tui_trainer.launch.groups.folds import Folds
-from tui_trainer.launch.groups.group import Group
-from tui_trainer.launch.resolve import folders
-from tui_trainer.launch.resolve.request import Claim
-from tui_trainer.launch.training import Training
+from tui_trainer.launch.process.capture import OutputCapture
+from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.launch.resolve.claim import Claim, writing_to
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Event, Launched
 from tui_trainer.run.folder import FORMAT
 from tui_trainer.run.journal import JournalReader
-from tui_trainer.run.outcome import Ending
+from tui_trainer.run.outcome import Ending, left_by
 from tui_trainer.run.status import Status
 from tui_trainer.run.write.writer import Listener
 
-
-class Work(Protocol):
-    """What a launch does: the `Training` of one run, or a `Group` of runs."""
-
-    def run(self, accept: Callable[[], None]) -> Ending | Failure:
-        """Calls `accept` once nothing more can refuse the launch."""
-
-    def write_output(self, lines: str) -> None: ...
-
-    def abandon(self, ending: Ending) -> Ending | Failure:
-        """From another thread. A failure that it has learnt of is the better ending."""
-
-    def close(self, ending: Ending) -> None: ...
+_ROUND_SECONDS = 0.1
 
 
-class Launch:
-    """Also the `Link` that a dashboard in this process holds."""
+class Runner(abc.ABC):
+    """A `TrainingRunner` or a `GroupRunner`. It is also the `Link` that a dashboard in this process holds.
+
+    A launch is *accepted* once nothing more can refuse it. One that is refused leaves its folder as it was.
+    """
 
     attached = False
     read_only = False
 
-    def __init__(
-        self,
-        claim: Claim,
-        listeners: tuple[Listener, ...] = (),
-        began: float | None = None,
-        before_torch: Callable[[], object] = lambda: None,
-    ) -> None:
+    def __init__(self, claim: Claim, listeners: Sequence[Listener], began: float) -> None:
         """`listeners` must return at once. `quit_after_minutes` counts from `began`, by `time.monotonic`."""
-        self.config = claim.config
+        self.claim, self.config, self.listeners, self.began = claim, claim.config, listeners, began
+        self.writer = claim.open_writer()
+        self.folder = self.writer.folder
+        self.builder = make_builder(claim.config, self.folder.source)
+        self.accepted = False
         self.ending: Ending | None = None
         self.error: BaseException | None = None
         self.trace: str | None = None  # of `error`, where it would help the user
-        self.accepted = False  # False for good if it is refused, and then the folder is as it was before
-        self._claim, self._writer = claim, folders.open_writer(claim)
-        self.folder = self._writer.folder
-        self._builder = make_builder(claim.config, self.folder.source)
         self._closing, self._closed = threading.Lock(), threading.Event()
-        self._work = self._choose_work(listeners, began or time.monotonic())
-        self._writer.activity = "loading torch"
-        self._writer.listeners += listeners
-        self._writer.start()
+
+    @abc.abstractmethod
+    def _work(self) -> Ending | Failure:
+        """On the runner's thread. It calls `_accept` on its way."""
+
+    def _clean_up(self, ending: Ending) -> None:  # noqa: B027
+        """Before the ending is written, on whichever thread ends the launch."""
+
+    def start(self, before_torch: Callable[[], object]) -> None:
+        self.writer.activity = "loading torch"
+        self.writer.listeners += self.listeners
+        self.writer.start()
         threading.Thread(target=self._run, args=(before_torch,), name="engine", daemon=True).start()
 
     def status(self) -> Status:
-        return self._writer.status()
+        return self.writer.status()
 
     def events(self, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> JournalReader:
         return JournalReader(self.folder, kinds, offset)
@@ -83,55 +72,68 @@ class Launch:
         """Safe in a signal handler."""
         if self.ending is not None:
             raise Refusal(f"the run has ended: its state is {self.ending.state}")
-        self._writer.commands.put(command)
+        self.writer.commands.put(command)
 
     def wait(self, seconds: float | None = None) -> bool:
         """True once the launch is over and its folder is complete and unlocked."""
         return self._closed.wait(seconds)
 
-    def show_bar(self, line: str) -> None:
-        """A line that is being redrawn, such as a download's. It is the activity until training begins."""
-        if not self.accepted:
-            self._writer.activity = self.config.redact(line)
+    def supervise(self, signals: SignalHandler, each_round: Callable[[], None] = lambda: None) -> None:
+        """Waits for the end, unless a signal comes while there is nothing to save, or insists."""
+        while not self.wait(_ROUND_SECONDS):
+            if signals.leave is not None and (signals.force or not self.accepted):
+                self.quit_now(signals.leave)
+            each_round()
+
+    def connect(self, signals: SignalHandler, capture: OutputCapture | None = None) -> None:
+        if capture is not None:
+            capture.on_lines, capture.on_redraw = self.write_output, self._show_bar
+        signals.send = self.send
+        if signals.leave is not None and self.ending is None:  # it came before there was anyone to tell
+            self.send(Command("quit", source=signals.leave))
 
     def write_output(self, lines: str) -> None:
         """What the user's code printed."""
-        self._work.write_output(lines)
+        self.writer.write_output(lines)
 
-    def say(self, text: str) -> None:
-        self._writer.say(text, "warning")
+    def warn(self, text: str) -> None:
+        self.writer.say(text, "warning")
+
+    def quit_now(self, source: str) -> None:
+        ending = left_by(source)
+        when = "and did not wait for the step to end" if self.accepted else "before training began"
+        self.abandon(ending._replace(reason=f"{ending.reason} {when}"))
 
     def abandon(self, ending: Ending) -> None:
         """End without the engine, which is stuck or has nothing to save. The process must exit next."""
-        self._close(self._work.abandon(ending))
+        self._close(ending)
 
-    def _choose_work(self, listeners: tuple[Listener, ...], began: float) -> Work:
-        if (plan := Folds.of(self.config)) is None:
-            return Training(self._claim, self._builder, self._writer, began, self.abandon)
-        launch_member = functools.partial(Launch, began=began)
-        return Group(plan, self._claim, self._builder, self._writer, launch_member, listeners)
+    def _show_bar(self, line: str) -> None:
+        """A line that is being redrawn, such as a download's. It is the activity until training begins."""
+        if not self.accepted:
+            self.writer.activity = self.config.redact(line)
 
     def _run(self, before_torch: Callable[[], object]) -> None:
         try:
-            self._writer.emit(_launched(self.config, self.status()))
-            for level, text in self._claim.notes:
-                self._writer.say(text, level)
-            if not self._claim.lock.supported:
-                self.say("this file system has no locks: do not start this run twice at once")
+            self.writer.emit(_launched(self.config, self.status()))
+            for level, text in self.claim.notes:
+                self.writer.say(text, level)
+            if not self.claim.lock.supported:
+                self.warn("this file system has no locks: do not start this run twice at once")
             before_torch()
-            outcome = self._work.run(self._accept)
+            outcome = self._work()
         except BaseException as error:
             outcome = Failure.of(error)
         self._close(outcome)
 
     def _accept(self) -> None:
-        with self._closing, folders.writing_to(self.folder.path):
+        with self._closing, writing_to(self.folder.path):
             if self.ending is not None:
                 raise Refusal("the launch was abandoned")  # and `fit` has left its process running
             if not self.accepted:
-                folders.record_config(self._claim)
-                folders.record_sources(self._claim, self._builder.user_files())
-                self._writer.open_journal()
+                self.claim.record_config()
+                self.claim.record_sources(self.builder.user_files())
+                self.writer.open_journal()
                 self.accepted = True
 
     def _close(self, outcome: Ending | Failure) -> None:
@@ -140,13 +142,13 @@ class Launch:
             if self.ending is not None:
                 return
             self.ending = ending._replace(reason=self.config.redact(ending.reason))
-            self._work.close(ending)
+            self._clean_up(ending)
             with contextlib.suppress(OSError):
                 if self.accepted:  # files that were imported only while it trained
-                    folders.record_sources(self._claim, self._builder.user_files(), only_new=True)
-            self._writer.end(ending)
+                    self.claim.record_sources(self.builder.user_files(), only_new=True)
+            self.writer.end(ending)
             if not self.accepted:
-                folders.undo(self._claim)
+                self.claim.undo()
             self.folder.release()
             self._closed.set()
 
@@ -155,7 +157,7 @@ class Launch:
         if failure.trace is not None and self.trace is None:
             self.trace = self.config.redact(failure.trace)
             if not failure.is_logged:
-                self._writer.say(failure.trace, "error")
+                self.writer.say(failure.trace, "error")
             with contextlib.suppress(Refusal):
                 self._accept()  # a fault in the user's code is the run's outcome, not a refusal
         return failure.ending
