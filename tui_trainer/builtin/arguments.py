@@ -4,48 +4,45 @@ import math
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 ByStep = float | Callable[[int], float]
+
+
+def require(name: str, value: T, holds: object, wanted: str) -> T:
+    if not holds:
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")
+    return value
 
 
 def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
     """`1e9` counts as one: YAML reads it as a float."""
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if isinstance(value, bool) or not is_whole:
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
-    if minimum is not None and int(value) < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, not {value!r}")
-    return int(value)
+    require(name, value, is_whole and not isinstance(value, bool), "a whole number")
+    return int(require(name, value, minimum is None or value >= minimum, f"at least {minimum}"))
 
 
 def finite_number(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum:g}, not {value!r}")
-    if float(value) > maximum:
-        raise ValueError(f"{name} must be at most {maximum:g}, not {value!r}")
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    require(name, value, is_number and math.isfinite(value), "a finite number")
+    if not minimum <= value <= maximum:
+        bound = f"least {minimum:g}" if value < minimum else f"most {maximum:g}"
+        raise ValueError(f"{name} must be at {bound}, not {value!r}")
     return float(value)
 
 
 def positive_number(name: str, value: Any) -> float:
-    if finite_number(name, value) <= 0:
-        raise ValueError(f"{name} must be above 0, not {value!r}")
-    return float(value)
+    return float(require(name, value, finite_number(name, value) > 0, "above 0"))
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: bool) -> bool:
     """Refuses text: YAML 1.2 reads `no` as a string, which would count as true."""
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be true or false, not {value!r}")
-    return value
+    return require(name, value, isinstance(value, bool), "true or false")
 
 
-def one_of(name: str, value: Any, *choices: str) -> str:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    return str(value)
+def one_of(name: str, value: str, *choices: str) -> str:
+    return require(name, value, value in choices, f"one of {', '.join(choices)}")
 
 
 def by_step(
@@ -73,6 +70,5 @@ def built_loss(name: str, loss: Any) -> Any:
         raise ValueError(
             f"{name} is the text {loss!r}, and a nested name is not built: write {{_target_: {loss}}}"
         )
-    if isinstance(loss, type) or not callable(loss):
-        raise ValueError(f"{name} must be a loss, such as {{_target_: MSELoss}}, not {loss!r}")
-    return loss
+    is_built = callable(loss) and not isinstance(loss, type)
+    return require(name, loss, is_built, "a loss, such as {_target_: MSELoss}")

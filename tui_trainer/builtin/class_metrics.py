@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tui_trainer import BatchResult
 from tui_trainer.builtin.arguments import finite_number, flag, one_of, whole_number
-from tui_trainer.builtin.metrics import Metric, Mode, Tally, ratio, shapes, widened
+from tui_trainer.builtin.metrics import Metric, Mode, Tally, shapes, widened
 from tui_trainer.losses import has_a_label_for_each_sample
 
 
@@ -40,8 +40,9 @@ class ClassMetric(Metric):
         output, target = self.tensors(batch)
         if not output.is_floating_point():
             raise ValueError(f"{self.name} needs scores as the output, but got {output.dtype} values")
-        if self.class_dim in (None, 1, -1) and _is_plain(output, target):
-            return output, target
+        has_rows = self.class_dim in (None, 1, -1) and output.ndim == 2 and output.shape[1] > 1
+        if has_rows and target.dtype is torch.int64 and target.shape == output.shape[:1]:
+            return output, target  # the usual case, which takes no torch call to read
         if output.ndim <= 1:
             output = output.reshape(-1, 1)
         dim = self._find_class_dim(output, target)
@@ -82,20 +83,12 @@ class ClassMetric(Metric):
         return self._inferred_dim
 
 
-def _is_plain(output: Tensor, target: Tensor) -> bool:
-    """[N, C] against N indexes: the usual case, which takes no torch call to read."""
-    shape = output.shape
-    return len(shape) == 2 and shape[1] > 1 and target.dtype is torch.int64 and target.shape == shape[:1]
-
-
 def _fits(output: torch.Size, target: torch.Size, dim: int) -> bool:
     before, after = output[:dim], output[dim + 1 :]
     return target in ((*before, *after), (*before, 1, *after), output)
 
 
 class Accuracy(ClassMetric):
-    """The share of labels whose class has the highest score."""
-
     name = "accuracy"
 
     def tally(self, batch: BatchResult) -> Tally:
@@ -110,10 +103,8 @@ class Accuracy(ClassMetric):
 
 
 class PixelAccuracy(Accuracy):
-    """Accuracy over the pixels of [N, C, H, W] scores."""
-
     name = "pixel_accuracy"
-    class_dim = 1
+    class_dim = 1  # [N, C, H, W]
 
 
 class TopK(Accuracy):
@@ -198,7 +189,7 @@ class _Score(ClassMetric):
         if not scores:
             overall = math.nan
         elif self.average == "macro":
-            overall = ratio(sum(scores.values()), len(scores))
+            overall = sum(scores.values()) / len(scores)
         elif self.average == "micro":
             overall = self._score(sum(hits), sum(predicted), sum(present))
         else:
@@ -212,22 +203,16 @@ class _Score(ClassMetric):
 
 
 class Precision(_Score):
-    """The share of a class's predictions that are right."""
-
     name = "precision"
     of_predicted = 1.0
 
 
 class Recall(_Score):
-    """The share of a class's members that are found."""
-
     name = "recall"
     of_predicted = 0.0
 
 
 class F1(_Score):
-    """The harmonic mean of precision and recall."""
-
     name = "f1"
     of_predicted = 0.5
 

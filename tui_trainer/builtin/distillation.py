@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from tui_trainer.builtin.arguments import ByStep, built_loss, by_step, positive_number, whole_number
+from tui_trainer.builtin.arguments import ByStep, built_loss, by_step, positive_number, require, whole_number
 from tui_trainer.builtin.metrics import widened
 from tui_trainer.losses import NO_LABEL, TARGET_KEYS, Loss, ModelCall, adapt_loss
 from tui_trainer.nested import map_tensors
@@ -33,10 +32,8 @@ class Distillation(nn.Module):
         device: str | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(teacher, nn.Module):
-            raise ValueError(
-                f"teacher must be a model, as in {{_target_: Pretrained, path: RUN}}, not {teacher!r}"
-            )
+        is_model = isinstance(teacher, nn.Module)
+        require("teacher", teacher, is_model, "a model, as in {_target_: Pretrained, path: RUN}")
         self.loss = nn.CrossEntropyLoss() if loss is None else built_loss("loss", loss)
         self.soft_loss = None if soft_loss is None else built_loss("soft_loss", soft_loss)
         self._hard = adapt_loss(self.loss)
@@ -71,25 +68,20 @@ class Distillation(nn.Module):
                 "the teacher's weights are not those that this run had: the resume is not exact", stacklevel=1
             )
 
-    def _divergence(self, student: Tensor, teacher: Tensor, target: Any) -> Tensor:
+    def _divergence(self, student: Tensor, teacher: Tensor, target: Any) -> Any:
+        shape, dim, temperature = list(student.shape), self._class_dim, self._temperature
         if student.shape != teacher.shape:
-            raise ValueError(
-                f"the student gives the shape {list(student.shape)}, the teacher {list(teacher.shape)}"
-            )
-        dim, temperature = self._class_dim, self._temperature
-        if not -student.ndim <= dim < student.ndim or student.shape[dim] < 2:
-            raise ValueError(
-                f"the shape {list(student.shape)} has no classes along {dim}: set class_dim or soft_loss"
-            )
-        learnt = functional.log_softmax(widened(student) / temperature, dim)
-        taught = functional.softmax(teacher.to(learnt.dtype) / temperature, dim)
+            raise ValueError(f"the student gives the shape {shape}, the teacher {list(teacher.shape)}")
+        if not -student.ndim <= dim < student.ndim or shape[dim] < 2:
+            raise ValueError(f"the shape {shape} has no classes along {dim}: set class_dim or soft_loss")
+        learnt = (widened(student) / temperature).log_softmax(dim)
+        taught = (teacher.to(learnt.dtype) / temperature).softmax(dim)
         # A class that both have masked out would give 0 x inf.
-        each = functional.kl_div(learnt.masked_fill(taught == 0, 0), taught, reduction="none").sum(dim)
+        each = nn.functional.kl_div(learnt.masked_fill(taught == 0, 0), taught, reduction="none").sum(dim)
         is_padded = isinstance(target, Tensor) and target.ndim > 1 and target.shape == each.shape
         if is_padded and not target.is_floating_point():
             counted = target != getattr(self.loss, "ignore_index", NO_LABEL)
-            mean: Tensor = (each * counted).sum() / counted.count_nonzero().clamp(min=1)
-            return temperature**2 * mean
+            return temperature**2 * ((each * counted).sum() / counted.count_nonzero().clamp(min=1))
         return temperature**2 * each.mean()
 
 
@@ -103,7 +95,10 @@ class _Teacher:
             if isinstance(tensor, Tensor) and tensor.layout is torch.strided:
                 raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8)
                 self.checksum = zlib.crc32(raw.numpy().data, self.checksum)
-        self._device = None if device is None else _usable(device)
+        try:
+            self._device = None if device is None else torch.zeros((), device=device).device
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"the teacher cannot run on {device!r}: {str(error).splitlines()[0]}") from None
         self._call = ModelCall(model)
         self._buffers: list[tuple[nn.Module, str, Tensor]] | None = None  # once it is on its device
 
@@ -134,10 +129,3 @@ def _changeable_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]
         for name, buffer in layer.named_buffers(recurse=False)
         if f"{path}.{name}".lstrip(".") in saved and not hasattr(layer, "track_running_stats")
     ]
-
-
-def _usable(name: str) -> torch.device:
-    try:
-        return torch.zeros((), device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"the teacher cannot run on {name!r}: {str(error).splitlines()[0]}") from None

@@ -1,22 +1,15 @@
 """Losses that wrap other losses."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tui_trainer.builtin.arguments import (
-    ByStep,
-    as_list,
-    built_loss,
-    by_step,
-    finite_number,
-    flag,
-    whole_number,
-)
+from tui_trainer.builtin import arguments
+from tui_trainer.builtin.arguments import ByStep, as_list, built_loss, by_step, finite_number
 from tui_trainer.losses import RESERVED_KEYS, Loss, LossCall, adapt_loss, is_torch_loss, named_scalars
 
 _UNNAMED = ""  # stands for the one loss that names all the terms itself
@@ -41,24 +34,47 @@ class WeightedLoss(nn.Module):
         self._weights = {name: by_step(f"weights.{name}", weight) for name, weight in (weights or {}).items()}
         self._live_weights: dict[str, float] = {}
         # The user's losses may name terms of their own, which only a training step reveals.
-        self._names: Collection[str] | None = None
-        if all(map(is_torch_loss, losses.values())):
-            self._learn_names(list(losses))
+        self._names = list(losses) if all(map(is_torch_loss, losses.values())) else None
+        _require_terms(self._weights, self._names)
 
     def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
         results = {name: call(output, target, batch, context) for name, call in self._calls.items()}
-        tally = _Terms(lambda name: self._weight_at(name, context.step))
-        terms = {name: tally.term(name, result) for name, result in results.items()}
-        total = terms[_UNNAMED] if _UNNAMED in terms else tally.weighted_sum(terms)
+        logged: dict[str, Any] = {}
+        weighted: list[str] = []
+
+        def log(scalars: dict[str, Any]) -> None:
+            if twice := logged.keys() & scalars:
+                raise ValueError(f"two of the loss's terms are named {min(twice)!r}")
+            logged.update(scalars)
+
+        def weighted_sum(terms: dict[str, Any]) -> Any:
+            parts = []
+            for name, term in terms.items():
+                weight = self._weight_at(name, context.step)
+                weighted.append(name)
+                log({name: term, f"weight/{name}": weight})
+                parts.append(term if weight == 1 else term * weight)
+            return reduce(operator.add, parts)
+
+        terms = {}
+        for name, result in results.items():
+            if "loss" not in result:
+                terms[name] = weighted_sum(named_scalars(result))
+            elif name == _UNNAMED:
+                raise ValueError("a single loss as `terms` must return a dict of named terms, without `loss`")
+            else:
+                terms[name] = result["loss"]
+                log(named_scalars(result))
+        total = terms[_UNNAMED] if _UNNAMED in terms else weighted_sum(terms)
         if self._names is None and context.training:
-            self._learn_names(tally.weighted)
+            _require_terms(self._weights, weighted)
+            self._names = weighted
         first = next(iter(results.values()))
-        return {key: first[key] for key in RESERVED_KEYS & first.keys()} | tally.logged | {"loss": total}
+        return {key: first[key] for key in RESERVED_KEYS & first.keys()} | logged | {"loss": total}
 
     def set_weight(self, name: str, value: ByStep) -> None:
         """Replaces a weight from the next call on. A number set here is part of the state dict."""
-        if self._names is not None:
-            _require_terms([name], self._names)
+        _require_terms([name], self._names)
         if callable(value):
             self._weights[name] = by_step(f"weights.{name}", value)
             self._live_weights.pop(name, None)
@@ -75,42 +91,11 @@ class WeightedLoss(nn.Module):
         is_scheduled = name in self._weights and name not in self._live_weights
         return self._weights[name](step) if is_scheduled else self._live_weights.get(name, 1.0)
 
-    def _learn_names(self, names: list[str]) -> None:
-        _require_terms(self._weights, names)
-        self._names = names
 
-
-class _Terms:
-    """Adds up one batch's terms, and notes what is to be logged."""
-
-    def __init__(self, weight_of: Callable[[str], float]) -> None:
-        self._weight_of = weight_of
-        self.logged: dict[str, Any] = {}
-        self.weighted: list[str] = []
-
-    def term(self, name: str, result: dict[str, Any]) -> Any:
-        if "loss" not in result:
-            return self.weighted_sum(named_scalars(result))
-        if name == _UNNAMED:
-            raise ValueError("a single loss as `terms` must return a dict of named terms, without `loss`")
-        for key, value in named_scalars(result).items():
-            self._log(key, value)
-        return result["loss"]
-
-    def weighted_sum(self, terms: dict[str, Any]) -> Any:
-        parts = []
-        for name, term in terms.items():
-            weight = self._weight_of(name)
-            self.weighted.append(name)
-            self._log(name, term)
-            self._log(f"weight/{name}", weight)
-            parts.append(term if weight == 1 else term * weight)
-        return reduce(operator.add, parts)
-
-    def _log(self, name: str, value: Any) -> None:
-        if name in self.logged:
-            raise ValueError(f"two of the loss's terms are named {name!r}")
-        self.logged[name] = value
+def _require_terms(weighted: Iterable[str], names: list[str] | None) -> None:
+    for name in weighted:
+        if names is not None and name not in names:
+            raise ValueError(f"weights.{name} belongs to no term. The terms are: {', '.join(names)}")
 
 
 def _losses_by_name(terms: Any) -> dict[str, Loss]:
@@ -125,12 +110,6 @@ def _losses_by_name(terms: Any) -> dict[str, Loss]:
             taken = ", ".join(sorted(RESERVED_KEYS))
             raise ValueError(f"a term cannot be named {name!r}: use text without a dot, and none of {taken}")
     return {name: built_loss(f"terms.{name}", loss) for name, loss in terms.items()}
-
-
-def _require_terms(weighted: Iterable[str], names: Collection[str]) -> None:
-    for name in weighted:
-        if name not in names:
-            raise ValueError(f"weights.{name} belongs to no term. The terms are: {', '.join(names)}")
 
 
 class AuxiliaryLoss(nn.Module):
@@ -176,13 +155,17 @@ class SequenceLoss(nn.Module):
     def __init__(self, loss: Loss, time_dim: int = 1, same_target: bool | None = None) -> None:
         super().__init__()
         self.loss = built_loss("loss", loss)
-        self.time_dim = whole_number("time_dim", time_dim, minimum=None)
-        self.same_target = None if same_target is None else flag("same_target", same_target)
+        self.time_dim = arguments.whole_number("time_dim", time_dim, minimum=None)
+        self.same_target = None if same_target is None else arguments.flag("same_target", same_target)
         self._call = adapt_loss(self.loss, padded=True)  # late slices may hold nothing but padding
         self._needs_classes = any(isinstance(one, nn.CrossEntropyLoss | nn.NLLLoss) for one in self.modules())
 
     def forward(self, output: Any, target: Any, batch: Any, context: Any) -> dict[str, Any]:
-        dim = self._time_dim_of(output)
+        if not isinstance(output, Tensor):
+            raise ValueError(f"SequenceLoss needs one tensor from the model, but got {type(output).__name__}")
+        if not -output.ndim <= self.time_dim < output.ndim or not output.shape[self.time_dim]:
+            raise ValueError(f"an output of shape {list(output.shape)} has no slices along {self.time_dim}")
+        dim = self.time_dim % output.ndim
         slices = output.unbind(dim)
         same = _suits_one_slice(target, slices[0]) if self.same_target is None else self.same_target
         targets = [target] * len(slices) if same else _target_slices(target, output, dim)
@@ -198,17 +181,10 @@ class SequenceLoss(nn.Module):
         summed = {key: _sum_over_time(results, key) for key in ("loss", *named_scalars(last))}
         summed["count"] = len(slices[0]) if slices[0].ndim else 1
         if same:
-            summed |= {"output": last.get("output", slices[-1]), "target": last.get("target", target)}
-        else:
-            summed |= {key: _restacked(results, key, dim) for key in ("output", "target") if key in last}
+            return summed | {"output": last.get("output", slices[-1]), "target": last.get("target", target)}
+        for key in last.keys() & {"output", "target"}:
+            summed[key] = torch.stack([result[key] for result in results], min(dim, last[key].ndim))
         return summed
-
-    def _time_dim_of(self, output: Any) -> int:
-        if not isinstance(output, Tensor):
-            raise ValueError(f"SequenceLoss needs one tensor from the model, but got {type(output).__name__}")
-        if not -output.ndim <= self.time_dim < output.ndim or not output.shape[self.time_dim]:
-            raise ValueError(f"an output of shape {list(output.shape)} has no slices along {self.time_dim}")
-        return self.time_dim % output.ndim
 
 
 def _without_time(output: Tensor) -> str:
@@ -236,11 +212,6 @@ def _target_slices(target: Any, output: Tensor, dim: int) -> Sequence[Tensor]:
             f"target of shape {list(target.shape)} has not. Check time_dim, or set same_target: true."
         )
     return target.unbind(target_dim)
-
-
-def _restacked(results: list[dict[str, Any]], key: str, dim: int) -> Tensor:
-    parts = [result[key] for result in results]
-    return torch.stack(parts, min(dim, parts[0].ndim))
 
 
 def _sum_over_time(results: list[dict[str, Any]], key: str) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tui_trainer import BatchResult
-from tui_trainer.builtin.arguments import positive_number
+from tui_trainer.builtin.arguments import positive_number, require
 
 Mode = Literal["min", "max"] | None
 Tally = Sequence[Tensor | float]
@@ -25,9 +25,7 @@ class Metric(ABC):
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None:
-            if not isinstance(name, str) or not name:
-                raise ValueError(f"name must be text, not {name!r}")
-            self.name = name
+            self.name = require("name", name, isinstance(name, str) and name, "text")
 
     @abstractmethod
     def tally(self, batch: BatchResult) -> Tally:
@@ -70,8 +68,6 @@ def widened(values: Tensor) -> Tensor:
 
 
 class MSE(Metric):
-    """The mean squared error."""
-
     name = "mse"
     mode: Mode = "min"
     _of_error = staticmethod(torch.square)
@@ -82,8 +78,6 @@ class MSE(Metric):
 
 
 class MAE(MSE):
-    """The mean absolute error."""
-
     name = "mae"
     _of_error = staticmethod(torch.abs)
 

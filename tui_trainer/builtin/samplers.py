@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from tui_trainer.builtin.arguments import finite_number, flag, whole_number
+from tui_trainer.builtin.arguments import finite_number, flag, require, whole_number
 
 Indexes = NDArray[np.int64]
 
@@ -110,9 +110,8 @@ class Weighted(Sampler):
 
     def __init__(self, weights: Any, *, samples: int | None = None, replacement: bool = True) -> None:
         super().__init__(samples)
-        self.weights = _flat_array("weights", weights)
+        self.weights = _drawable(_flat_array("weights", weights))
         self.replacement = flag("replacement", replacement)
-        _require_drawable(self.weights)
 
     def length(self, dataset: Any) -> int:
         drawable = int(np.count_nonzero(self._weights_of(dataset)))
@@ -133,16 +132,15 @@ class Weighted(Sampler):
         return candidates[np.argsort(times, kind="stable")[:length]]
 
     def _weights_of(self, dataset: Any) -> NDArray[np.float64]:
-        weights = _for_samples_of(dataset, "weights", self.weights)
-        _require_drawable(weights)
-        return weights.astype(np.float64)
+        return _drawable(_for_samples_of(dataset, "weights", self.weights))
 
 
-def _require_drawable(weights: NDArray[Any]) -> None:
+def _drawable(weights: NDArray[Any]) -> NDArray[np.float64]:
     if weights.dtype.kind not in "biuf" or not np.isfinite(weights).all() or (weights < 0).any():
         raise ValueError("weights must be finite numbers of at least 0")
     if not weights.any():
         raise ValueError("no sample has a weight above 0")
+    return weights.astype(np.float64)
 
 
 class SubsetSampler(Sampler):
@@ -166,9 +164,8 @@ class SubsetSampler(Sampler):
         self.indices = None if indices is None else _flat_array("indices", indices)
         if self.indices is not None and (self.indices.dtype.kind not in "iu" or self.indices.min() < 0):
             raise ValueError("indices must be whole numbers of at least 0")
-        if share is not None and not 0 < finite_number("share", share) <= 1:
-            raise ValueError(f"share must be above 0 and at most 1, not {share!r}")
-        self.share = share
+        is_share = share is None or 0 < finite_number("share", share) <= 1
+        self.share = require("share", share, is_share, "above 0 and at most 1")
         self.seed = whole_number("seed", seed, minimum=0)
         self.shuffle = flag("shuffle", shuffle)
 

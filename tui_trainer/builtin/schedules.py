@@ -47,7 +47,14 @@ class RateTable(LRScheduler):
     interval = "epoch"
 
     def __init__(self, optimizer: Optimizer, rates: Mapping[int | str, float]) -> None:
-        self.rates = _by_epoch(rates)
+        if not isinstance(rates, Mapping) or not rates:
+            raise ValueError(f"rates must map epochs to rates, such as {{1: 0.1, 30: 0.01}}, not {rates!r}")
+        self.rates: dict[int, float] = {}
+        for key, rate in rates.items():  # an override and JSON both give keys as text
+            epoch = whole_number("an epoch in rates", int(key) if str(key).isdecimal() else key)
+            if epoch in self.rates:
+                raise ValueError(f"rates has epoch {epoch} twice")
+            self.rates[epoch] = finite_number(f"the rate of epoch {epoch}", rate, minimum=0)
         if not optimizer.param_groups[0]["lr"]:
             raise ValueError("RateTable scales the optimizer's rates, so the first one cannot be 0")
         super().__init__(optimizer)
@@ -55,23 +62,8 @@ class RateTable(LRScheduler):
     def get_lr(self) -> list[float | Tensor]:
         own = [float(rate) for rate in self.base_lrs]
         begun = [epoch for epoch in self.rates if epoch <= self.last_epoch + 1]
-        if not begun:
-            return [*own]
-        return [self.rates[max(begun)] * (rate / own[0]) for rate in own]
+        return [self.rates[max(begun)] * (rate / own[0]) if begun else rate for rate in own]
 
     def state_dict(self) -> dict[str, Any]:
         """Without the table, so that a resumed run follows the one in its config."""
         return {key: value for key, value in super().state_dict().items() if key != "rates"}
-
-
-def _by_epoch(rates: Mapping[int | str, float]) -> dict[int, float]:
-    if not isinstance(rates, Mapping) or not rates:
-        raise ValueError(f"rates must map epochs to rates, such as {{1: 0.1, 30: 0.01}}, not {rates!r}")
-    table = {}
-    for key, rate in rates.items():
-        # An override and JSON both give keys as text.
-        epoch = whole_number("an epoch in rates", int(key) if str(key).isdecimal() else key)
-        if epoch in table:
-            raise ValueError(f"rates has epoch {epoch} twice")
-        table[epoch] = finite_number(f"the rate of epoch {epoch}", rate, minimum=0)
-    return table

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from tui_trainer import Refusal, Run
-from tui_trainer.builtin.arguments import as_list, whole_number
+from tui_trainer.builtin.arguments import as_list, require, whole_number
 
 Texts = str | Sequence[str] | None
 Wholes = int | Sequence[int] | None
@@ -25,8 +25,7 @@ def some_of(names: Collection[Any]) -> str:
 def criteria(match: Texts = None, types: Texts = None, ndim: Wholes = None) -> tuple[list[Any], ...]:
     """The arguments of `run.parameters`, from those of a config."""
     for name, texts in (("match", match), ("types", types)):
-        if not all(isinstance(text, str) for text in as_list(texts)):
-            raise ValueError(f"{name} must be text or a list of texts, not {texts!r}")
+        require(name, texts, all(isinstance(one, str) for one in as_list(texts)), "text or a list of texts")
     return as_list(match), as_list(types), [whole_number("ndim", n, 0) for n in as_list(ndim)]
 
 

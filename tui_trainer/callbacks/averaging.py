@@ -142,8 +142,6 @@ class _Detaching(TorchFunctionMode):
 
 
 def _averaged(model: nn.Module) -> dict[str, Tensor]:
-    statistics = {
-        name: buffer for name, buffer in model.named_buffers() if name.split(".")[-1] in _STATISTICS
-    }
+    statistics = {name: each for name, each in model.named_buffers() if name.split(".")[-1] in _STATISTICS}
     tensors: dict[str, Tensor] = dict(model.named_parameters()) | statistics
     return {name: each for name, each in tensors.items() if each.is_floating_point() or each.is_complex()}

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from tui_trainer import Callback, Run
-from tui_trainer.builtin.arguments import as_list, finite_number, whole_number
+from tui_trainer.builtin.arguments import as_list, finite_number, require, whole_number
 from tui_trainer.callbacks.arguments import refusal
 
 _ROUNDING = 1e-9  # (0.8 - 0.1) / 0.1 is a little more than 7
@@ -29,11 +29,10 @@ class Curriculum(Callback):
         increment: float = 1,
         also: Any = None,
     ) -> None:
-        if not isinstance(attribute, str):
-            raise ValueError(f"attribute must be a name, not {attribute!r}")
+        require("attribute", attribute, isinstance(attribute, str), "a name")
         span = finite_number("final", final) - finite_number("initial", initial)
-        if finite_number("increment", increment) <= 0:
-            raise ValueError(f"increment must be above 0, also on the way down, not {increment!r}")
+        is_positive = finite_number("increment", increment) > 0
+        require("increment", increment, is_positive, "above 0, also on the way down")
         if not span:
             raise ValueError(f"initial and final are both {final!r}")
         self._attribute, self._initial, self._final = attribute, initial, final

@@ -38,11 +38,9 @@ class Periodic(Callback):
         self._function, self._wanted = function, _wanted_arguments(function)
         self._every_steps = None if every_steps is None else whole_number("every_steps", every_steps)
         self._every_epochs = None if every_epochs is None else whole_number("every_epochs", every_epochs)
-        self._evaluation_batches = (
-            math.inf
-            if evaluation_batches == "all"
-            else whole_number("evaluation_batches", evaluation_batches or 0, 0)
-        )
+        self._evaluation_batches = math.inf
+        if evaluation_batches != "all":
+            self._evaluation_batches = whole_number("evaluation_batches", evaluation_batches or 0, minimum=0)
         if self._evaluation_batches and "dataset" in self._wanted:
             raise ValueError(
                 "a function for evaluation batches cannot take `dataset`: evaluation changes nothing"
@@ -57,15 +55,12 @@ class Periodic(Callback):
     def start(self, run: Run) -> None:
         self._newest = None
 
-    def after_batch(
-        self, run: Run, batch: Any, result: BatchResult, context: Context
-    ) -> Mapping[str, Any] | None:
+    def after_batch(self, run: Run, batch: Any, result: BatchResult, context: Context) -> Any:
         if not context.training:
             is_due = context.split != "quick" and context.batch_index < self._evaluation_batches
             return self._call(run, context.split, batch, result) if is_due else None
-        if self._wants_batch and (
-            _is_due(run.step, self._every_steps) or _is_due(run.epoch, self._every_epochs)
-        ):
+        is_due = _is_due(run.step, self._every_steps) or _is_due(run.epoch, self._every_epochs)
+        if is_due and self._wants_batch:
             self._newest = run.step, batch, result
         return None
 
@@ -96,8 +91,7 @@ class Periodic(Callback):
             except (TypeError, ValueError, RuntimeError):
                 raise refusal(run, f"`{name}` must be one number, not {value!r:.60}") from None
         if "dataset" in self._wanted:
-            run.data_changed()
-            self._check_length(run, before)
+            self._follow_dataset(run, before)
 
     def _call(self, run: Run, split: str, batch: Any, result: BatchResult | None) -> Mapping[str, Any]:
         offered = {"run": run, "model": run.model, "dataset": run.dataset, "split": split, "batch": batch}
@@ -113,7 +107,8 @@ class Periodic(Callback):
     def _length(self, run: Run) -> int | None:
         return len(run.dataset) if "dataset" in self._wanted and not _is_stream(run.dataset) else None
 
-    def _check_length(self, run: Run, before: int | None) -> None:
+    def _follow_dataset(self, run: Run, before: int | None) -> None:
+        run.data_changed()
         length = self._length(run)
         if len(set(lengths := run.gather(length))) > 1:
             raise refusal(run, f"the ranks' data sets must stay alike, but have {lengths} samples")

@@ -2,14 +2,14 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tui_trainer import BatchResult, Callback, Context, Run
-from tui_trainer.builtin.arguments import finite_number, whole_number
+from tui_trainer.builtin.arguments import finite_number, require, whole_number
 from tui_trainer.callbacks.arguments import refusal, some_of
 from tui_trainer.losses import adapt_loss
 from tui_trainer.nested import items_of, named_tensors
@@ -37,14 +37,11 @@ class Probe(Callback):
             raise ValueError("give either `outputs`, for a linear head, or a `head` of your own")
         if head is None:
             head = nn.Sequential(nn.Flatten(), nn.LazyLinear(whole_number("outputs", outputs)))
-        if not isinstance(head, nn.Module) or not list(head.parameters()):
-            raise ValueError(f"head must be a torch.nn.Module with parameters, not {head!r}")
-        is_dataset = hasattr(retrain_on, "__iter__") or hasattr(retrain_on, "__getitem__")
-        if isinstance(retrain_on, str) or not (retrain_on is None or is_dataset):
-            raise ValueError(
-                f"retrain_on must be a data set, such as {{_ref_: data.train}}, not {retrain_on!r}"
-            )
-        self.head = head
+        learns = isinstance(head, nn.Module) and list(head.parameters())
+        self.head = require("head", head, learns, "a torch.nn.Module with parameters")
+        is_dataset = isinstance(retrain_on, Iterable | None) or hasattr(retrain_on, "__getitem__")
+        wanted = "a data set, such as {_ref_: data.train}"
+        require("retrain_on", retrain_on, is_dataset and not isinstance(retrain_on, str), wanted)
         self._left_in_eval = [layer for layer in head.modules() if head.training and not layer.training]
         self._layer, self._target = str(layer), target
         self._loss = adapt_loss(nn.CrossEntropyLoss() if loss is None else loss)
@@ -110,7 +107,9 @@ class Probe(Callback):
         """In training it also adds the batch's gradients, times its count, to the head's."""
         if not self._seen:
             raise refusal(run, f"the layer `{self._layer}` did not run, or gave no tensor")
-        features, target = self._seen.pop().to(run.device, self._dtype), self._target_of(run, batch)
+        if self._target not in (items := items_of(batch) or {}):
+            raise refusal(run, f"`target` is {self._target}, but a batch has {some_of(items) or 'no items'}")
+        features, target = self._seen.pop().to(run.device, self._dtype), items[self._target]
         with torch.enable_grad() if context.training else run.evaluating(self.head):
             output = self.head(features)
             result = self._loss(output, target, batch, context)
@@ -124,17 +123,10 @@ class Probe(Callback):
             scalars["accuracy"] = (output.argmax(1) == target).sum().to(self._dtype) / labelled
         return scalars
 
-    def _target_of(self, run: Run, batch: Any) -> Any:
-        if self._target not in (items := items_of(batch) or {}):
-            raise refusal(run, f"`target` is {self._target}, but a batch has {some_of(items) or 'no items'}")
-        return items[self._target]
-
     def _join_ranks(self, run: Run) -> None:
         """All ranks get the sum of the gradients, and the leader's buffers."""
         parameters = list(self.head.parameters())
-        gradients = [
-            (torch.zeros_like(each) if each.grad is None else each.grad).cpu() for each in parameters
-        ]
+        gradients = [(torch.zeros_like(one) if one.grad is None else one.grad).cpu() for one in parameters]
         own = float(self._count), gradients, [buffer.cpu() for buffer in self.head.buffers()]
         counts, all_gradients, all_buffers = zip(*run.gather(own), strict=True)
         self._count = sum(counts)

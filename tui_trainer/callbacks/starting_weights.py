@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from tui_trainer import Callback, Refusal, Run
-from tui_trainer.builtin.arguments import as_list, flag
+from tui_trainer.builtin.arguments import as_list, flag, require
 from tui_trainer.callbacks.arguments import criteria, parameter_names, refusal, some_of
 
-_CRITERIA = ("match", "types", "ndim")
 _FUNCTIONS = {name: vars(nn.init)[name] for name in dir(nn.init) if name.endswith("_") and name[0] != "_"}
 
 
@@ -28,19 +27,18 @@ class Initialise(Callback):
             raise ValueError("rules is empty")
         self._rules = [_Rule(f"rules.{index}", rule) for index, rule in enumerate(as_list(rules))]
 
+    @torch.no_grad()
     def setup(self, run: Run) -> None:
         if not run.fresh:
             return
         rules = {name: rule for rule in reversed(self._rules) for name in run.parameters(*rule.criteria)}
         for name, parameter in run.parameters().items():
-            if (rule := rules.get(name)) is None:
-                continue
             try:
-                with torch.no_grad():
-                    rule.function(parameter)
+                if name in rules:
+                    rules[name].function(parameter)
             except (ValueError, TypeError, RuntimeError) as error:
                 hint = ". `ndim` or `match` can leave it out" if parameter.ndim < 2 else ""
-                reason = f"{rule.key} fails on {name}, of shape {list(parameter.shape)}: {error}"
+                reason = f"{rules[name].key} fails on {name}, of shape {list(parameter.shape)}: {error}"
                 raise refusal(run, reason + hint) from None
         if unused := [rule for rule in self._rules if rule not in rules.values()]:
             raise refusal(run, f"no parameter is left for {unused[0].key}. There is {parameter_names(run)}")
@@ -48,29 +46,19 @@ class Initialise(Callback):
 
 class _Rule:
     def __init__(self, key: str, rule: Any) -> None:
-        if not isinstance(rule, Mapping) or "init" not in rule:
-            raise ValueError(
-                f"{key} must be a mapping such as {{match: '*.bias', init: zeros_}}, not {rule!r}"
-            )
+        is_rule = isinstance(rule, Mapping) and "init" in rule
+        arguments = dict(require(key, rule, is_rule, "a mapping such as {match: '*.bias', init: zeros_}"))
         self.key = key
-        self.criteria = criteria(*(rule.get(name) for name in _CRITERIA))
-        function = _function(key, rule["init"])
-        arguments = {name: value for name, value in rule.items() if name not in (*_CRITERIA, "init")}
+        self.criteria = criteria(*(arguments.pop(name, None) for name in ("match", "types", "ndim")))
+        init = arguments.pop("init")
+        function: Any = _FUNCTIONS.get(init.removesuffix("_") + "_") if isinstance(init, str) else init
+        wanted = f"one of {', '.join(_FUNCTIONS)}, or your own as {{_target_: file.py:name, _partial_: true}}"
+        require(f"{key}: init", init, callable(function), wanted)
         try:
             inspect.signature(function).bind(None, **arguments)
         except TypeError as error:
-            raise ValueError(f"{key}: {rule['init']}: {error}") from None
+            raise ValueError(f"{key}: {init}: {error}") from None
         self.function = partial(function, **arguments)
-
-
-def _function(key: str, init: Any) -> Any:
-    found = _FUNCTIONS.get(init.removesuffix("_") + "_") if isinstance(init, str) else init
-    if not callable(found):
-        raise ValueError(
-            f"{key}: init must be one of {', '.join(_FUNCTIONS)}, or your own as "
-            f"{{_target_: file.py:name, _partial_: true}}, not {init!r}"
-        )
-    return found
 
 
 class WarmStart(Callback):
@@ -102,10 +90,8 @@ class WarmStart(Callback):
         names = (self._add_prefix + str(name).removeprefix(self._strip_prefix) for name in weights)
         fit = WeightsMatch(dict(zip(names, weights.values(), strict=True)), run.model)
         if not fit.loadable or (self._strict and fit.flaws()):
-            advice = (
-                "`strict: false` loads the rest" if fit.loadable else "strip_prefix or add_prefix may help"
-            )
-            raise refusal(run, f"{self._path} does not fit the model: {'; '.join(fit.flaws())}. {advice}")
+            hint = "`strict: false` loads the rest" if fit.loadable else "strip_prefix or add_prefix may help"
+            raise refusal(run, f"{self._path} does not fit the model: {'; '.join(fit.flaws())}. {hint}")
         run.model.load_state_dict(fit.loadable, strict=False)
         run.log_text(f"warm start from {source}: {len(fit.loadable)} loaded: {some_of(fit.loadable)}")
         for flaw in fit.flaws(whole=True):
@@ -120,7 +106,8 @@ class WeightsMatch:
         self.loadable: dict[str, Any] = {}
         mismatched, unknown = [], []
         for saved_name, value in weights.items():
-            name = saved_name if saved_name in own else _unwrapped(str(saved_name))
+            unwrapped = str(saved_name).replace("_orig_mod.", "").removeprefix("module.")  # compile's, DDP's
+            name = saved_name if saved_name in own else unwrapped
             if name not in own:
                 unknown.append(str(saved_name))
             elif (shapes := _unequal_shapes(value, own[name])) is not None:
@@ -137,11 +124,6 @@ class WeightsMatch:
         """Long lists are cut short, unless `whole`."""
         listed = ", ".join if whole else some_of
         return [f"{len(names)} {kind}: {listed(names)}" for kind, names in self._flaws.items() if names]
-
-
-def _unwrapped(name: str) -> str:
-    """Without the prefixes that DDP and torch.compile add."""
-    return name.replace("_orig_mod.", "").removeprefix("module.")
 
 
 def _unequal_shapes(saved: Any, own: Any) -> str | None:

@@ -1,7 +1,6 @@
 """The UCI handwritten digits, which ship in the package. See digits.CREDIT.txt."""
 
-import gzip
-from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from torch.utils.data import TensorDataset
 
 from tui_trainer.builtin.arguments import one_of
 
+FILE = Path(__file__).with_name("digits.csv.gz")
 WHITE = 16
 TEST_EVERY = 5
 
@@ -20,8 +20,7 @@ class Digits(TensorDataset):
 
     def __init__(self, split: str = "train") -> None:
         self.split = one_of("split", split, "train", "test")
-        text = gzip.decompress((files("tui_trainer.builtin.data") / "digits.csv.gz").read_bytes()).decode()
-        rows = torch.from_numpy(np.loadtxt(text.splitlines(), delimiter=",", dtype=np.int64))
+        rows = torch.from_numpy(np.loadtxt(FILE, np.int64, delimiter=","))
         in_test = torch.zeros(len(rows), dtype=torch.bool)
         for digit in range(self.num_classes):
             members = (rows[:, -1] == digit).nonzero().flatten()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 from torch.utils.data import TensorDataset
 
-from tui_trainer.builtin.arguments import one_of
+from tui_trainer.builtin.arguments import one_of, require
 from tui_trainer.builtin.data.download import download
 from tui_trainer.errors import Refusal
 
@@ -40,20 +40,29 @@ class IdxImages(TensorDataset):
         self, split: str = "train", root: str | os.PathLike[str] | None = None, mirror: str | None = None
     ) -> None:
         self.split = one_of("split", split, *FILE_NAMES)
-        if not isinstance(root, str | os.PathLike | None):
-            raise ValueError(f"root must be a folder's path, not {root!r}")
-        if mirror is not None and not str(mirror).startswith(("http://", "https://")):
-            raise ValueError(f"mirror must be an http:// or https:// address, not {mirror!r}")
-        super().__init__(*self._read(*self._locate(root, mirror)))
+        require("root", root, isinstance(root, str | os.PathLike | None), "a folder's path")
+        is_address = mirror is None or str(mirror).startswith(("http://", "https://"))
+        require("mirror", mirror, is_address, "an http:// or https:// address")
+        try:
+            image_file, label_file = self._locate(root, mirror)
+            images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
+        except OSError as error:
+            raise Refusal(f"Cannot read {error.filename}: {error.strerror}.") from None
+        if len(images) != len(labels):
+            raise Refusal(
+                f"{image_file} holds {len(images):,} images, but {label_file} {len(labels):,} labels."
+            )
+        if (highest := labels.max(initial=0)) >= self.num_classes:
+            classes = f"{self.folder_name} has {self.num_classes} classes"
+            raise Refusal(f"{label_file} holds the label {highest}, but {classes}.")
+        pixels = torch.from_numpy(images.astype(np.float32)).div_(255)
+        super().__init__(pixels.unsqueeze(1), torch.from_numpy(labels.astype(np.int64)))
 
     def _locate(self, root: str | os.PathLike[str] | None, mirror: str | None) -> list[Path]:
         base = user_cache_path("tui-trainer") if root is None else Path(root).expanduser()
         # The two sets have the same file names, so each downloads into a folder of its own.
-        downloads = base / self.folder_name / "raw"
-        if root is None:
-            folders = [*self.system_folders, downloads]
-        else:
-            folders = [downloads, base, *self.system_folders]
+        downloads, system = base / self.folder_name / "raw", self.system_folders
+        folders = [*system, downloads] if root is None else [downloads, base, *system]
         names = FILE_NAMES[self.split]
         for folder in folders:
             found = [path for name in names if (path := _existing(folder / name))]
@@ -63,24 +72,16 @@ class IdxImages(TensorDataset):
             download(downloads / name, [mirror] if mirror else self.mirrors, self.checksums[name])
         return [downloads / name for name in names]
 
-    def _read(self, images_path: Path, labels_path: Path) -> tuple[torch.Tensor, torch.Tensor]:
-        images, labels = read_idx(images_path, 3), read_idx(labels_path, 1)
-        if len(images) != len(labels):
-            raise Refusal(
-                f"{images_path} holds {len(images):,} images, but {labels_path} {len(labels):,} labels."
-            )
-        if labels.max(initial=0) >= self.num_classes:
-            raise Refusal(
-                f"{labels_path} holds the label {labels.max()}, but {self.folder_name} has "
-                f"{self.num_classes} classes."
-            )
-        pixels = torch.from_numpy(images.astype(np.float32)).div_(255)
-        return pixels.unsqueeze(1), torch.from_numpy(labels.astype(np.int64))
-
 
 def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
     """The read-only array in a file, gzipped or plain whatever its name says."""
-    content = _content(path)
+    content = path.read_bytes()
+    try:
+        content = gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
+    except EOFError:
+        raise Refusal(f"{path} is truncated. {REMEDY}") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise Refusal(f"{path} is corrupt ({error}). {REMEDY}") from None
     header_size = 4 + 4 * dimensions
     if len(content) < header_size or content[:4] != UNSIGNED_BYTES + bytes([dimensions]):
         raise Refusal(f"{path} is not an IDX file of bytes in {dimensions} dimension(s). {REMEDY}")
@@ -92,23 +93,8 @@ def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
     return np.frombuffer(content, np.uint8, offset=header_size).reshape(shape)
 
 
-def _content(path: Path) -> bytes:
-    try:
-        content = path.read_bytes()
-        return gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
-    except EOFError:
-        raise Refusal(f"{path} is truncated. {REMEDY}") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise Refusal(f"{path} is corrupt ({error}). {REMEDY}") from None
-    except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
-
-
 def _existing(gzipped: Path) -> Path | None:
-    try:
-        return next((path for path in (gzipped.with_suffix(""), gzipped) if path.is_file()), None)
-    except OSError as error:
-        raise Refusal(f"Cannot read {gzipped.parent}: {error.strerror}.") from None
+    return next((path for path in (gzipped.with_suffix(""), gzipped) if path.is_file()), None)
 
 
 class MNIST(IdxImages):
