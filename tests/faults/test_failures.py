@@ -59,7 +59,7 @@ def test_a_full_disk_stops_nothing_and_loses_nothing(job, cli):
 
 
 def test_a_run_that_ends_on_a_full_disk_does_not_exit_0_and_finishes_later(job, monkeypatch):
-    def no_room(_):
+    def no_room(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     Path("slowly").unlink()

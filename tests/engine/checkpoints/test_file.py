@@ -91,6 +91,6 @@ def test_a_full_disk_is_named_wherever_in_the_file_it_strikes(tmp_path, room):
                 raise OSError(errno.ENOSPC, "No space left on device")
             return super().write(data)
 
-    replacing = mock.patch("tui_trainer.engine.checkpoints.file.replacing", lambda _: Small())
+    replacing = mock.patch("tui_trainer.engine.checkpoints.file.replacing", lambda *_, **__: Small())
     with replacing, pytest.raises(OSError, match="No space left"):
         write_tensors(tmp_path / "weights.pt", {"weight": torch.zeros(10_000)})

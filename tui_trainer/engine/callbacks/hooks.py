@@ -1,8 +1,9 @@
 """Calls the callbacks. A method that none of them defines costs nothing."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,17 +27,14 @@ class Hook:
 
     def __init__(self, name: str, callbacks: Sequence[tuple[Any, Run]], seeder: Seeder) -> None:
         self._name, self._seeder = name, seeder
-        self._methods: list[tuple[Callable[..., Any], Run]] = [
-            (getattr(callback, name), run) for callback, run in callbacks if _defines(callback, name)
-        ]
+        self._methods = [(getattr(one, name), run) for one, run in callbacks if _defines(one, name)]
 
     def __bool__(self) -> bool:
         return bool(self._methods)
 
     def __call__(self, *arguments: Any) -> None:
-        if self._methods:
-            for _ in self.results(*arguments):
-                pass
+        for _ in self.results(*arguments):
+            pass
 
     def results(self, *arguments: Any, place: tuple[object, ...] | None = None) -> Iterator[Any]:
         """The seed leaves out the rank, so that all ranks' weights change alike."""
@@ -50,13 +48,10 @@ class Hooks:
         for name, callback in callbacks.items():
             if (fault := _fault_of(callback)) is not None:
                 raise config.error(f"callbacks.{name}", fault)
-        self._config, self.callbacks, self._run, self._task = config, callbacks, run, task
-        self._data = data
+        self._config, self.callbacks, self._task, self._data = config, callbacks, task, data
+        self._logged = run._logged
         named = [(callback, run._for(name)) for name, callback in callbacks.items()]
-
-        def hook(name: str) -> Hook:
-            return Hook(name, named, task.env.seeder)
-
+        hook = functools.partial(Hook, callbacks=named, seeder=task.env.seeder)
         self._setup, self._start, self._epoch_start = hook("setup"), hook("start"), hook("epoch_start")
         self._around_step, self._after_batch = hook("around_step"), hook("after_batch")
         self.before_update, self._step_end = hook("before_update"), hook("step_end")
@@ -106,8 +101,8 @@ class Hooks:
 
     def take_logged(self) -> dict[str, float]:
         """What callbacks have logged since the last call."""
-        logged = dict(self._run._logged)
-        self._run._logged.clear()
+        logged = dict(self._logged)
+        self._logged.clear()
         return logged
 
     @property
@@ -116,14 +111,12 @@ class Hooks:
         return any((self._epoch_start, self._step_end, self._epoch_end, self._after_batch))
 
     def around_step(self) -> AbstractContextManager[Any]:
-        return self._entered() if self._around_step else _NO_CONTEXT
-
-    @contextlib.contextmanager
-    def _entered(self) -> Iterator[None]:
+        if not self._around_step:
+            return _NO_CONTEXT
         with contextlib.ExitStack() as stack:
             for manager in self._around_step.results():
                 stack.enter_context(manager)
-            yield
+            return stack.pop_all()
 
     def after_batch(self, batch: Any, result: BatchResult, context: Context) -> None:
         if self._after_batch:

@@ -31,8 +31,15 @@ def as_rgb(image: Any) -> Tensor:
 
 
 def png_of(image: Any) -> bytes:
-    rgb = as_rgb(image)
-    return encode_png(rgb.shape[2], rgb.shape[1], _rows(rgb))
+    """Just enough PNG for an RGB picture, so that logging images needs no extra package."""
+    pixels = as_rgb(image).permute(1, 2, 0).numpy()
+    header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
+    rows = b"".join(b"\0" + row.tobytes() for row in pixels)
+    chunks = ((b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b""))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        for kind, data in chunks
+    )
 
 
 def store_image(folder: RunFolder, name: str, step: int, image: Any) -> Image:
@@ -44,21 +51,5 @@ def store_image(folder: RunFolder, name: str, step: int, image: Any) -> Image:
     if (shrink := _PREVIEW_PIXELS / max(rgb.shape[1:])) < 1:
         size = [max(1, round(side * shrink)) for side in rgb.shape[1:]]
         rgb = functional.interpolate(rgb[None].float(), size, mode="area")[0].round().byte()
-    return Image(
-        name=name, file=file, width=rgb.shape[2], height=rgb.shape[1], preview=zlib.compress(_rows(rgb))
-    )
-
-
-def _rows(rgb: Tensor) -> bytes:
-    return rgb.permute(1, 2, 0).contiguous().numpy().tobytes()
-
-
-def encode_png(width: int, height: int, rgb: bytes) -> bytes:
-    stride = 3 * width
-    rows = b"".join(b"\0" + rgb[start : start + stride] for start in range(0, stride * height, stride))
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    chunks = ((b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b""))
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        for kind, data in chunks
-    )
+    preview = zlib.compress(rgb.permute(1, 2, 0).numpy().tobytes())
+    return Image(name=name, file=file, width=rgb.shape[2], height=rgb.shape[1], preview=preview)

@@ -117,11 +117,9 @@ class Checkpointer:
         return self.env.ranks.share(lambda: use(self.store))  # type: ignore[arg-type]
 
     def read(self, step: int) -> Checkpoint:
-        def newest_copy(store: Store) -> Checkpoint:
-            held = self._unsaved_best
-            return held if held and held["step"] == step else store.read(step)
-
-        return self.with_store(newest_copy)
+        self.wait()
+        held = self._unsaved_best
+        return self.with_store(lambda store: held if held and held["step"] == step else store.read(step))
 
     def went_back(self) -> None:
         """The job now equals a checkpoint on the disk."""

@@ -57,10 +57,10 @@ def info_of(checkpoint: Checkpoint, path: Path) -> CheckpointInfo:
     return msgspec.convert(checkpoint["info"] | {"size": path.stat().st_size}, CheckpointInfo)
 
 
-def write_tensors(path: Path, content: object) -> None:
+def write_tensors(path: Path, content: object, *, durable: bool = True) -> None:
     """Whole or not at all. Raises OSError."""
     torch.serialization.set_crc32_options(True)  # without checksums, the file would count as damaged
-    with replacing(path) as file:
+    with replacing(path, durable=durable) as file:
         try:
             torch.save(content, file)
         except RuntimeError as error:  # from closing the archive, which hides a "no space left" before it

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from tui_trainer.config.schema import CheckpointSettings
 from tui_trainer.engine.checkpoints.file import Checkpoint, Damaged, Storage, info_of, write_tensors
@@ -70,8 +70,7 @@ class Store:
         if not at_home:
             self._bring_best(info, path, line)
             self.storage.copy(path, home)
-        pinned = info.pinned if info.step not in self.infos else self.infos[info.step].pinned
-        self.infos[info.step] = msgspec.structs.replace(info, pinned=pinned)
+        self.infos[info.step] = replace(info, pinned=self.infos.get(info.step, info).pinned)
 
     def write(self, checkpoint: Checkpoint) -> None:
         """Raises OSError, and then nothing has changed."""
@@ -98,11 +97,9 @@ class Store:
     def forget_scores(self, best_step: int | None) -> int | None:
         """Under a new monitor. Returns the old best step, if that is here, which is then kept for good."""
         old_best = self.infos[newest := max(self.infos)].best_step
-        self.infos = {
-            step: msgspec.structs.replace(info, value=None, pinned=info.pinned or step == old_best)
-            for step, info in self.infos.items()
-        }
-        self.infos[newest] = msgspec.structs.replace(self.infos[newest], best_step=best_step)
+        for step, info in self.infos.items():
+            self.infos[step] = replace(info, value=None, pinned=info.pinned or step == old_best)
+        self.infos[newest] = replace(self.infos[newest], best_step=best_step)
         return old_best if old_best in self.infos else None
 
     def thin_out(self, settings: CheckpointSettings, rolled_back_to: int | None) -> None:
@@ -113,7 +110,7 @@ class Store:
             self._announce([])
 
     def pin(self, step: int, pinned: bool) -> None:
-        self.infos[step] = msgspec.structs.replace(self.infos[step], pinned=pinned)
+        self.infos[step] = replace(self.infos[step], pinned=pinned)
         self._announce([self.infos[step]])
 
     def announce_all(self, best_step: int | None = None) -> None:

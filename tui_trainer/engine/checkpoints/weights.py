@@ -57,15 +57,15 @@ def find_weights(source: Path, which: str | None = None, *, bare: bool = False) 
     `bare` spares the reading of a checkpoint where `model.pt` is enough.
     """
     source = source.expanduser().absolute()
-    step = which if which is not None and (which in _OF_A_RUN or which.isdecimal()) else None
-    name = None if step else which
+    picks_checkpoint = which is not None and (which in _OF_A_RUN or which.isdecimal())
+    point, name = (which, None) if picks_checkpoint else (None, which)
     if not source.is_file():
-        found = _of_run(RunFolder.existing(source), step, bare and not name)
+        found = _of_run(RunFolder.existing(source), point, bare and not name)
     elif source.name == "model.pt" and (folder := RunFolder(source.parent)).holds_run():
-        found = _of_run(folder, step or "final", bare and not name)
+        found = _of_run(folder, point or "final", bare and not name)
     elif not _is_checkpoint(content := _read(source)):
         return Weights(_entry(content, source, which), source)
-    elif step:
+    elif picks_checkpoint:
         raise Refusal(f"`{which}` picks one of a run's checkpoints, and {source.name} is one already")
     else:
         require_known_format(content["format"], source)

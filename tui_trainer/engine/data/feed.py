@@ -21,32 +21,30 @@ class Size(NamedTuple):
     is_clear: bool = True
 
 
-class Collated(NamedTuple):
+class Draw(NamedTuple):
+    """One rank's part of a batch."""
+
     batch: Any
-    size: Size
+    size: Size | None = None
+    indices: Sequence[int] | None = None  # into the data set; None for a stream
+    padding: bool = False  # this rank's share was empty, so it got another's, which must not count
 
 
-class Collate:
-    """A collate function that also sizes its batch, as only here the samples can be compared with it."""
-
-    def __init__(self, function: Callable[[Any], Any], *, of_samples: bool) -> None:
-        """Without `of_samples`, the function gets a batch that the data set has formed."""
-        self._function, self._of_samples = function, of_samples
-
-    def __call__(self, items: Any) -> Collated:
-        samples = list(items) if self._of_samples and isinstance(items, list) else ()
-        try:
-            batch = self._function(items)
-        except StopIteration as stop:
-            raise RuntimeError("the collate function raised StopIteration") from stop
-        return Collated(batch, size_of(batch, samples))
+def collate_and_size(collate: Callable[[Any], Any], items: Any, *, of_samples: bool) -> Draw:
+    """Only here can a batch be compared with its samples. Without `of_samples`, the data set formed it."""
+    samples = list(items) if of_samples and isinstance(items, list) else ()
+    try:
+        batch = collate(items)
+    except StopIteration as stop:
+        raise RuntimeError("the collate function raised StopIteration") from stop
+    return Draw(batch, size_of(batch, samples))
 
 
 def size_of(batch: Any, samples: Sequence[Any] = ()) -> Size:
     """The first tensor's first dimension, unless the samples come as a list, as graphs or sequence-first."""
-    first, lists = _first(batch) or (None, [])
-    if first is None:
+    if (found := _first(batch)) is None:
         return Size(len(samples) or 1, is_clear=bool(samples) or is_graph(batch))
+    first, lists = found
     if not isinstance(first, Tensor):
         return Size(int(first.batch_sizes[0]) if isinstance(first, PackedSequence) else first.num_graphs)
     rows, count = first.shape[0], len(samples)
@@ -87,9 +85,9 @@ def _joins(tensor: Tensor, samples: Sequence[Any]) -> bool:
     """Whether its rows are the samples or their rows, as after dropping, repeating or concatenating some."""
     arrays = ((leaf for _, leaf in leaves(sample) if _is_array(leaf)) for sample in samples)
     shapes = [tuple(first.shape) for each in arrays if (first := next(each, None)) is not None]
-    stacked = set(shapes) == {tensor.shape[1:]}
-    concatenated = (sum(shape[0] for shape in shapes), *shapes[0][1:]) == tensor.shape if shapes else False
-    return stacked or concatenated
+    is_stacked = set(shapes) == {tensor.shape[1:]}
+    is_concatenated = bool(shapes) and tensor.shape == (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    return is_stacked or is_concatenated
 
 
 def _by_shapes(batch: Any, first: Tensor) -> Size:
@@ -111,15 +109,6 @@ def _by_shapes(batch: Any, first: Tensor) -> Size:
 
 def _first_dimensions(batch: Any) -> set[int]:
     return {tensor.shape[0] for _, tensor in named_tensors(batch) if tensor.ndim}
-
-
-class Draw(NamedTuple):
-    """One rank's part of a batch."""
-
-    batch: Any
-    indices: Sequence[int] | None  # into the data set; None for a stream
-    padding: bool = False  # this rank's share was empty, so it got another's, which must not count
-    size: Size | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,8 +211,6 @@ class Feed(ABC):
 class Window:
     """Draws each batch one ahead of its use, so that the last is known as such while loading overlaps."""
 
-    __slots__ = ("_cycle", "_feed", "_size", "draws", "waited")
-
     def __init__(self, feed: Feed, size: int, *, cycle: bool) -> None:
         """Without `cycle`, it ends with the pass, and is empty if a stream turns out to be over."""
         self._feed, self._size, self._cycle = feed, size, cycle
@@ -233,12 +220,10 @@ class Window:
 
     def __iter__(self) -> Iterator[tuple[int, Draw, bool]]:
         """Each batch with its place, and whether it is the last."""
-        index = 0
-        while index < len(self.draws):
+        for index, draw in enumerate(self.draws):  # the list grows meanwhile
             if len(self.draws) == index + 1 < self._size:
                 self._draw()
-            yield index, self.draws[index], len(self.draws) == index + 1
-            index += 1
+            yield index, draw, len(self.draws) == index + 1
 
     def _draw(self) -> None:
         began = time.perf_counter()

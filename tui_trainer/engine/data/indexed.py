@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate, default_con
 
 from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
-from tui_trainer.engine.data.feed import Collate, Collated, Draw, Feed, LoaderOptions, Size
+from tui_trainer.engine.data.feed import Draw, Feed, LoaderOptions, Size, collate_and_size
 from tui_trainer.engine.data.sampling import BatchIndices, Position, Sampling
 from tui_trainer.errors import Refusal
 
@@ -44,7 +44,7 @@ class IndexedFeed(Feed):
         return self.pass_is_over or not self._position.offset
 
     def _draw(self) -> Draw | None:
-        if self._position.offset >= self._end:
+        if self.pass_is_over:
             return None
         if self._gather and self._differs_by_rank(self._sampling.fingerprint(self._position.passes)):
             raise Refusal(
@@ -53,12 +53,12 @@ class IndexedFeed(Feed):
             )
         if self.options.workers and self._fetcher.suits_workers:
             self._workers = self._workers or self._start_workers()
-            (batch, size), wanted = next(self._workers), next(self._issued)
+            draw, wanted = next(self._workers), next(self._issued)
         else:
             wanted = self._sampling.batch_at(self._position)
-            batch, size = self._fetcher[wanted]
+            draw = self._fetcher[wanted]
         self._position = wanted.after
-        return Draw(batch, wanted.indices, wanted.padding, size)
+        return Draw(draw.batch, draw.size, wanted.indices, wanted.padding)
 
     def preview(self) -> Feed:
         if self._preview is None or not self.options.workers:  # starting a worker takes longer than a step
@@ -131,10 +131,10 @@ class _Fetcher:
     def __init__(self, dataset: Any, options: LoaderOptions) -> None:
         self._dataset = dataset
         self._one_item = options.batch_size is None and options.batch_sampler is None
-        default = default_convert if self._one_item else default_collate
-        self._collate = Collate(options.collate or default, of_samples=not self._one_item)
+        self._collate = options.collate or (default_convert if self._one_item else default_collate)
         # Whole batches by one lookup, but only where that gives what `__getitem__` and collating would.
-        self._whole, self._rows = (None, None) if options.collate or self._one_item else _tensor_rows(dataset)
+        self._whole = None if options.collate or self._one_item else tensor_dataset(dataset)
+        self._rows = None if self._whole is None else _rows_in_whole(dataset)
 
     @property
     def suits_workers(self) -> bool:
@@ -142,21 +142,23 @@ class _Fetcher:
         held = tensor_dataset(self._dataset)
         return self._whole is None and (held is None or all(tensor.is_cpu for tensor in held.tensors))
 
-    def __getitem__(self, wanted: BatchIndices) -> Collated:
+    def __getitem__(self, wanted: BatchIndices) -> Draw:
         indices = wanted.indices
         if self._whole is not None:
             rows = indices if isinstance(indices, Tensor) else torch.tensor(indices)
             rows = rows if self._rows is None else self._rows.index_select(0, rows)
             tensors = self._whole.tensors
             batch = [each.index_select(0, rows if each.is_cpu else rows.to(each.device)) for each in tensors]
-            return Collated(batch, Size(rows.shape[0]))
+            return Draw(batch, Size(rows.shape[0]))
         seed_host(derive(*wanted.purpose))
         indices = _as_numbers(indices)
         if self._one_item:
-            return self._collate(self._dataset[indices[0]])
-        if callable(getattr(self._dataset, "__getitems__", None)):
-            return self._collate(self._dataset.__getitems__(indices))
-        return self._collate([self._dataset[index] for index in indices])
+            items = self._dataset[indices[0]]
+        elif callable(getattr(self._dataset, "__getitems__", None)):
+            items = self._dataset.__getitems__(indices)
+        else:
+            items = [self._dataset[index] for index in indices]
+        return collate_and_size(self._collate, items, of_samples=not self._one_item)
 
 
 def _as_numbers(indices: Any) -> Any:
@@ -174,9 +176,10 @@ def tensor_dataset(dataset: Any) -> TensorDataset | None:
     return plain if all(tensor.layout is torch.strided for tensor in plain.tensors) else None
 
 
-def _tensor_rows(dataset: Any) -> tuple[TensorDataset | None, Tensor | None]:
-    whole, rows = tensor_dataset(dataset), None
-    while whole is not None and dataset is not whole:
-        outer = torch.as_tensor(dataset.indices, dtype=torch.int64) % max(1, len(dataset.dataset))
-        rows, dataset = outer if rows is None else outer[rows], dataset.dataset
-    return whole, rows
+def _rows_in_whole(dataset: Any) -> Tensor | None:
+    """Where the samples lie in the set inside all `Subset`s. None if there is no `Subset`."""
+    if type(dataset) not in (Subset, Split):
+        return None
+    rows = torch.as_tensor(dataset.indices, dtype=torch.int64) % max(1, len(dataset.dataset))
+    inner = _rows_in_whole(dataset.dataset)
+    return rows if inner is None else inner[rows]

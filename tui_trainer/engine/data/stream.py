@@ -1,6 +1,7 @@
 """Batches from an `IterableDataset` or a `DataLoader`, whose order is its own."""
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
-from tui_trainer.engine.data.feed import Collate, Collated, Draw, Feed, size_of, to_its_end
+from tui_trainer.engine.data.feed import Draw, Feed, collate_and_size, size_of, to_its_end
 from tui_trainer.nested import digest, named_tensors, versions
 
 
@@ -24,16 +25,15 @@ class StreamFeed(Feed):
 
     def __post_init__(self) -> None:
         dataset, options = self.dataset, self.options
-        self._loader = dataset if isinstance(dataset, DataLoader) else self._new_loader()
+        self._loader = loader = dataset if isinstance(dataset, DataLoader) else self._new_loader()
         self._source = dataset.dataset if isinstance(dataset, DataLoader) else dataset
-        self._is_iterable = isinstance(self._loader.dataset, IterableDataset)
+        self._is_iterable = isinstance(loader.dataset, IterableDataset)
         # What has the stream's state. With workers, a data set's own lives in other processes.
         owners: list[Any] = [dataset] if isinstance(dataset, DataLoader) else []
-        owners += [self._source] if self._is_iterable and not self._loader.num_workers else []
+        owners += [self._source] if self._is_iterable and not loader.num_workers else []
         self._stateful: Any = next((one for one in owners if hasattr(one, "load_state_dict")), None)
         # A stream that keeps its place would otherwise go on from wherever an evaluation left it.
         self._at_first = copy.deepcopy(self._own_state()) if options.repeat and self._is_iterable else None
-        loader = self._loader
         found = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
         self._samplers: list[Any] = list({id(sampler): sampler for sampler in found}.values())
         generators: list[Any] = [getattr(part, "generator", None) for part in (loader, *self._samplers)]
@@ -63,7 +63,7 @@ class StreamFeed(Feed):
             return None
         if self._iterator is None:
             self._open()
-        turn = [batch for _ in range(options.ranks) if (batch := self._next()) is not None]
+        turn = [draw for _ in range(options.ranks) if (draw := self._next()) is not None]
         if self._gather and self._differs_by_rank(digest([one.batch for one in turn[:1]])):
             self._warn(
                 f"{options.key} gives other samples on each rank. If it splits itself by rank, most are "
@@ -71,9 +71,7 @@ class StreamFeed(Feed):
             )
         if not turn:
             return None
-        padding = options.rank >= len(turn)
-        batch, size = turn[0 if padding else options.rank]
-        return Draw(batch, None, padding, size)
+        return turn[options.rank] if options.rank < len(turn) else turn[0]._replace(padding=True)
 
     def _first_only(self) -> Self:
         first = super()._first_only()
@@ -188,22 +186,22 @@ class StreamFeed(Feed):
                 "That is exact only if its samples owe nothing to the passes before."
             )
 
-    def _next(self) -> Collated | None:
+    def _next(self) -> Draw | None:
         assert self._iterator is not None
         self._seed(self._offset)
-        collated = None if self._over else _next_of(self._iterator)
+        draw = None if self._over else _next_of(self._iterator)
         just_resumed, self._resumed_by_state = self._resumed_by_state, False
-        if collated is None and just_resumed and self._offset == 0:
+        if draw is None and just_resumed and self._offset == 0:
             self._begin()  # the state was that of the pass before, which had run out
             return self._next()
         # A stream that ran out within this batch may have reset its state, and would resume from the top.
-        self._over = collated is None or self._iterator.ran_out
-        if collated is not None:
+        self._over = draw is None or self._iterator.ran_out
+        if draw is not None:
             self._offset += 1
-            self._newest_digest = _digest_later(collated.batch) if self._stateful is None else _unknown
+            self._newest_digest = _digest_later(draw.batch) if self._stateful is None else _unknown
             if self._is_iterable and self._loader.num_workers > 1 and len(self._first_digests) < 2:
-                self._look_for_twins(collated.batch)
-        return collated
+                self._look_for_twins(draw.batch)
+        return draw
 
     def _look_for_twins(self, batch: Any) -> None:
         """Workers take turns, so the first two batches come from two of them."""
@@ -260,13 +258,14 @@ def _for_one_pass(loader: DataLoader[Any]) -> DataLoader[Any]:
         return loader
     own = workers.prepared(loader)
     if is_plain:
-        own.collate_fn = Collate(loader.collate_fn, of_samples=loader.batch_sampler is not None)
+        of_samples = loader.batch_sampler is not None
+        own.collate_fn = functools.partial(collate_and_size, loader.collate_fn, of_samples=of_samples)
     return own
 
 
-def _next_of(batches: workers.Batches) -> Collated | None:
+def _next_of(batches: workers.Batches) -> Draw | None:
     try:
         batch = next(batches)
     except StopIteration:
         return None
-    return batch if isinstance(batch, Collated) else Collated(batch, size_of(batch))
+    return batch if isinstance(batch, Draw) else Draw(batch, size_of(batch))

@@ -59,9 +59,8 @@ class Batches:
 
 def is_plain(loader: DataLoader[Any]) -> bool:
     """Whether it hands out what its collate function made, unseen. A subclass may work on that further."""
-    return all(
-        getattr(type(loader), name) is getattr(DataLoader, name) for name in ("__iter__", "_get_iterator")
-    )
+    kind = type(loader)
+    return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
 
 
 def prepared(loader: DataLoader[Any]) -> DataLoader[Any]:

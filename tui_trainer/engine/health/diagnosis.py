@@ -61,7 +61,7 @@ class Diagnoser:
                 return Finding("weights", name, f"the weights {name}, from an earlier update")
         finding = self._in_input(batch, length) or finding
         if not 0 < len(finding.rows) < length:
-            with contextlib.suppress(Exception):  # not every batch can be cut into rows
+            with contextlib.suppress(Exception):  # not every batch can be cut into rows, or in time
                 finding.rows = self._search(batch, list(range(length)), length) or finding.rows
         return finding
 
@@ -84,7 +84,7 @@ class Diagnoser:
         outputs: list[Finding] = []
         with self._undone(), _watching_modules(task.model, outputs.append, batch_length(batch) or 0):
             uncompiled = functools.partial(task.forward.forward, model=task.model)
-            _, _, result = self._step.forward(Draw(batch, None), self._index, self._rank, uncompiled)
+            _, _, result = self._step.forward(Draw(batch), self._index, self._rank, uncompiled)
             if _is_finite(result.loss):
                 return _in_backward(task.forward, task.model, result.loss)
             # A mask of -inf inside the model is no fault if the model's output is finite.
@@ -96,21 +96,18 @@ class Diagnoser:
             return Finding("loss", "loss", "the loss, from a finite output")
 
     def _search(self, batch: Any, rows: list[int], length: int) -> list[int]:
-        """Halves the batch, and halves again what still fails. Empty if that shows nothing in time."""
-        found: list[int] = []
-        suspects = [rows]
-        while suspects:
-            if len(rows := suspects.pop()) == 1:
-                found += rows
-                continue
-            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-                self._tries -= 1
-                if self._tries < 0:
-                    return []
-                # BatchNorm refuses a single sample, but takes it twice.
-                if half and self._trace(_take_rows(batch, half * (2 if len(half) == 1 else 1), length)):
-                    suspects.append(half)
-        return sorted(found)
+        """Halves the rows, and halves again what still fails."""
+        if len(rows) <= 1:
+            return rows
+        found = []
+        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+            self._tries -= 1
+            if self._tries < 0:
+                raise TimeoutError
+            # BatchNorm refuses a single sample, but takes it twice.
+            if self._trace(_take_rows(batch, half * 2 if len(half) == 1 else half, length)):
+                found += self._search(batch, half, length)
+        return found
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
@@ -190,7 +187,7 @@ def _watching_modules(model: nn.Module, report: Callable[[Finding], None], lengt
 
 
 def _in_backward(trained: nn.Module, model: nn.Module, loss: Tensor) -> Finding | None:
-    names = {id(parameter): name for root in (trained, model) for name, parameter in root.named_parameters()}
+    names = {parameter: name for root in (trained, model) for name, parameter in root.named_parameters()}
     parameters: list[str] = []
     operations: list[str] = []
 
@@ -198,9 +195,9 @@ def _in_backward(trained: nn.Module, model: nn.Module, loss: Tensor) -> Finding 
         if _non_finite(produced) and not _non_finite(received):
             operations.append(node.name())
 
-    def check(parameter: Tensor) -> None:
+    def check(parameter: Any) -> None:
         if parameter.grad is not None and not _is_finite(parameter.grad):
-            parameters.append(names[id(parameter)])
+            parameters.append(names[parameter])
 
     with contextlib.ExitStack() as stack:
         for node in _graph(loss):
@@ -210,19 +207,17 @@ def _in_backward(trained: nn.Module, model: nn.Module, loss: Tensor) -> Finding 
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(check))
         loss.backward()
     if not parameters:
-        return _too_large(trained, names)
+        return _too_large(names, loss.device)
     source = f", from {operations[0]}" if operations else ""
     return Finding("gradient", parameters[0], f"the gradient of {parameters[0]}{source}")
 
 
-def _too_large(trained: nn.Module, names: dict[int, str]) -> Finding | None:
+def _too_large(names: dict[nn.Parameter, str], device: torch.device) -> Finding | None:
     """A diverging run mostly gets here first: each element is finite, but the sum of their squares is not."""
-    pairs = ((names[id(one)], gradient) for one in trained.parameters() for gradient in gradients_of([one]))
-    gradients = {name: gradient for name, gradient in pairs if gradient.numel()}
-    found = list(gradients.values())
-    if not found or _is_finite(total_norm(found, found[0].device)):
+    gradients = {name: one for parameter, name in names.items() for one in gradients_of([parameter])}
+    if _is_finite(total_norm(list(gradients.values()), device)):
         return None
-    size, name = max((float(gradient.abs().max()), name) for name, gradient in gradients.items())
+    size, name = max((float(one.abs().max()), name) for name, one in gradients.items() if one.numel())
     return Finding("gradient", name, f"the gradient's norm, as the gradient of {name} reaches {size:.1e}")
 
 

@@ -26,14 +26,14 @@ _LONGEST_SPIKE = 100  # steps; after that the high loss is the new level
 _FLOOR = 0.05
 
 
+@dataclass
 class Health:
-    def __init__(self) -> None:
-        self.in_a_row = 0
-        self.explained = False  # whether this streak has had its diagnosis
-        self.spike_steps = 0
-        self.level = 0.0  # a moving mean of the loss, without the spikes
-        self.first_loss = 0.0
-        self.seen = 0
+    in_a_row: int = 0
+    explained: bool = False  # whether this streak has had its diagnosis
+    spike_steps: int = 0
+    level: float = 0.0  # a moving mean of the loss, without the spikes
+    first_loss: float = 0.0
+    seen: int = 0
 
     @property
     def calm(self) -> bool:
@@ -110,8 +110,8 @@ class Guard:
             if settings.detect_anomaly and outcome.skipped in _NON_FINITE:
                 raise FloatingPointError(f"the {outcome.skipped} is not finite, and nan.detect_anomaly is on")
             if health.in_a_row >= settings.max_in_a_row:
-                cause = f"a non-finite {outcome.skipped}"
-                cause = "too large a gradient" if outcome.skipped == "norm" else cause
+                is_finite = outcome.skipped == "norm"
+                cause = "too large a gradient" if is_finite else f"a non-finite {outcome.skipped}"
                 reason = f"{health.in_a_row} steps in a row were skipped, the last for {cause}"
                 raise Divergence(reason, fatal=True)
 

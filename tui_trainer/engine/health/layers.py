@@ -12,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 
-from tui_trainer.engine.optim.gradients import LossScale
+from tui_trainer.engine.optim.gradients import LossScale, gradients_of
 from tui_trainer.engine.progress import Progress
 from tui_trainer.nested import named_tensors, read_numbers
 from tui_trainer.run.events import Histograms, LayerReading, LayerStats
@@ -50,6 +51,7 @@ class LayerWatch:
             if not any(module.children()) or next(module.parameters(recurse=False), None) is not None
         ]
         self._layers = dict(layers[:: math.ceil(len(layers) / _MOST_LAYERS) or 1])
+        self._least_seconds = max(_SECONDS_BETWEEN, _SECONDS_A_LAYER * len(self._layers))
 
     def watching(self) -> AbstractContextManager[None]:
         """Around one step. A rewind undoes the last reading, and so calls for the next at once."""
@@ -60,10 +62,6 @@ class LayerWatch:
         """After a skipped step: a run that diverges would be over before its next reading."""
         if self._due < math.inf and (now := time.monotonic()) - self._hurried > self._least_seconds:
             self._due, self._hurried = 0.0, now
-
-    @property
-    def _least_seconds(self) -> float:
-        return max(_SECONDS_BETWEEN, _SECONDS_A_LAYER * len(self._layers))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -122,20 +120,15 @@ def _record(activations: dict[str, Tensor], name: str, module: nn.Module, inputs
             activations[name] = _sample(first)
 
 
-def _norm(tensors: list[Tensor]) -> Tensor:
-    norm: Tensor = torch.stack([tensor.detach().norm().float() for tensor in tensors]).norm()
-    return norm
-
-
 def _read(
     name: str, module: nn.Module, before: Tensor | None, activation: Tensor | None, *, first_step: bool
 ) -> LayerReading:
     figures: dict[str, Tensor] = {}
     own, after = _own_weights(module), _sample_weights(module)
     if before is not None and after is not None:
-        figures["weight_norm"] = _norm(own)
-        if gradients := [weights.grad for weights in own if weights.grad is not None]:
-            figures["grad_norm"] = _norm(gradients)
+        figures["weight_norm"] = get_total_norm(own)
+        if gradients := gradients_of(own):
+            figures["grad_norm"] = get_total_norm(gradients)
             size = torch.maximum(before.norm(), after.norm()).clamp(min=1e-12)
             figures["update_ratio"] = (after - before).norm() / size
     if activation is not None:

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
-from tui_trainer.engine.checkpoints.file import read_tensors
+from tui_trainer.engine.checkpoints.file import read_tensors, write_tensors
 from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.nested import map_tensors
-from tui_trainer.run.files import replacing
 from tui_trainer.run.folder import FORMAT, require_known_format
 
 SavedBatch = dict[str, Any]
@@ -41,8 +40,7 @@ def save(saved: SavedBatch, task: Task, progress: Progress, *, keep: int, with_w
             state = snapshot({name: part.state_dict() for name, part in task.stateful().items()})
             saved |= {"model": state.pop("model"), "state": state}
         path.parent.mkdir(exist_ok=True)
-        with replacing(path, durable=False) as file:
-            torch.save(saved, file)
+        write_tensors(path, saved, durable=False)
         others = [old for old in path.parent.glob("batch-*.pt") if old != path]
         others.sort(key=lambda old: (old.stat().st_mtime_ns, old.name), reverse=True)  # steps can go back
         for old in others[keep - 1 :]:
