@@ -81,8 +81,8 @@ def test_nested_schedulers_get_what_is_injected(load, builder_for):
     builder = builder_for(config)
     builder.check_targets()
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
-    with builder.injecting(lambda target, keywords: {"optimizer": optimizer}):
-        built = builder.build(config.settings.scheduler, "scheduler")
+    injecting = builder.injecting(lambda target, keywords: {"optimizer": optimizer})
+    built = injecting.build(config.settings.scheduler, "scheduler")
     assert [inner.optimizer for inner in built._schedulers] == [optimizer, optimizer]
     assert builder.build({"_target_": "ReLU"}, "model").inplace is False
 

@@ -66,7 +66,7 @@ class Config:
         return hashlib.sha256(json.dumps(identifying, sort_keys=True).encode()).hexdigest()[:32]
 
     def error(self, key: str, message: str) -> ConfigError:
-        return locate(self._root, key).error(key, self.redact(message))
+        return locate(self._root, key.split(".")).error(key, self.redact(message))
 
     def to_yaml(self) -> str:
         """One file that gives this config from any folder. `${a.b}` and `${env:NAME}` stay as they are."""

@@ -39,7 +39,7 @@ def validate(resolved: dict[str, Any], root: Node) -> Settings:
     except ValidationError as error:
         faults += map(_fault, error.errors())
     if faults:
-        lines = [str(locate(root, key).error(key, message)) for key, message in faults]
+        lines = [str(locate(root, key.split(".")).error(key, message)) for key, message in faults]
         raise ConfigError("\n".join(lines[:_MOST_ERRORS_SHOWN]))
     return settings
 

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
 KeyPath = tuple[Any, ...]
 Scalar = str | int | float | bool | None
@@ -154,16 +154,10 @@ def called_at_once(value: Any) -> Any:
 
 
 def optimizer(value: Any) -> Any:
-    spec = called_at_once(value)
-    for key in ("lr", "weight_decay"):
-        if is_spec(spec) and key in spec and isinstance(spec[key], Scalar):
-            try:
-                spec[key] = float(number(spec[key]))
-            except ValueError as error:
-                raise BadEntry(key, str(error)) from None
-            if spec[key] < 0:
-                raise BadEntry(key, f"must be at least 0, not {spec[key]}")
-    return spec
+    if not is_spec(spec := called_at_once(value)):
+        return spec
+    numbers = {key: spec[key] for key in ("lr", "weight_decay") if isinstance(spec.get(key, ()), Scalar)}
+    return spec | TypeAdapter(dict[str, NonNegative]).validate_python(numbers)
 
 
 def as_list(value: Any) -> Any:

@@ -1,14 +1,15 @@
 """Builds the objects that a config describes, holding their arguments against their targets' signatures."""
 
+import copy
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from inspect import Parameter
 from pathlib import Path
-from typing import Any
+from types import FunctionType
+from typing import Any, Self
 
 from tui_trainer.config import values
 from tui_trainer.config.building.modules import ALIAS_PREFIX
@@ -24,8 +25,6 @@ Injector = Callable[[Any, dict[str, Any]], Mapping[str, Any]]
 _GETS_FIRST_ARGUMENT = re.compile(r"optimizer|groups\..+\.optimizer")
 _BUILD_ORDER = "vars, data, model, optimizer, scheduler"
 _BAD_ARGUMENT_ERRORS = (ValueError, TypeError, AssertionError, FileNotFoundError)
-_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-_BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _WRAPPERS = frozenset({"Optional", "Union", "None", "NoneType", "class", "Tensor"})
 _SEQUENCES = frozenset({"list", "tuple", "List", "Tuple", "Sequence", "Iterable"})
 
@@ -34,17 +33,13 @@ class Builder:
     """`key` is always the spec's dotted key, by which errors find their file and line."""
 
     def __init__(
-        self,
-        config: Config,
-        short_names: Mapping[str, str],
-        namespaces: Sequence[str],
-        source_copies: Path | None = None,
+        self, config: Config, short_names: Mapping[str, str], namespaces: Sequence[str], copies: Path | None
     ) -> None:
         self._config = config
-        self._targets = Targets(short_names, namespaces, config.source_names, source_copies)
+        self._targets = Targets(short_names, namespaces, config.source_names, copies)
         self._provided: dict[str, Any] = {}
         self._vars_under_way: list[str] = []
-        self._injectors: list[Injector] = []
+        self._injector: Injector = lambda target, keywords: {}
 
     def check_targets(self) -> None:
         """Imports every target and checks the names of its arguments. Nothing is built."""
@@ -53,7 +48,7 @@ class Builder:
 
     def resolve(self, spec: Any, key: str) -> Any:
         """The class or function that the spec names, not called. A live object is returned as it is."""
-        if not self._is_spec(spec):
+        if not is_spec(spec) or self._config.is_live(spec):
             return spec
         if REF in spec:
             return self._referenced(spec[REF], key)
@@ -69,29 +64,24 @@ class Builder:
 
     def build(self, spec: Any, key: str, /, *args: Any, **defaults: Any) -> Any:
         """Calls the target with `args` first. `defaults` fill keywords that it takes and the spec lacks."""
-        if not self._is_spec(spec) or REF in spec:
+        if not self._has_target(spec):
             found = self.resolve(spec, key)
-            is_deferred = args and (isinstance(found, partial) or inspect.isfunction(found))
-            return self._call(found, key, list(args), {}) if is_deferred else found
-        target = self.resolve(spec, key)
-        positional, keywords = self._arguments(spec, key, target, args)
-        takes = _Signature(target).takes
-        keywords = {k: v for k, v in defaults.items() if takes(k, len(positional))} | keywords
-        for injector in self._injectors:
-            keywords = dict(injector(target, dict(keywords))) | keywords
-        if read_flag(spec.get(PARTIAL)):
-            return partial(target, *positional, **keywords)
-        return self._call(target, key, positional, keywords)
+            is_deferred = args and isinstance(found, partial | FunctionType)
+            return self._make(_Call(found, list(args), {}), key) if is_deferred else found
+        call = self._prepared(spec, key, args)
+        keywords = {name: value for name, value in defaults.items() if call.takes(name)} | call.keywords
+        call.keywords = {**self._injector(call.target, keywords), **keywords}
+        return call.deferred() if read_flag(spec.get(PARTIAL)) else self._make(call, key)
 
     def build_callable(self, spec: Any, key: str) -> Any:
         """A class is instantiated. A function is not called, but bound with the spec's other keys."""
         target = self.resolve(spec, key)
-        if not self._is_spec(spec) or REF in spec:
+        if not self._has_target(spec):
             return target
         if isinstance(target, type):
-            return self.build({name: value for name, value in spec.items() if name != PARTIAL}, key)
-        positional, keywords = self._arguments(spec, key, target, ())
-        return partial(target, *positional, **keywords) if positional or keywords else target
+            return self.build(spec | {PARTIAL: False}, key)
+        call = self._prepared(spec, key, ())
+        return call.deferred() if call.args or call.keywords else target
 
     def provide(self, name: str, built: Any) -> None:
         """Makes an object known to `_ref_`."""
@@ -101,58 +91,50 @@ class Builder:
         """Each is built once, however often this is called."""
         return {name: self._var(name) for name in self._config.settings.vars}
 
-    @contextmanager
-    def injecting(self, injector: Injector) -> Iterator[None]:
-        """Meanwhile `injector(target, keywords)` gives further keywords for every component that is built."""
-        self._injectors.append(injector)
-        try:
-            yield
-        finally:
-            self._injectors.pop()
+    def injecting(self, injector: Injector) -> Self:
+        """A builder whose every component gets further keywords from `injector(target, keywords)`."""
+        other = copy.copy(self)
+        other._injector = injector
+        return other
 
     def user_files(self) -> list[Path]:
         """The user's own Python files that the targets have imported so far, or their copies if those ran."""
         return self._targets.user_files()
 
-    def _is_spec(self, value: Any) -> bool:
-        return is_spec(value) and not self._config.is_live(value)
+    def _has_target(self, value: Any) -> bool:
+        return is_spec(value) and REF not in value and not self._config.is_live(value)
 
     def _check(self, value: Any, key: str) -> None:
-        if self._config.is_live(value) or (is_spec(value) and REF in value):
+        if self._has_target(value):
+            self._as_written(value, key, [None] if _GETS_FIRST_ARGUMENT.fullmatch(key) else [])
+        if self._config.is_live(value) or (is_spec(value) and not read_flag(value.get(RECURSIVE, True))):
             return
-        if is_spec(value):
-            supplied = 1 if _GETS_FIRST_ARGUMENT.fullmatch(key) else 0
-            self._written(value, key, _Signature(self.resolve(value, key)), supplied)
-            if not read_flag(value.get(RECURSIVE, True)):
-                return
         for name, item in value if isinstance(value, Section) else values.items_of(value):
             self._check(item, key if isinstance(value, EvalSet) and name == "dataset" else f"{key}.{name}")
 
-    def _written(
-        self, spec: dict[str, Any], key: str, signature: "_Signature", supplied: int
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """The spec's arguments, checked and read. `supplied` positional ones come before them."""
+    def _as_written(self, spec: dict[str, Any], key: str, first: Sequence[Any]) -> "_Call":
+        """With the spec's arguments, checked and read, after the positional ones that we supply."""
         own, is_live = spec.get(ARGS, []), self._config.is_live
         keywords = {name: value for name, value in spec.items() if name not in values.SPECIAL_KEYS}
+        call = _Call(self.resolve(spec, key), [*first, *own], keywords)
         try:
-            signature.check(supplied + len(own), keywords)
-            own = own if is_live(own) else signature.read_positional(supplied, own)
-            return own, {k: v if is_live(v) else signature.read(k, v) for k, v in keywords.items()}
+            call.check()
+            call.read(untouched=len(call.args) if is_live(own) else len(first), is_live=is_live)
         except BadEntry as error:
             raise self._config.error(f"{key}.{error.key}", str(error)) from None
+        return call
 
-    def _arguments(
-        self, spec: dict[str, Any], key: str, target: Any, first: Sequence[Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        signature = _Signature(target)
-        own, keywords = self._written(spec, key, signature, len(first))
+    def _prepared(self, spec: dict[str, Any], key: str, first: Sequence[Any]) -> "_Call":
+        """With the components among its arguments built."""
+        call = self._as_written(spec, key, first)
         if read_flag(spec.get(RECURSIVE, True)):
-            own = self._nested(own, f"{key}.{ARGS}")
-            for name, value in keywords.items():
-                is_function = signature.wants_function(name)
-                is_name = is_function and not signature.wants_text(name)
-                keywords[name] = self._nested(value, f"{key}.{name}", is_function, is_name)
-        return [*first, *own], keywords
+            if not self._config.is_live(spec.get(ARGS, [])):
+                call.args[len(first) :] = self._nested(call.args[len(first) :], f"{key}.{ARGS}")
+            for name, value in call.keywords.items():
+                is_function = call.wants_function(name)
+                is_name = is_function and not call.wants_text(name)
+                call.keywords[name] = self._nested(value, f"{key}.{name}", is_function, is_name)
+        return call
 
     def _nested(self, value: Any, key: str, is_function: bool = False, is_name: bool = False) -> Any:
         """`is_function`: a function is wanted here. `is_name`: so text is a target's name."""
@@ -165,17 +147,16 @@ class Builder:
             return self.build_callable(value, key) if is_function else self.build(value, key)
         return values.map_items(value, lambda k, item: self._nested(item, f"{key}.{k}", is_function, is_name))
 
-    def _call(self, target: Any, key: str, positional: list[Any], keywords: dict[str, Any]) -> Any:
-        signature = _Signature(target)
-        if missing := signature.missing(len(positional), keywords):
-            raise self._config.error(key, f"{signature.name} needs `{'`, `'.join(missing)}`")
+    def _make(self, call: "_Call", key: str) -> Any:
+        if missing := call.missing():
+            raise self._config.error(key, f"{call.name} needs `{'`, `'.join(missing)}`")
         try:
-            return target(*positional, **keywords)
+            return call.target(*call.args, **call.keywords)
         except _BAD_ARGUMENT_ERRORS as error:
             frames = traceback.walk_tb(error.__traceback__)
-            if signature.package not in LIBRARIES or any(user_file(frame.f_globals) for frame, _ in frames):
+            if call.package not in LIBRARIES or any(user_file(frame.f_globals) for frame, _ in frames):
                 raise
-            raise self._config.error(key, f"{signature.name}: {error}") from None
+            raise self._config.error(key, f"{call.name}: {error}") from None
 
     def _var(self, name: str) -> Any:
         key = f"vars.{name}"
@@ -183,10 +164,8 @@ class Builder:
             raise self._config.error(key, "refers to itself: " + " -> ".join([*self._vars_under_way, key]))
         if key not in self._provided:
             self._vars_under_way.append(key)
-            try:
-                self._provided[key] = self._nested(self._config.settings.vars[name], key)
-            finally:
-                self._vars_under_way.pop()
+            self._provided[key] = self._nested(self._config.settings.vars[name], key)
+            self._vars_under_way.pop()
         return self._provided[key]
 
     def _referenced(self, reference: str, key: str) -> Any:
@@ -215,41 +194,43 @@ class Builder:
         return found
 
 
-class _Signature:
-    """What a target takes. One without a signature takes anything."""
+class _Call:
+    """A target and its arguments, held against its signature. One without a signature takes anything."""
 
-    def __init__(self, target: Callable[..., Any]) -> None:
+    def __init__(self, target: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> None:
+        self.target, self.args, self.keywords = target, args, keywords
         self.name: str = getattr(target, "__name__", type(target).__name__)
         module = str(getattr(target, "__module__", ""))
         self.package = "" if module.startswith(ALIAS_PREFIX) else module.partition(".")[0]
         try:
-            self._parameters = list(inspect.signature(target).parameters.values())
+            parameters = inspect.signature(target).parameters.values()
         except (TypeError, ValueError):
-            self._parameters = list(inspect.signature(lambda *_, **__: None).parameters.values())
-        self._kinds = {parameter.kind for parameter in self._parameters}
-        self._named = {p.name: p for p in self._parameters if p.kind in _BY_NAME}
-        self._positional = [p.name for p in self._parameters if p.kind in _BY_POSITION]
+            parameters = inspect.signature(lambda *_, **__: None).parameters.values()
+        self._kinds = {p.kind for p in parameters}
+        plain = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._named = {p.name: p for p in plain if p.kind is not p.POSITIONAL_ONLY}
+        self._placed = [p.name for p in plain if p.kind is not p.KEYWORD_ONLY][: len(args)]  # given in `args`
+        self._required = [p.name for p in plain if p.default is p.empty]
 
-    def takes(self, name: str, after: int) -> bool:
-        """Whether the keyword may follow this many positional arguments."""
-        is_known = name in self._named or Parameter.VAR_KEYWORD in self._kinds
-        return is_known and name not in self._positional[:after]
+    def deferred(self) -> Any:
+        return partial(self.target, *self.args, **self.keywords)
 
-    def check(self, positional: int, names: Collection[str]) -> None:
-        if positional > len(self._positional) and Parameter.VAR_POSITIONAL not in self._kinds:
-            raise BadEntry(ARGS, f"{self.name} takes {len(self._positional)} positional, not {positional}")
-        for name in names:
-            if name in self._positional[:positional]:
+    def takes(self, name: str) -> bool:
+        return name not in self._placed and (name in self._named or Parameter.VAR_KEYWORD in self._kinds)
+
+    def missing(self) -> list[str]:
+        return [name for name in self._required if name not in (*self._placed, *self.keywords)]
+
+    def check(self) -> None:
+        if len(self.args) > len(self._placed) and Parameter.VAR_POSITIONAL not in self._kinds:
+            raise BadEntry(ARGS, f"{self.name} takes {len(self._placed)} positional, not {len(self.args)}")
+        for name in self.keywords:
+            if name in self._placed:
                 raise BadEntry(name, f"{self.name} already gets this by position; leave it out")
-            if not self.takes(name, positional):
-                free = [other for other in self._named if self.takes(other, positional)]
+            if not self.takes(name):
+                free = list(filter(self.takes, self._named))
                 hint = did_you_mean(name, free) or f"; it takes {', '.join(free) or 'none by name'}"
                 raise BadEntry(name, f"{self.name} takes no argument `{name}`{hint}")
-
-    def missing(self, positional: int, names: Collection[str]) -> list[str]:
-        required = (p for p in self._parameters if p.default is p.empty and p.kind in _BY_NAME + _BY_POSITION)
-        given = {*self._positional[:positional], *names}
-        return [p.name for p in required if p.name not in given]
 
     def wants_function(self, name: str) -> bool:
         """Whether a part of ours takes a function here, such as a loss that it wraps."""
@@ -259,27 +240,28 @@ class _Signature:
         parameter = self._named.get(name)
         return parameter is not None and bool(re.search(r"(^|\| )str( \||$)", str(parameter.annotation)))
 
-    def read(self, name: str, value: Any) -> Any:
-        """The value as its parameter means it: "0.1" is a number and `off` a flag where nothing else fits."""
-        types = self._type_names(name) - _WRAPPERS
-        if isinstance(value, list) and types & _SEQUENCES:
-            return [self._read_scalar(name, item, types - _SEQUENCES) for item in value]
-        return self._read_scalar(name, value, types - _SEQUENCES)
+    def read(self, untouched: int, is_live: Callable[[Any], bool]) -> None:
+        """Gives the arguments the types of their parameters, except for the first `untouched` ones."""
 
-    def read_positional(self, start: int, items: list[Any]) -> list[Any]:
-        names = dict(enumerate(self._positional[start:]))
-        return [self.read(names.get(index, ""), value) for index, value in enumerate(items)]
+        def read(name: str, value: Any) -> Any:
+            types = self._type_names(name) - _WRAPPERS
+            if isinstance(value, list) and types & _SEQUENCES and not is_live(value):
+                return [self._read_scalar(name, item, types - _SEQUENCES) for item in value]
+            return self._read_scalar(name, value, types - _SEQUENCES)
+
+        for index in range(untouched, len(self._placed)):
+            self.args[index] = read(self._placed[index], self.args[index])
+        self.keywords = {name: read(name, value) for name, value in self.keywords.items()}
 
     def _read_scalar(self, name: str, value: Any, types: set[str]) -> Any:
+        """Text such as "0.1" is a number, and `off` a flag, where nothing else fits."""
         if not types or not types <= {"bool", "int", "float"}:
             return value
         is_annotated = self._named[name].annotation is not Parameter.empty
         try:
             if isinstance(value, str):
-                is_number = types != {"bool"} and (
-                    "bool" not in types or values.read_number(value) is not None
-                )
-                value = _number(value) if is_number else values.flag(value)
+                is_flag = "bool" in types and (len(types) == 1 or values.read_number(value) is None)
+                value = values.flag(value) if is_flag else _number(value)
         except ValueError as error:
             # A default only hints at the type, and torch's annotations leave out words such as "same".
             is_certain = types == {"bool"} if self.package == "torch" else is_annotated

@@ -9,9 +9,9 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
@@ -20,18 +20,33 @@ from tui_trainer.config.reading.paths import OWN_PACKAGE
 __path__: list[str] = []  # makes this a package, so that aliases can be its submodules
 ALIAS_PREFIX = f"{__name__}._"
 
-
-@dataclass
-class _Imported:
-    module: ModuleType
-    name: str
-    folder: Path  # the entry of sys.path that it came from
-    source: bytes | None
-
-
 _folders: set[Path] = set()
-_imported: dict[Path, _Imported] = {}
+_imported: dict[Path, "_UserFile"] = {}
 _nameless: set[Path] = set()  # files whose own name is taken, as types.py's is, and that have an alias only
+
+
+class _UserFile(SourceFileLoader):
+    """Loads a file and remembers it. A folder without `__init__.py` loads as if it had an empty one."""
+
+    def __init__(self, name: str, file: Path, folder: Path) -> None:
+        super().__init__(name, str(file))
+        self.file, self.folder = file, folder  # the folder is the entry of sys.path that it came from
+
+    def get_code(self, fullname: str) -> CodeType:
+        """From the source each time: cached bytecode misses an edit within the same second."""
+        self.source = self.file.read_bytes() if self.file.exists() else None
+        return self.source_to_code(self.source or b"", self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        self.module = module
+        _imported[self.file] = self
+
+    def is_edited(self) -> bool:
+        try:
+            return self.file.read_bytes() != self.source
+        except OSError:
+            return self.source is not None
 
 
 def import_file(file: Path) -> ModuleType:
@@ -89,20 +104,13 @@ def add_fallback(folder: Path) -> None:
 
 def forget_if_edited() -> None:
     """After an edit all files are imported anew, since any may hold on to the edited one's classes."""
-    if all(_read(file) == entry.source for file, entry in _imported.items()):
+    if not any(entry.is_edited() for entry in _imported.values()):
         return
     for file, entry in _imported.items():
         for name in (entry.name, _alias(file)):
             if sys.modules.get(name) is entry.module:
                 del sys.modules[name]
     _imported.clear()
-
-
-def _read(file: Path) -> bytes | None:
-    try:
-        return file.read_bytes()
-    except OSError:
-        return None
 
 
 def _holds(folder: Path, name: str) -> bool:
@@ -122,22 +130,6 @@ def _rename(module: ModuleType, old: str, new: str) -> None:
             value.__module__ = new  # pickle finds a class by this
 
 
-class _SourceLoader(SourceFileLoader):
-    """Reads the source each time: cached bytecode misses an edit within the same second."""
-
-    def __init__(self, name: str, file: str, folder: Path) -> None:
-        super().__init__(name, file)
-        self._folder = folder
-
-    def get_code(self, fullname: str) -> CodeType:
-        self._source = self.get_data(self.path)
-        return self.source_to_code(self._source, self.path)
-
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _imported[Path(self.path)] = _Imported(module, self.name, self._folder, self._source)
-
-
 class _AliasLoader(Loader):
     """Imports an alias in a new process, and leaves the plain names as they were: a pickle may hold both."""
 
@@ -148,9 +140,7 @@ class _AliasLoader(Loader):
         del sys.modules[module.__name__]
         folder, _ = _import_path(self._file)
         path, before = list(sys.path), dict(sys.modules)
-        hidden = {name: other for name, other in before.items() if _is_rival(name, other, folder)}
-        for name in hidden:
-            del sys.modules[name]
+        hidden = {name: sys.modules.pop(name) for name in before if _is_rival(name, folder)}
         try:
             imported = import_file(self._file)
         finally:
@@ -162,22 +152,12 @@ class _AliasLoader(Loader):
         sys.modules[module.__name__] = imported
 
 
-def _is_rival(name: str, module: ModuleType, folder: Path) -> bool:
+def _is_rival(name: str, folder: Path) -> bool:
     """Whether it is another project's module, under a name that this folder has too."""
     top = name.partition(".")[0]
     if top in sys.stdlib_module_names or not _holds(folder, top):
         return False
-    return "site-packages" not in str(getattr(module, "__file__", ""))
-
-
-class _NamespaceLoader(Loader):
-    """Records a folder without `__init__.py`, which must give up its name like any other package."""
-
-    def __init__(self, place: Path, folder: Path) -> None:
-        self._place, self._folder = place, folder
-
-    def exec_module(self, module: ModuleType) -> None:
-        _imported[self._place] = _Imported(module, module.__name__, self._folder, None)
+    return "site-packages" not in str(getattr(sys.modules[name], "__file__", ""))
 
 
 class _Finder(MetaPathFinder):
@@ -185,32 +165,22 @@ class _Finder(MetaPathFinder):
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if fullname.startswith(ALIAS_PREFIX):
-            return _alias_spec(fullname)
+            file = Path(os.fsdecode(bytes.fromhex(fullname.removeprefix(ALIAS_PREFIX))))
+            if file not in _nameless:
+                return ModuleSpec(fullname, _AliasLoader(file))
+            loader = _UserFile(fullname, file, file.parent)
+            return spec_from_file_location(fullname, file, loader=loader, submodule_search_locations=None)
         top = fullname.partition(".")[0]
         if top == OWN_PACKAGE or not _folders:
             return None
         if top in sys.stdlib_module_names:  # a user's profile.py must not answer a library's import
             return PathFinder.find_spec(fullname, path or [p for p in sys.path if Path(p) not in _folders])
         spec = PathFinder.find_spec(fullname, path, target)
-        if spec is None:
-            return None
-        places = list(spec.submodule_search_locations or ())
-        place = Path(places[0] if places else spec.origin or "/")
-        folder = Path(*place.parts[: -len(fullname.split("."))])
-        if folder in _folders and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _SourceLoader(fullname, spec.loader.path, folder)
-        elif folder in _folders and spec.loader is None:
-            spec.loader = _NamespaceLoader(place, folder)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader | None):
+            place = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or "/"))
+            if (folder := Path(*place.parts[: -len(fullname.split("."))])) in _folders:
+                spec.loader = _UserFile(fullname, Path(spec.origin or place / "__init__.py"), folder)
         return spec
-
-
-def _alias_spec(alias: str) -> ModuleSpec:
-    file = Path(os.fsdecode(bytes.fromhex(alias.removeprefix(ALIAS_PREFIX))))
-    if file not in _nameless:
-        return ModuleSpec(alias, _AliasLoader(file))
-    spec = ModuleSpec(alias, _SourceLoader(alias, str(file), file.parent), origin=str(file))
-    spec.has_location = True
-    return spec
 
 
 sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())

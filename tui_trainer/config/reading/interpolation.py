@@ -44,24 +44,21 @@ class Resolver:
             raise node.error(path, f"refers to itself in a cycle: {cycle}")
         if len(self._under_way) > 2 * MAX_DEPTH:
             raise node.error(path, f"its ${{...}} are nested more than {2 * MAX_DEPTH} deep")
-        self._under_way.append(path)
-        value = self._plain(node, path)
-        self._under_way.pop()
-        return value
-
-    def _plain(self, node: Node, path: KeyPath) -> Any:
-        value = node.value
-        if isinstance(value, dict | list):
-            return map_items(value, lambda key, child: self.value(child, (*path, key)))
         if node.spelling == MISSING:
             raise node.error(path, f"is still ???; give it a value, as in {dotted(path)}=VALUE")
-        if isinstance(value, Live) and value.object is None:
+        if isinstance(value := node.value, Live) and value.object is None:
             raise node.error(
                 path,
                 f"was a live object ({value.label}) passed from Python, which cannot be rebuilt from a file; "
                 "call fit() again, or give this key a _target_",
             )
-        return self._text(node, path) if isinstance(value, str) and "${" in value else value
+        self._under_way.append(path)
+        if isinstance(value, str) and "${" in value:
+            value = self._text(node, path)
+        else:
+            value = map_items(value, lambda key, child: self.value(child, (*path, key)))
+        self._under_way.pop()
+        return value
 
     def _text(self, node: Node, path: KeyPath) -> Any:
         if (whole := MARKER.fullmatch(node.value)) and whole[1] is not None:
@@ -86,13 +83,13 @@ class Resolver:
     def _evaluate(self, expression: str, node: Node, path: KeyPath, as_text: bool = False) -> Any:
         if variable := _ENVIRONMENT.fullmatch(expression):
             text = self._variable(variable[1], variable[2], node, path)
-            return text if as_text else _typed(text)
+            stays_text = as_text or re.fullmatch(r"|~|0\w+", text)  # an empty one, or an id such as 007
+            return text if stays_text else read_scalar(text)
         if expression == "here":
             return str(node.where.folder)
         if ":" in expression:
-            raise node.error(
-                path, f"${{{expression}}} is not known; there are ${{a.b}}, ${{env:NAME}} and ${{here}}"
-            )
+            known = "${a.b}, ${env:NAME} and ${here}"
+            raise node.error(path, f"${{{expression}}} is not known; there are {known}")
         name = expression.lstrip(".")
         levels_up = len(expression) - len(name)  # as in Hydra, ${.a} is a sibling
         start = map(str, path[:-levels_up]) if levels_up else ()
@@ -100,7 +97,7 @@ class Resolver:
         try:
             return self._look_up(parts)
         except KeyError:
-            hint = did_you_mean(".".join(parts), (dotted(known) for known, _ in walk(self._root.plain())))
+            hint = did_you_mean(".".join(parts), (dotted(other) for other, _ in walk(self._root.plain())))
             raise node.error(path, f"${{{expression}}} names no value{hint}") from None
 
     def _look_up(self, parts: Sequence[str]) -> Any:
@@ -123,11 +120,6 @@ class Resolver:
         if not self._masked:
             return value
         return f"${{env:{name}}}#{hashlib.sha256(os.fsencode(f'{name}={value}')).hexdigest()[:12]}"
-
-
-def _typed(text: str) -> Any:
-    """A variable reads like an unquoted value, except that an empty one and an id such as 007 stay text."""
-    return text if re.fullmatch(r"|~|0\w+", text) else read_scalar(text)
 
 
 def _descend(value: Any, parts: Sequence[str]) -> Any:

@@ -76,17 +76,15 @@ class Reader:
         """Nodes get line numbers if `where` has one."""
         text = re.sub(r"\r+\n?", lambda ends: "\n" if "\n" in ends[0] else "\n" * len(ends[0]), text)
         try:
-            documents = [
-                doc for doc in yaml.compose_all(text, _Composer) if doc.value or doc.tag != _UNQUOTED
-            ]
+            roots = [one for one in yaml.compose_all(text, _Composer) if one.value or one.tag != _UNQUOTED]
         except yaml.YAMLError as error:
             line, problem = _explain(error, text)
             raise where.at(line).error(dotted(path), f"not valid YAML: {problem}") from None
-        if len(documents) > 1:
-            raise where.at(documents[1].start_mark.line).error("", "a second YAML document starts here")
-        if not documents:
+        if len(roots) > 1:
+            raise where.at(roots[1].start_mark.line).error("", "a second YAML document starts here")
+        if not roots:
             return Node(None, where, "")
-        return self._convert(documents[0], where.at(documents[0].start_mark.line), path)
+        return self._convert(roots[0], where.at(roots[0].start_mark.line), path)
 
     def _convert(self, node: yaml.Node, where: Location, path: KeyPath) -> Node:
         self._values += 1
@@ -116,9 +114,8 @@ class Reader:
             case yaml.ScalarNode(value=text), "!include":
                 return self.read(_named_file(Node(text, where), dotted(path)), where, dotted(path), path)
             case _, tag:
-                raise where.error(
-                    dotted(path), f"cannot use the tag {tag} here; `!include FILE` reads another file"
-                )
+                hint = "`!include FILE` reads another file"
+                raise where.error(dotted(path), f"cannot use the tag {tag} here; {hint}")
 
     def _entries(self, node: yaml.Node, where: Location, path: KeyPath) -> dict[Any, Node]:
         own: dict[Any, Node] = {}
@@ -126,7 +123,10 @@ class Reader:
         lines: dict[Any, int] = {}
         for key_node, value_node in node.value:
             here = where.at(key_node.start_mark.line)
-            key = _key(key_node, here, path)
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise here.error(dotted(path), "a key must be a name or a number")
+            key = _unquoted(key_node.value, here, path) if key_node.tag == _UNQUOTED else None
+            key = key_node.value if key is None else key
             if key in lines:
                 raise here.error(dotted((*path, key)), f"duplicate key, first given on line {lines[key]}")
             lines[key] = key_node.start_mark.line + 1
@@ -139,13 +139,6 @@ class Reader:
                     raise here.error(dotted(path), "`<<` merges mappings only")
                 merged = base.value | merged
         return merged | own
-
-
-def _key(node: yaml.Node, where: Location, path: KeyPath) -> Any:
-    if not isinstance(node, yaml.ScalarNode):
-        raise where.error(dotted(path), "a key must be a name or a number")
-    value = _unquoted(node.value, where, path) if node.tag == _UNQUOTED else None
-    return node.value if value is None else value
 
 
 def _unquoted(text: str, where: Location, path: KeyPath) -> Any:
@@ -221,21 +214,19 @@ def _explain(error: yaml.YAMLError, text: str) -> tuple[int, str]:
 
 
 class _Dumper(yaml.SafeDumper):
-    """A subclass, so that PyYAML's own dumpers are left alone."""
+    """PyYAML quotes what YAML 1.1 would misread. This also quotes what our own reader would."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
-
-def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
-    # PyYAML quotes what YAML 1.1 would misread. This adds what our own reader would.
-    is_special = text == MISSING or _LOOKALIKES.search(text) or not text.isprintable()
-    is_plain = isinstance(read_scalar(text), str) and not is_special
-    return dumper.represent_scalar(_STANDARD_TAG + "str", text, style=None if is_plain else '"')
-
-
-_Dumper.add_representer(str, _represent_text)
-_Dumper.add_representer(Live, lambda dumper, live: dumper.represent_scalar("!live", live.label))
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, Live):
+            return self.represent_scalar("!live", data.label)
+        if isinstance(data, str):
+            is_special = data == MISSING or _LOOKALIKES.search(data) or not data.isprintable()
+            if is_special or not isinstance(read_scalar(data), str):
+                return self.represent_scalar(_STANDARD_TAG + "str", data, style='"')
+        return super().represent_data(data)
 
 
 def dump(data: Any) -> str:

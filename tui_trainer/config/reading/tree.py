@@ -73,17 +73,12 @@ def match_key(container: Any, parts: Sequence[str]) -> tuple[Any, Sequence[str]]
     return None
 
 
-def locate(root: Node, key: str) -> Location:
-    """Where `key` was written, or else the nearest thing around it."""
-    node = root
-    parts: Sequence[str] = key.split(".")
-    while parts:
-        if found := match_key(node.value, parts):
-            node, parts = node.value[found[0]], found[1]
-        elif parts[0] == "dataset":  # a set's short form leaves this level out
-            parts = parts[1:]
-        else:
-            break
+def locate(node: Node, parts: Sequence[str]) -> Location:
+    """Where a key was written, or else the nearest thing around it."""
+    if found := match_key(node.value, parts):
+        return locate(node.value[found[0]], found[1])
+    if parts and parts[0] == "dataset":  # a set's short form leaves this level out
+        return locate(node, parts[1:])
     target: Node = node.value.get(TARGET, node) if node.is_spec else node
     return target.where if target.where.line is not None else node.where
 
@@ -131,7 +126,7 @@ def from_python(value: Any, where: Location, path: KeyPath = (), *, literal: boo
 
 
 def _leaf(value: Any, literal: bool, folder: Path) -> Any:
-    if value is None or isinstance(value, bool):
+    if isinstance(value, bool | None):
         return value
     if isinstance(value, PurePath):
         return escape(str(value))

@@ -166,10 +166,10 @@ class Schedule:
                 extra[name] = length
             return extra
 
-        spec = config.settings.scheduler
-        with self._builder.injecting(supply), warnings.catch_warnings():
+        spec, builder = config.settings.scheduler, self._builder.injecting(supply)
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of|The epoch parameter")
-            built = self._builder.build(spec, "scheduler") if isinstance(spec, Mapping) else spec
+            built = builder.build(spec, "scheduler") if isinstance(spec, Mapping) else spec
         if callable(built) and not hasattr(built, "step"):
             built = built(self._optimizer)
         return SchedulerAdapter(built, self._mode, config)
