@@ -251,6 +251,19 @@ class FakeHost:
         return self._no_detach
 
 
+class WatchedKeys(asyncio.Queue):
+    """In place of the app's own queue, to know when it has dealt with every key."""
+
+    awaited = False
+
+    async def get(self):
+        self.awaited = True
+        try:
+            return await super().get()
+        finally:
+            self.awaited = False
+
+
 class User:
     """Textual's pilot, and eyes on the screen."""
 
@@ -275,7 +288,7 @@ class User:
 
     async def until_heard(self):
         def heard():
-            return self.app.is_idle and not self.app.message_queue_size
+            return self.app._keys.awaited and self.app._keys.empty() and not self.app.message_queue_size
 
         await self.until(lambda: heard() or self.app.return_code is not None, "the keys to be taken")
 
@@ -319,7 +332,9 @@ class User:
 
 @asynccontextmanager
 async def dashboard(link, others=(), *, host=None, size=(80, 24), typed_ahead=(), **options):
-    async with Dashboard(host or FakeHost(), link, others, **options).run_test(size=size) as pilot:
+    app = Dashboard(host or FakeHost(), link, others, **options)
+    app._keys = WatchedKeys()
+    async with app.run_test(size=size) as pilot:
         user = User(pilot)
         user.burst(*typed_ahead)
         await user.until_heard()

@@ -1,7 +1,7 @@
 """Small windows over a screen. `await dialog.ask()` shows one, and returns its answer."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from textual import events
@@ -39,11 +39,14 @@ class Paragraph(Panel):
 
 
 class Dialog(Page, Generic[T]):
-    """Escape, or a click beside it, closes it without an answer."""
+    """Each key of `answers` closes it with its answer. Escape, or a click beside it, answers None."""
 
     CLICK_BESIDE = "escape"
-    parts: Sequence[Widget]
-    _answers: tuple[T | None, ...] = ()  # has one once it is closed
+
+    def __init__(self, *parts: Widget, answers: Mapping[str, T] = {}, classes: str | None = None) -> None:
+        super().__init__(classes=classes)
+        self.parts, self._answers = parts, {"escape": None, **answers}
+        self._given: tuple[T | None, ...] = ()  # has the answer once it is closed
 
     def compose(self) -> ComposeResult:
         yield Container(*self.parts)
@@ -56,37 +59,23 @@ class Dialog(Page, Generic[T]):
         """For actions only: it takes the keys that follow, in place of the loop that called the action."""
         self.app.page.redraw()
         await self.app.push_screen(self)
-        while not self._answers:
+        while not self._given:
             await self.app.take_key()
         await self.app.pop_screen()
-        return self._answers[0]
+        return self._given[0]
 
     def close(self, answer: T | None) -> None:
-        self._answers = (answer,)
+        self._given = (answer,)
 
     async def press(self, key: events.Key) -> None:
-        if key.key == "escape":
-            self.close(None)
+        if key.key in self._answers:
+            self.close(self._answers[key.key])
         else:
             await super().press(key)
 
     def on_click(self, event: events.Click) -> None:
         if not self.children[0].region.contains_point(event.screen_offset):
             self.app.simulate_key(self.CLICK_BESIDE)
-
-
-class Choice(Dialog[str]):
-    """Answers with whichever of `keys` is pressed."""
-
-    def __init__(self, body: Panel, keys: Collection[str], classes: str = "") -> None:
-        super().__init__(classes=classes)
-        self.parts, self._choices = [body], keys
-
-    async def press(self, key: events.Key) -> None:
-        if key.key in self._choices:
-            self.close(key.key)
-        else:
-            await super().press(key)
 
 
 async def confirm(title: str, text: str, yes: str = "") -> bool:
@@ -98,7 +87,7 @@ async def confirm(title: str, text: str, yes: str = "") -> bool:
         return [*wrapped(title, width, "bold")[:2], *rows, [], keys]
 
     body = Paragraph(lines)
-    return await Choice(body, ("y", "n") if yes else ("enter",)).ask() == "y"
+    return bool(await Dialog(body, answers={"y": True, "n": False} if yes else {"enter": False}).ask())
 
 
 class _Typing(Dialog[T]):
@@ -133,11 +122,9 @@ class Prompt(_Typing[str]):
         super().__init__(value)
         self._check, self._error = check, ""
         keys = choices_line({"enter": "apply", "escape": "cancel"})
-        self.parts = [
-            Paragraph(lambda width, _: [[Span(title, "bold")], *wrapped(text, width, "muted"), []]),
-            self._field,
-            Paragraph(lambda width, _: [*wrapped(self._error, width, "bad")[:3], [], keys]),
-        ]
+        heading = Paragraph(lambda width, _: [[Span(title, "bold")], *wrapped(text, width, "muted"), []])
+        ending = Paragraph(lambda width, _: [*wrapped(self._error, width, "bad")[:3], [], keys])
+        self.parts = (heading, self._field, ending)
 
     def submit(self, text: str) -> None:
         try:
@@ -155,7 +142,7 @@ class Filter(_Typing[str]):
 
     def __init__(self, value: str, typed: Callable[[str], None]) -> None:
         super().__init__(value, "type to filter; enter keeps it, esc clears it")
-        self.parts, self._typed = [self._field], typed
+        self.parts, self._typed = (self._field,), typed
 
     def compose(self) -> ComposeResult:
         yield self._field
@@ -180,7 +167,7 @@ class Picker(_Typing[T]):
         self._shown: dict[T, Row] = {}
         self._shown_for: str | None = None
         self.table = Table(self._rows, selects=True, framed=False)
-        self.parts = [Paragraph(lambda *_: [[Span(title, "bold")]]), self._field, self.table]
+        self.parts = (Paragraph(lambda *_: [[Span(title, "bold")]]), self._field, self.table)
 
     def on_mount(self) -> None:
         self._search = self.run_worker(self._look())

@@ -5,7 +5,6 @@ bursts, and those that follow the opening of a view or a dialog would reach it t
 """
 
 import asyncio
-import contextlib
 from typing import Any, cast
 
 from textual import events, getters
@@ -25,15 +24,10 @@ class KeyboardApp(TerminalApp[str]):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._keys: asyncio.Queue[events.Key] = asyncio.Queue()
-        self._listening = False
 
     @property
     def page(self) -> "Page":
         return cast(Page, self.screen)
-
-    @property
-    def is_idle(self) -> bool:
-        return self._listening and self._keys.empty()
 
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Paste):
@@ -50,13 +44,12 @@ class KeyboardApp(TerminalApp[str]):
             if self.awaits_layout:
                 await self.page.next_frame()
                 self.page.redraw()
-        key, self._listening = None, True
-        with contextlib.suppress(TimeoutError):
+        try:
             async with asyncio.timeout(seconds):
                 key = await self._keys.get()
-        self._listening = False
-        if key is not None:
-            await self.page.press(key)
+        except TimeoutError:
+            return
+        await self.page.press(key)
 
 
 class Page(Screen[None], inherit_bindings=False):

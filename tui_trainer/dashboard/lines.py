@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from itertools import pairwise, zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any
 
 from msgspec import Struct
@@ -100,9 +100,9 @@ def age(seconds: float) -> str:
     return f"{seconds // 60:.0f}m ago" if seconds < 3600 else f"{duration(seconds)} ago"
 
 
-def in_the_middle(lines: Sequence[Line], width: int, height: int) -> list[Line]:
-    centred = [fit([gap((width - width_of(line)) // 2), *line], width) for line in lines]
-    return [[] for _ in range((height - len(lines)) // 2)] + centred
+def centred(lines: Sequence[Line], width: int, height: int) -> list[Line]:
+    above: list[Line] = [[]] * ((height - len(lines)) // 2)
+    return above + [fit([gap((width - width_of(line)) // 2), *line], width) for line in lines]
 
 
 def spread(left: Part, right: Part, width: int) -> Line:
@@ -141,18 +141,16 @@ def folded(line: Line, width: int, indent: int = 0) -> list[Line]:
     return rows
 
 
-def _part(line: Line, start: int, end: int) -> Line:
-    part = []
+def _part(line: Line, start: int, end: int) -> Iterator[Span]:
     for span in line:
         if text := span.text[max(start, 0) : max(end, 0)]:
-            part.append(Span(text, span.role, span.key))
+            yield Span(text, span.role, span.key)
         start, end = start - len(span.text), end - len(span.text)
-    return part
 
 
 def note(text: str, width: int, height: int) -> list[Line]:
     """A quiet message in the middle of an area that has nothing to show."""
-    return in_the_middle(wrapped(text, min(width, 64), "muted"), width, height)
+    return centred(wrapped(text, min(width, 64), "muted"), width, height)
 
 
 def key_hint(key: str, text: str) -> Line:
@@ -171,8 +169,8 @@ def beside(blocks: Sequence[list[Line]]) -> list[Line]:
 
 def shares(total: int, weights: Sequence[float]) -> list[int]:
     """Whole parts of `total` that add up to it."""
-    edges = [round(total * sum(weights[:index]) / sum(weights)) for index in range(len(weights) + 1)]
-    return [end - start for start, end in pairwise(edges)]
+    edges = [round(total * reached / sum(weights)) for reached in accumulate(weights)]
+    return [end - start for start, end in pairwise([0, *edges])]
 
 
 def edge(corners: str, left: Line, right: Line, width: int, role: str = "frame") -> Line:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tui_trainer.dashboard import catalog
-from tui_trainer.dashboard.dialogs import Choice, Picker, choices_line, confirm
+from tui_trainer.dashboard.dialogs import Dialog, Picker, choices_line, confirm
 from tui_trainer.dashboard.lines import Span, as_yaml, muted, tail
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.widgets import Column, Row, Rows, Table
@@ -86,7 +86,8 @@ async def _offer_changes(session: Session, path: Path) -> bool:
         keys = choices_line(choices | ({"escape": "cancel"} if width >= 64 else {}))
         return Rows(f"{path.name} differs from this run", columns, entries, caption=keys)
 
-    if (answer := entries and await Choice(Table(rows, framed=False), choices, "list").ask()) == "a":
+    dialog = Dialog(Table(rows, framed=False), answers={key: key for key in choices}, classes="list")
+    if (answer := entries and await dialog.ask()) == "a":
         session.send("set", *assignments)
     return answer == "n"
 

@@ -63,7 +63,11 @@ def draw_chart(chart: Chart, width: int, height: int, ink: Ink = "colour") -> Dr
     if rows < 1 or width < 16 or not any(columns.size for columns in rough):
         body = note(_why_empty(chart), width - 4, height - 2)
         return Drawing(box(chart.title, body, width, height, role=chart.frame))
-    scale = _scale(chart, rough, rows)
+    # An abandoned line has often blown up, so it has a say in the scale only where there is no other.
+    pairs = zip(chart.curves, rough, strict=True)
+    surviving = [columns for curve, columns in pairs if curve.kind != "abandoned" and columns.size]
+    _, lows, highs, _ = np.hstack(surviving or rough)
+    scale = y_scale(lows, highs, rows, log=chart.log)
     gutter = min(max(_GUTTER, *(len(label) for _, label in scale.ticks), 0), width - 10)
     canvas = Canvas(width - gutter - 4, rows)
     _paint(canvas, chart, scale, ink)
@@ -111,14 +115,6 @@ def _columns(curve: Curve, chart: Chart, dots: int) -> Floats:
         inside = np.unique(x.clip(0, dots - 1))
         x, values = inside, np.array([np.interp(inside, x, row) for row in values])
     return np.vstack((x, values))
-
-
-def _scale(chart: Chart, rough: list[Floats], rows: int) -> Scale:
-    """An abandoned line has often blown up, so it has a say only where there is no other."""
-    pairs = zip(chart.curves, rough, strict=True)
-    counted = [columns for curve, columns in pairs if curve.kind != "abandoned" and columns.size] or rough
-    _, lows, highs, _ = np.hstack(counted)
-    return y_scale(lows, highs, rows, log=chart.log)
 
 
 def _paint(canvas: Canvas, chart: Chart, scale: Scale, ink: Ink) -> None:

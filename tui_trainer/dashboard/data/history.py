@@ -31,6 +31,7 @@ _CHUNK_BYTES = 1 << 17
 
 Numbers = Scalars | Evaluated
 _NUMBERS = (Scalars, Evaluated)
+_UNCHARTED = (events.System, events.Timing, events.Ranks)  # they also come during a pause
 Points = tuple["array[float]", "array[float]"]  # steps, and their values
 
 
@@ -104,7 +105,8 @@ class History:
 
     def _apply(self, event: Event) -> None:
         self.facts.apply(event)
-        self.revision += not isinstance(event, events.System | events.Timing | events.Ranks)
+        if not isinstance(event, _UNCHARTED):
+            self.revision += 1
         match event:
             case Evaluated():
                 self._add_numbers(event)
@@ -212,8 +214,8 @@ class Detail:
         self._seq = -1
         self._events: Iterator[Numbers] | None = None
 
-    def read(self, deadline: float) -> None:
-        """Once complete, further calls add what the run has logged since."""
+    def read(self, deadline: float) -> bool:
+        """True when it has just become complete. Further calls add what the run has logged since."""
         name, first, last, _ = self.stretch
         self._events = self._events or self._history.reread(first, last, self._seq)
         for event in self._events:
@@ -221,8 +223,9 @@ class Detail:
             self.series.extend(*_between(event, name, first, last))
             if time.monotonic() > deadline:
                 self.series.fold()
-                return
-        self._events, self.complete = None, True
+                return False
+        was_complete, self.complete, self._events = self.complete, True, None
+        return not was_complete
 
 
 def nearest_value(history: History, name: str, step: int) -> tuple[int, float] | None:

@@ -75,12 +75,9 @@ class Series:
         fresh = _summary(np.frombuffer(self._steps), np.frombuffer(self._values), self._stride)
         self._steps, self._values = array("d"), array("d")
         buckets = np.concatenate((self._buckets, fresh), axis=1)
-        while (buckets := self._at_stride(buckets)).shape[1] > CAPACITY:
+        while (buckets := merged(buckets, np.floor(buckets[FIRST] / self._stride))).shape[1] > CAPACITY:
             self._stride *= 2
         self._buckets = buckets
-
-    def _at_stride(self, buckets: Floats) -> Floats:
-        return merged(buckets, np.floor(buckets[FIRST] / self._stride))
 
     @property
     def buckets(self) -> Floats:

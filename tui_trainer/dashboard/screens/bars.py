@@ -1,6 +1,7 @@
-"""The rows above and below every view of a run: state and progress, tabs, warnings, and the keys."""
+"""The rows above and below a screen's body: state and progress, tabs, warnings, and the keys."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from tui_trainer.dashboard.lines import (
     Line,
@@ -15,9 +16,8 @@ from tui_trainer.dashboard.lines import (
     width_of,
     wrapped,
 )
-from tui_trainer.dashboard.screens.base import fitting, hints, keys_line
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.shortcuts import SHORT_TITLES, VIEWS, Shortcut, relabelled
+from tui_trainer.dashboard.shortcuts import SHORT_TITLES, VIEWS, Shortcut, key_name, relabelled, shortcuts_in
 from tui_trainer.dashboard.theme import STATE_ROLES, overlay_role
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.status import Status
@@ -111,9 +111,30 @@ def footer_lines(session: Session, own: Sequence[Shortcut], width: int, height: 
     notice = session.notices.line()
     if height == 1:
         return [notice or keys_line([*own, *steering], width, leave)]
-    lower, upper = keys_line(steering, width, leave), fitting(hints(own), width - 2)
+    lower, upper = keys_line(steering, width, leave), _fitting(_hints(own), width - 2)
     shown = {span.key for span in lower + upper}
-    rest = hints([row for row in steering if row.key not in shown])
+    rest = _hints([row for row in steering if row.key not in shown])
     legend = [[Span(f"━ {other.label}", overlay_role(index))] for index, other in enumerate(session.overlays)]
-    extra = fitting(legend or rest, width - width_of(upper) - 5)
+    extra = _fitting(legend or rest, width - width_of(upper) - 5)
     return [notice or spread([gap(), *upper], [*extra, gap()], width), lower]
+
+
+def keys_line(shortcuts: Sequence[Shortcut], width: int, leave: Sequence[Shortcut]) -> Line:
+    """As many hints as fit, and in any case those for leaving and for help."""
+    ending = joined(_hints([*leave, *shortcuts_in("screen")]), gap(2))
+    return spread(
+        [gap(), *_fitting(_hints(shortcuts), width - width_of(ending) - 4)], [*ending, gap()], width
+    )
+
+
+def _hints(shortcuts: Sequence[Shortcut]) -> list[Line]:
+    """Neighbours with one label share a hint, as the two keys for zooming do."""
+    found = []
+    for label, group in groupby((row for row in shortcuts if row.label), lambda row: row.label):
+        keys = [Span(key_name(row.key), "bold accent", row.key) for row in group]
+        found.append([*keys, Span(f" {label}", "muted", keys[-1].key)])
+    return found
+
+
+def _fitting(parts: list[Line], width: int) -> Line:
+    return first_fitting([joined(parts[:count], gap(2)) for count in range(len(parts), -1, -1)], width)

@@ -1,11 +1,8 @@
-"""What the start screen and a run's screen share: the help, the palette, the theme, and rows of key hints."""
+"""What the start screen and a run's screen share: the help, the palette, and the switch of the theme."""
 
-from collections.abc import Sequence
-from itertools import groupby
-
-from tui_trainer.dashboard.dialogs import Choice, Picker, choices_line
+from tui_trainer.dashboard.dialogs import Dialog, Picker, choices_line
 from tui_trainer.dashboard.keyboard import Page
-from tui_trainer.dashboard.lines import Line, Span, first_fitting, gap, joined, spread, width_of
+from tui_trainer.dashboard.lines import Span
 from tui_trainer.dashboard.session import Notices
 from tui_trainer.dashboard.shortcuts import Shortcut, key_name, neighbour, shortcuts_in
 from tui_trainer.dashboard.theme import THEME_NAMES
@@ -33,7 +30,8 @@ class HomeScreen(Page):
             entries += [["", ""], ["", Span(title, "bold")], *map(_cells, shortcuts)]
         keys = choices_line({"down": "more", "ctrl+p": "pick one", "escape": "close"})
         table = Table(lambda _: Rows("Keys", _COLUMNS, entries[1:], caption=keys), framed=False)
-        if await Choice(table, ("ctrl+p", "question_mark", "q"), "list tall").ask() == "ctrl+p":
+        answers = {"ctrl+p": True, "question_mark": False, "q": False}
+        if await Dialog(table, answers=answers, classes="list tall").ask():
             await self.action_palette()
 
     async def action_palette(self) -> None:
@@ -51,22 +49,3 @@ class HomeScreen(Page):
 
 def _cells(shortcut: Shortcut) -> Row:
     return [Span(key_name(shortcut.key), "bold accent"), shortcut.help]
-
-
-def keys_line(shortcuts: Sequence[Shortcut], width: int, leave: Sequence[Shortcut]) -> Line:
-    """As many hints as fit, and in any case those for leaving and for help."""
-    ending = joined(hints([*leave, *shortcuts_in("screen")]), gap(2))
-    return spread([gap(), *fitting(hints(shortcuts), width - width_of(ending) - 4)], [*ending, gap()], width)
-
-
-def hints(shortcuts: Sequence[Shortcut]) -> list[Line]:
-    """Neighbours with one label share a hint, as the two keys for zooming do."""
-    found = []
-    for label, group in groupby((row for row in shortcuts if row.label), lambda row: row.label):
-        keys = [Span(key_name(row.key), "bold accent", row.key) for row in group]
-        found.append([*keys, Span(f" {label}", "muted", keys[-1].key)])
-    return found
-
-
-def fitting(parts: list[Line], width: int) -> Line:
-    return first_fitting([joined(parts[:count], gap(2)) for count in range(len(parts), -1, -1)], width)

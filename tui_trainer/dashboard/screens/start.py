@@ -11,7 +11,8 @@ from textual.dom import DOMNode
 from tui_trainer import __version__
 from tui_trainer.dashboard import catalog
 from tui_trainer.dashboard.lines import Line, Span, gap, muted, spread, tail
-from tui_trainer.dashboard.screens.base import HomeScreen, keys_line
+from tui_trainer.dashboard.screens.bars import keys_line
+from tui_trainer.dashboard.screens.base import HomeScreen
 from tui_trainer.dashboard.session import Notices, Run
 from tui_trainer.dashboard.shortcuts import Shortcut, relabelled, shortcuts_in
 from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table

@@ -12,18 +12,7 @@ from textual.containers import Container
 from tui_trainer.dashboard.chart.curves import whole_range
 from tui_trainer.dashboard.chart.draw import Chart, Curve
 from tui_trainer.dashboard.data.history import LAYER_TRENDS
-from tui_trainer.dashboard.lines import (
-    Line,
-    Span,
-    box,
-    gap,
-    in_the_middle,
-    muted,
-    note,
-    shares,
-    tail,
-    wrapped,
-)
+from tui_trainer.dashboard.lines import Line, Span, box, centred, gap, muted, note, shares, tail, wrapped
 from tui_trainer.dashboard.shortcuts import Shortcut
 from tui_trainer.dashboard.theme import CURVE_COLOURS
 from tui_trainer.dashboard.views.base import ChartPanel, View, ink_of, set_height, show
@@ -145,7 +134,7 @@ class ModelView(View):
         shown = [pictures[self._page - 1]] if self._page else pictures[: max(height // _PICTURE_ROWS, 1)]
         if self._drawn[0] != (key := ([picture.seq for picture in shown], len(pictures), width, height)):
             lines, colour = [], ink_of(self) == "colour"
-            for picture, rows in zip(shown, shares(height, [1] * len(shown)) if shown else [], strict=True):
+            for picture, rows in zip(shown, shares(height, [1] * len(shown)), strict=True):
                 if isinstance(picture, Image):
                     title, body = picture.name, draw_image(picture, width - 4, rows - 2, colour=colour)
                 else:
@@ -208,7 +197,7 @@ def draw_confusion(confusion: Confusion, width: int, height: int, *, colour: boo
         lines += block
     grouping = f"; {pooled} classes a cell" if pooled > 1 else ""
     caption = muted(f"true ↓  predicted →  {counts.trace() / max(counts.sum(), 1):.1%} right{grouping}")
-    return in_the_middle([*lines, [caption]], width, height)
+    return centred([*lines, [caption]], width, height)
 
 
 def _cell(count: int, share: float, right: bool, width: int, numbered: bool, colour: bool) -> Span:
@@ -252,4 +241,4 @@ def draw_image(image: Image, width: int, height: int, *, colour: bool) -> list[L
         else:
             levels = (upper.mean(axis=1) + lower.mean(axis=1)) / 512 * len(_SHADES)
             lines.append([Span("".join(_SHADES[int(level)] for level in levels))])
-    return in_the_middle(lines, width, height)
+    return centred(lines, width, height)
