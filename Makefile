@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALLED_FOR_SLOW := .venv/.installed-for-slow-tests
+OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-slow check screenshots bench
+.PHONY: demo test test-slow test-oldest-torch check screenshots bench
 
 demo: $(INSTALLED)  ## Train on the bundled digits. Leaving early (exit code 75) is no error.
 	$(BIN)/tui-trainer demo || [ $$? -eq 75 ]
@@ -13,6 +14,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED_FOR_SLOW)  ## Downloads distilgpt2.
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
+
+test-oldest-torch: .venv-oldest-torch/.installed  ## The quick tests, and `devices: 2`.
+	.venv-oldest-torch/bin/pytest -m "not slow" -n 2 --dist worksteal
+	.venv-oldest-torch/bin/pytest -m slow -n 2 --dist worksteal tests/launch/distributed/test_devices.py
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,6 +34,12 @@ bench: .venv-bench/.installed  ## Or some of them: make bench ONLY="small save -
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable . --requirement benchmarks/requirements.txt
+	touch $@
+
+.venv-oldest-torch/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-oldest-torch
+	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' constraints.txt > .venv-oldest-torch/constraints.txt
+	.venv-oldest-torch/bin/pip install --quiet --constraint .venv-oldest-torch/constraints.txt --editable ".[dev]"
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt

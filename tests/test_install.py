@@ -7,9 +7,11 @@ up to gigabytes, is linked in from the environment that runs the tests.
 import importlib.metadata
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import venv
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -62,14 +64,29 @@ def link_torch(site_packages):
                     (site_packages / top).symlink_to(package.locate_file(top))
 
 
-@pytest.mark.parametrize("packaged", [as_wheel, as_git_url])
-def test_demo_and_init_work_once_installed(cli, tmp_path, repository, packaged):
-    environment, project = tmp_path / "environment", tmp_path / "project"
+def install(requirement, environment):
     venv.create(environment, symlinks=True)
     site_packages = next(environment.glob("lib/python*/site-packages"))
     link_torch(site_packages)
-    python = environment / "bin" / "python"
-    call(*PIP, "--python", python, "install", "--no-compile", packaged(repository))
+    call(*PIP, "--python", environment / "bin" / "python", "install", "--no-compile", requirement)
+    return site_packages
+
+
+def test_the_mlflow_extra_needs_no_server(cli, tmp_path, repository):
+    install(f"{repository}[mlflow]", tmp_path / "environment")
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "MLFLOW_"))}
+    command = {"program": [str(tmp_path / "environment/bin/tui-trainer")], "env": clean}
+    cli.run("demo", "train.epochs=1", "log.mlflow=true", **command)
+    cli.run("sync", "runs/demo/001", **command)  # on a busy machine the run does not wait for all of it
+    with closing(sqlite3.connect("mlflow.db")) as database:
+        assert database.execute("select status from runs").fetchall() == [("FINISHED",)]
+        assert ("test/accuracy",) in database.execute("select key from metrics")
+
+
+@pytest.mark.parametrize("packaged", [as_wheel, as_git_url])
+def test_demo_and_init_work_once_installed(cli, tmp_path, repository, packaged):
+    environment, project = tmp_path / "environment", tmp_path / "project"
+    site_packages, python = install(packaged(repository), environment), environment / "bin" / "python"
     shutil.rmtree(repository)
     project.mkdir()
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -17,7 +17,8 @@ STAND_INS = {"srun": 'exec "$@"', "scontrol": 'echo "$@" >> asked'}
 @pytest.mark.slow
 def test_the_script_survives_its_time_limit_and_pre_emption_and_heeds_quit(job, cli, tmp_path):
     script = re.search(r"```bash\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1]
-    script = script.replace("cfg.yaml", "job.yaml").replace("$SLURM_JOB_NAME-$SLURM_JOB_ID", "small/001")
+    script = script.replace("cfg.yaml", "job.yaml quit_after_minutes=230")
+    script = script.replace("$SLURM_JOB_NAME-$SLURM_JOB_ID", "small/001")
     for name, line in STAND_INS.items():
         Path(name).write_text(f"#!/bin/sh\n{line}\n")
         Path(name).chmod(0o755)

@@ -65,6 +65,32 @@ class Traps:
         trap("finish")
 
 
+class Paced:
+    """For SLURM's jobs, several of which share the working directory."""
+
+    def setup(self, run):
+        self.job, self.rank, self.steps = os.environ.get("SLURM_JOB_ID"), run.rank, 0
+
+    def step_end(self, run, applied):
+        self.steps += 1
+        if self.steps > 8 and Path("paced").exists():
+            Path(f"training-{self.job}-{os.environ.get('SLURM_RESTART_COUNT', 0)}").touch()
+            time.sleep(1)
+
+    def state_dict(self):
+        if self.rank == 0:
+            trap(f"save-{self.job}")
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class PrintsItsGpus:
+    def setup(self, run):
+        print("GPUs:", os.environ["CUDA_VISIBLE_DEVICES"])
+
+
 def _trapped(fsync):
     def before_the_checkpoint_appears(descriptor):
         is_saving = threading.current_thread().name.startswith("checkpoints")

@@ -1,7 +1,10 @@
 """What a launcher's variables mean."""
 
+import os
+
 import pytest
 
+from tests.support.terminal import Terminal
 from tui_trainer.errors import Refusal
 from tui_trainer.run.placement import Placement, launcher_placement
 
@@ -59,6 +62,21 @@ def test_processes_on_their_own(placement, variables):
 def test_variables_that_do_not_add_up(placement, variables):
     with pytest.raises(Refusal):
         placement(variables)
+
+
+def test_tasks_join_that_srun_starts_from_an_interactive_shell(placement, cli):
+    """They inherit its SLURM_PTY_PORT, but only the shell is a task with a terminal."""
+    inherited, joined = (
+        f"{SRUN} MASTER_ADDR=node1 SLURM_PTY_PORT=4000",
+        Placement(2, 4, 0, None, "node1", 15007),
+    )
+    terminal, wrapper = Terminal(cli), cli.start("100", program=("sleep",))
+    try:
+        assert placement(f"{inherited} SLURM_TASK_PID={terminal.shell.pid}") is None
+    finally:
+        terminal.hang_up()
+    assert placement(f"{inherited} SLURM_TASK_PID={wrapper.pid}") == joined
+    assert placement(f"{inherited} SLURM_TASK_PID={os.getpid()}") == joined
 
 
 def test_only_a_job_on_several_machines_listens_beyond_loopback():

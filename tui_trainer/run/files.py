@@ -44,6 +44,11 @@ class AppendOnlyFile:
             with path.open("a+b") as copy:
                 os.dup2(copy.fileno(), self._file.fileno(), inheritable=False)
 
+    def share(self) -> None:
+        """NFS shows writes to other hosts once any descriptor is closed. Other disks do nothing for it."""
+        with contextlib.suppress(OSError):
+            os.close(os.dup(self._file.fileno()))
+
     def sync(self) -> None:
         self.append(b"")
         os.fsync(self._file.fileno())

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from tui_trainer.errors import Refusal
-from tui_trainer.run import strict_json
+from tui_trainer.run import linux, strict_json
 from tui_trainer.run.files import AppendOnlyFile, write_whole
 
 T = TypeVar("T")
@@ -248,7 +248,7 @@ class TrackedFolder(RunFolder):
 
     def _follow(self) -> bool:
         with contextlib.suppress(OSError):
-            if self._is_at(path := Path(f"/proc/self/fd/{self._directory}").readlink()):
+            if (path := linux.path_of(self._directory)) and self._is_at(path):
                 self._path = path
                 return True
         return False

@@ -5,6 +5,8 @@ import ipaddress
 import os
 from dataclasses import dataclass
 
+import psutil
+
 from tui_trainer.errors import Refusal
 
 LOOPBACK = "127.0.0.1"
@@ -67,10 +69,18 @@ def launcher_placement() -> Placement | None:
 def slurm_task_of() -> tuple[int, int] | None:
     """This task's number and the count, if srun started several. A batch script or a shell is only one."""
     is_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    if is_script or "SLURM_PTY_PORT" in os.environ:
+    if is_script or ("SLURM_PTY_PORT" in os.environ and _is_typed_in_a_shell()):
         return None
     task, count = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     return None if task is None or count is None or count < 2 else (task, count)
+
+
+def _is_typed_in_a_shell() -> bool:
+    """Tasks that srun starts from an interactive shell inherit its variables, but not its terminal."""
+    with contextlib.suppress(KeyError, psutil.Error):
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and task.terminal() is not None
+    return True
 
 
 def _number(*names: str) -> int | None:

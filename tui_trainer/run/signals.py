@@ -1,13 +1,11 @@
-"""Signals between a process and its children: handlers that a fork does not inherit, and dying together.
+"""Signal handlers that a forked child does not inherit.
 
 A pool that the user's code forks ends its workers with SIGTERM, and would wait for ever if they had ours.
 """
 
 import contextlib
-import ctypes
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,7 +16,6 @@ TO_THE_RUN = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 TO_THE_DASHBOARD = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)  # Textual handles these
 # Sent to a whole job, these leave the run alive, which then still needs its children.
 _SURVIVED = (signal.SIGUSR1, signal.SIGHUP)
-_PR_SET_PDEATHSIG = 1
 
 _for_children: dict[int, Any] = {}
 _masks: dict[int, set[int | signal.Signals]] = {}  # by the thread that is forking
@@ -52,15 +49,6 @@ def blocked(numbers: Iterable[int]) -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def die_with_parent(tied: bool, parent: int | None = None) -> None:
-    """Where the system can. Given the `parent`'s id, it also notices one that has died already."""
-    if sys.platform == "linux":
-        parent = parent or os.getppid()
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if tied else 0)
-        if tied and os.getppid() != parent:
-            os._exit(1)
 
 
 def _block() -> None:

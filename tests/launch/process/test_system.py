@@ -9,6 +9,7 @@ import pynvml
 import pytest
 
 from tui_trainer.launch.process import system
+from tui_trainer.run import linux
 from tui_trainer.run.events import GpuReading
 
 GIGABYTE = 10**9
@@ -57,7 +58,7 @@ def test_in_a_container_our_gpu_is_known_by_its_id(tmp_path, two_gpus, monkeypat
 
 
 def test_the_host_is_read_without_nvml_and_after_the_folder_has_gone(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "_OWN_GROUP", tmp_path / "none")
+    monkeypatch.setattr(linux, "_OWN_GROUP", tmp_path / "none")
     reading = system.read_system(tmp_path, has_nvml=False)
     assert (reading.gpus, reading.disk_total) == ([], shutil.disk_usage(tmp_path).total)
     assert reading.memory_total == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -75,8 +76,8 @@ def test_only_what_a_scheduler_granted_counts(tmp_path, monkeypatch):
     (tmp_path / "job/task").mkdir(parents=True)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(system, "_OWN_GROUP", tmp_path / "own")
-    monkeypatch.setattr(system, "_GROUPS", tmp_path)
+    monkeypatch.setattr(linux, "_OWN_GROUP", tmp_path / "own")
+    monkeypatch.setattr(linux, "_GROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 3}, raising=False)
     monkeypatch.setattr("psutil.cpu_percent", lambda percpu: [0.0, 100.0, 0.0, 50.0])
     reading = system.read_system(tmp_path, has_nvml=False)

@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import os
 import time
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.run.tools import begin, end
-from tests.support.process import PATIENCE_SECONDS
+from tests.support.process import PATIENCE_SECONDS, wait_for_status
 from tui_trainer.run.events import (
     Evaluated,
     Plan,
@@ -84,3 +85,22 @@ def test_a_run_without_an_engine_is_read_and_steered_like_any_other(folder, cli)
     end(writer)
     assert cli.run("export", "run", "history.csv").stderr == ""
     assert Path("history.csv").read_text().split()[1:] == [f"{n},1,loss,{1 / n}" for n in range(10, 51, 10)]
+
+
+def test_other_hosts_get_the_journal_and_the_log_before_the_status_that_tells_of_them(folder, monkeypatch):
+    """Over NFS they see a file as it was when a descriptor of it was last closed."""
+    close, shared = os.close, {}
+
+    def close_and_share(descriptor):
+        file = os.fstat(descriptor)
+        shared[file.st_ino] = file.st_size
+        close(descriptor)
+
+    monkeypatch.setattr(os, "close", close_and_share)
+    writer = begin(folder)
+    writer.write_output("a line\n")
+    writer.log_step(1, 1, 4, 0.1, {"loss": 1.0})
+    status = wait_for_status(folder.path, lambda status: status.step == 1)
+    assert shared[folder.journal.stat().st_ino] >= status.journal_bytes > 0
+    assert shared[folder.log.stat().st_ino] >= len("a line\n")
+    end(writer)

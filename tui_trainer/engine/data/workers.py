@@ -9,17 +9,20 @@ import functools
 import multiprocessing
 import multiprocessing.util  # its exit hook must be registered before ours, so that it runs later
 import operator
+import pickle
 import signal
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from tui_trainer.run import signals
+from tui_trainer.errors import Refusal
+from tui_trainer.run import linux, signals
 
 _GRACE_SECONDS = 0.5
 
@@ -92,9 +95,19 @@ def call(function: Callable[[], Any]) -> Any:
 
 def _start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
     others = set(multiprocessing.active_children())
+    if (method := (loader.multiprocessing_context or multiprocessing).get_start_method()) != "fork":
+        with signals.blocked(signals.TO_THE_RUN):
+            resource_tracker.ensure_running()  # starting it unblocks SIGINT and SIGTERM, so not below
     with signals.blocked(signals.TO_THE_RUN):  # they inherit that, so none gets a signal while unprepared
         try:
             return iter(loader)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            if "pickle" not in str(error) and "local object" not in str(error):
+                raise
+            raise Refusal(
+                f"loader workers start by {method} here, and cannot be sent the data: {error}. "
+                "Define its classes and functions at the top of a file, or set data.workers=0"
+            ) from None
         finally:
             _started.update(set(multiprocessing.active_children()) - others)  # also if we were interrupted
 
@@ -110,8 +123,7 @@ def _prepare_worker(their_init: Callable[[int], None] | None, worker: int) -> No
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.TO_THE_RUN)
     trainer = multiprocessing.parent_process()
     is_its_child = trainer is not None and multiprocessing.get_start_method() != "forkserver"
-    # Elsewhere than on Linux, torch's own watch ends an orphan within seconds.
-    signals.die_with_parent(True, trainer.pid if trainer and is_its_child else None)
+    linux.die_with_parent(True, trainer.pid if trainer and is_its_child else None)
     if their_init is not None:
         their_init(worker)
 

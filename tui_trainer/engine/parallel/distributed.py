@@ -120,7 +120,16 @@ class DistributedRanks(Ranks):
 def host_store(listener: socket.socket, host: str, minutes: float) -> TCPStore:
     """On a socket of ours, as torch's own would listen on every interface."""
     port, timeout, fd = listener.getsockname()[1], timedelta(minutes=minutes), listener.detach()
-    return TCPStore(host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=fd)
+    libuv = torch.__version__ >= "2.8"  # before that, only torch's older server takes a socket
+    return TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=fd,
+        use_libuv=libuv,
+    )
 
 
 def find_store(host: str, port: int, minutes: float) -> TCPStore:
@@ -177,4 +186,4 @@ def _use_loopback(undo: contextlib.ExitStack) -> None:
             undo.callback(os.environ.__setitem__, variable, os.environ[variable])
         else:
             undo.callback(os.environ.pop, variable, None)
-        os.environ[variable] = "lo" if sys.platform == "linux" else "lo0"
+        os.environ[variable] = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))

@@ -9,9 +9,10 @@ import sys
 from tui_trainer.launch.distributed.connection import Connection
 from tui_trainer.launch.distributed.follower import Follower
 from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.run.linux import die_with_parent
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
-from tui_trainer.run.signals import TO_THE_RUN, die_with_parent
+from tui_trainer.run.signals import TO_THE_RUN
 
 
 def main() -> None:

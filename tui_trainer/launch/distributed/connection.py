@@ -15,9 +15,7 @@ from typing import Any
 
 from tui_trainer.engine.origin import Origin
 from tui_trainer.launch.process.capture import point_at_nothing
-
-# A machine that loses power or its network closes nothing, so the system is to give up after 30 s.
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+from tui_trainer.run import linux
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -59,10 +57,7 @@ class Connection:
         connection.settimeout(None)
         connection.set_inheritable(False)
         if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in _KEEPALIVE.items():
-                with contextlib.suppress(AttributeError, OSError):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            linux.give_up_on_silence(connection)
         _sockets.add(connection)
         self._connection, self._reader = connection, connection.makefile("rb")
         self._sending = threading.Lock()

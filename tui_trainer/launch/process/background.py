@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tui_trainer.launch.process.capture import keep_copy, point_at_nothing
-from tui_trainer.run import signals
+from tui_trainer.run import linux, signals
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.nonblocking import write_unless_stalled
 
@@ -90,7 +90,7 @@ class Tether:
         if child := os.fork():
             os.close(writer)
             _wait_for(child, reader, mask)
-        signals.die_with_parent(True)
+        linux.die_with_parent(True)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._writer = keep_copy(writer)
         os.close(reader)
@@ -98,7 +98,7 @@ class Tether:
 
     def cut(self) -> None:
         """The parent exits with 0, and this process goes on alone."""
-        signals.die_with_parent(False)
+        linux.die_with_parent(False)
         with contextlib.suppress(OSError):
             os.setsid()
         with contextlib.suppress(OSError):

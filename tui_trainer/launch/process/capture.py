@@ -1,7 +1,6 @@
 """Catches all that this process and its children print, also from C code, by the file descriptors."""
 
 import contextlib
-import fcntl
 import io
 import os
 import select
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+from tui_trainer.run import linux
 from tui_trainer.run.nonblocking import write_unless_stalled
 from tui_trainer.run.text import printable
 
@@ -42,8 +42,7 @@ class OutputCapture:
         _flush_streams()
         for descriptor in (1, 2):
             reader, writer = os.pipe()
-            with contextlib.suppress(OSError, AttributeError):
-                fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            linux.widen_pipe(writer, _PIPE_BYTES)
             os.set_blocking(reader, False)
             self._streams[reader] = _Stream(is_error=descriptor == 2, on_terminal=os.isatty(descriptor))
             os.dup2(writer, descriptor)

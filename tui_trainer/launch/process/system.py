@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import psutil
 import pynvml
 
+from tui_trainer.run import linux
 from tui_trainer.run.events import GpuReading, RankReading, System
 from tui_trainer.run.folder import RunFolder
 
@@ -24,7 +25,6 @@ T = TypeVar("T")
 
 _SECONDS_BETWEEN = 2.0
 _READINGS_A_SECOND = 4  # over all ranks, so that a large job does not swell the journal
-_OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def watch_system(folder: RunFolder, emit: Callable[[System], None], over: threading.Event) -> None:
@@ -57,25 +57,15 @@ def read_system(folder: Path, *, has_nvml: bool) -> System:
 
 
 def _read_cpus() -> list[float]:
-    """How busy each core is that we may use: a scheduler often grants a few of many."""
+    """How busy each core is that we may use."""
     busy = psutil.cpu_percent(percpu=True)
-    granted = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(busy))
+    granted = linux.granted_cores(len(busy))
     return [percent for core, percent in enumerate(busy) if core in granted]
 
 
 def _read_memory() -> tuple[int, int]:
-    """Used and total: of the host, or of a control group with a lower limit, at which we would be killed."""
     host = psutil.virtual_memory()
-    used, total = host.total - host.available, host.total
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        own = Path(_OWN_GROUP.read_text().rpartition("0::/")[2].strip())
-        for group in (_GROUPS / path for path in (own, *own.parents)):
-            limit = (_maybe((group / "memory.max").read_text) or "").strip()
-            if limit.isdecimal() and int(limit) < total:
-                parts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                used = int((group / "memory.current").read_text()) - int(parts["inactive_file"])
-                total = int(limit)
-    return used, total
+    return linux.granted_memory(host.total - host.available, host.total)
 
 
 def _read_gpu(index: int) -> GpuReading:

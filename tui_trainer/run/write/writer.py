@@ -169,8 +169,10 @@ class RunWriter(Recorder):
     def _write_status(self) -> None:
         status = self.status()
         self.flush()  # the status must never tell of a change that a crash could lose
+        self._log.share()
         if self._journal is not None:
             status.journal_bytes = self._journal.size
+            self._journal.share()
         self._heartbeat = status.heartbeat = self._heartbeat + 1
         with contextlib.suppress(OSError):  # the journal's alert tells of a full disk
             write_status(self.folder, status)

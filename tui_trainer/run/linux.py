@@ -1,0 +1,66 @@
+"""All that only Linux has. Each function says what happens on another system."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import sys
+from collections.abc import Container
+from pathlib import Path
+
+IS_LINUX = sys.platform == "linux"
+
+_PR_SET_PDEATHSIG = 1
+_OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+
+
+def die_with_parent(tied: bool, parent: int | None = None) -> None:
+    """Given the `parent`'s id, it also notices one that has died already.
+
+    Elsewhere it does nothing: a loader worker and a rank notice by themselves, within seconds.
+    """
+    if IS_LINUX:
+        parent = parent or os.getppid()
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if tied else 0)
+        if tied and os.getppid() != parent:
+            os._exit(1)
+
+
+def path_of(descriptor: int) -> Path | None:
+    """Where an open file is now. Elsewhere that is unknown."""
+    return Path(f"/proc/self/fd/{descriptor}").readlink() if IS_LINUX else None
+
+
+def granted_cores(count: int) -> Container[int]:
+    """A scheduler often grants a few of many. Elsewhere all count."""
+    return os.sched_getaffinity(0) if IS_LINUX else range(count)
+
+
+def granted_memory(used: int, total: int) -> tuple[int, int]:
+    """The host's figures, or those of a control group with a lower limit, at which we would be killed."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        own = Path(_OWN_GROUP.read_text().rpartition("0::/")[2].strip())
+        for group in (_GROUPS / path for path in (own, *own.parents)):
+            limit = (group / "memory.max").read_text().strip() if (group / "memory.max").exists() else ""
+            if limit.isdecimal() and int(limit) < total:
+                parts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                used = int((group / "memory.current").read_text()) - int(parts["inactive_file"])
+                total = int(limit)
+    return used, total
+
+
+def widen_pipe(descriptor: int, size: int) -> None:
+    """Elsewhere, or beyond the user's quota, it keeps the system's size."""
+    with contextlib.suppress(OSError, AttributeError):
+        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, size)
+
+
+def give_up_on_silence(connection: socket.socket) -> None:
+    """After 30 s: a machine that loses power closes nothing. Elsewhere it takes the system's own time."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        with contextlib.suppress(AttributeError, OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
