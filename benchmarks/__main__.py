@@ -8,7 +8,7 @@ import tempfile
 
 import torch
 
-from benchmarks import dashboard, long_runs, saving, starting, throughput
+from benchmarks import accelerated, dashboard, long_runs, saving, starting, throughput
 from benchmarks.jobs import DEVICE
 
 BENCHMARKS = {
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "compiled": throughput.compiled,
     "conv": throughput.convolutional,
     "getitem": throughput.item_by_item,
+    "gpu": accelerated.against_a_tuned_loop,
     "dashboard": dashboard.beside_training,
     "attached": dashboard.attached,
     "start": starting.commands,
@@ -32,7 +33,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {min(unknown)}")
-    device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
+    device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else DEVICE.type
     print(f"torch {torch.__version__}, {device}, {os.cpu_count()} {platform.machine()} cores")
     print("Each figure is a median, with the middle half of the rounds in brackets.")
     for name in arguments.names or BENCHMARKS:

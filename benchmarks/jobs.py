@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from tui_trainer.builtin.data.mnist import FashionMNIST
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
 BATCH_SIZE = 64
 STAMPS = array("d")
 

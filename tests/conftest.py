@@ -1,4 +1,6 @@
+import importlib
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -26,6 +28,21 @@ def cli(tmp_path):
     commands = Commands(tmp_path)
     yield commands
     commands.end_all()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run tests/device on this one: standin, cuda, ...")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "standin":
+        importlib.import_module("tests.device.standin")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (
+        collection_path == Path(__file__).with_name("device") and not config.getoption("--device")
+    ) or None
 
 
 def pytest_runtest_setup(item):

@@ -54,6 +54,10 @@ class LossCall:
         self._loss = _averaging(loss)
         self._padded, self._is_torchs = padded, is_torch_loss(loss)
         self._cross_entropy_options = _cross_entropy_options(self._loss)
+        function = getattr(loss, "func", loss)
+        self._is_bce = self._is_torchs and (
+            isinstance(loss, nn.BCELoss) or function is functional.binary_cross_entropy
+        )
         names = _parameter_names(self._loss)
         self._extras = [name for name in _EXTRA_ARGUMENTS if name in names]
         self._takes_target = len(names) < 2 or names[1] not in _EXTRA_ARGUMENTS
@@ -66,6 +70,13 @@ class LossCall:
             offered = {"batch": batch, "context": context}
             leading = (output, target) if self._takes_target else (output,)
             result = self._loss(*leading, **{name: offered[name] for name in self._extras})
+        elif self._is_bce and torch.is_autocast_enabled(output.device.type):
+            with torch.autocast(output.device.type, enabled=False):  # a GPU's autocast refuses it
+                result = self._loss(output.float(), target.float())
+        elif self._cross_entropy_options is not None and output.ndim > 2 and _must_be_flat(output):
+            result = self._loss(
+                _flat(output), _flat(target) if target.is_floating_point() else target.flatten()
+            )
         else:
             result = self._loss(output, target)
         if self._cross_entropy_options is not None:
@@ -133,6 +144,15 @@ def has_a_label_for_each_sample(target: Tensor) -> bool:
     if target.ndim != 1 or not target.is_cpu or not (count := target.numel()):
         return False
     return bool((min(target.tolist()) if count <= _FEW_LABELS else target.min().item()) >= 0)
+
+
+def _must_be_flat(scores: Tensor) -> bool:
+    """A GPU has no deterministic kernel for a class at each position."""
+    return not scores.is_cpu and torch.are_deterministic_algorithms_enabled()
+
+
+def _flat(scores: Tensor) -> Tensor:
+    return scores.movedim(1, -1).flatten(0, -2)
 
 
 def _checked_terms(result: Mapping[str, Any]) -> dict[str, Any]:

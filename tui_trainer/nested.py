@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -22,7 +23,7 @@ def items_of(value: Any) -> Mapping[Any, Any] | None:
     """What a container holds, by index, key or field. None for anything else."""
     if isinstance(value, Tensor):
         return None
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
     if isinstance(value, Mapping):
         return value
@@ -66,7 +67,7 @@ def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
         return mapped
     value = copy.copy(value)
     for key, item in mapped.items():
-        if isinstance(value, list | MutableMapping):
+        if isinstance(value, list | deque | MutableMapping):
             value[key] = item
         else:
             object.__setattr__(value, key, item)  # a dataclass may be frozen

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import os
-import random
 import signal
 import sys
 import threading
@@ -82,7 +81,7 @@ def fit(
     """
     request = Request(_sources(config, overrides), overrides, _path(run_dir), _path(resume), fresh)
     place = launcher_placement()
-    with _alone_and_freeing_memory() as spent, _restoring_generators():
+    with _alone_and_freeing_memory() as spent, _callers_torch():
         try:
             return _fit(request, headless, spent) if place is None else _fit_as_rank(place, request)
         finally:
@@ -256,15 +255,12 @@ def _clear_frames(error: BaseException | None, seen: set[BaseException | None]) 
 
 
 @contextlib.contextmanager
-def _restoring_generators() -> Iterator[None]:
-    """Training seeds them. A search that draws its next trial after each `fit` would repeat itself."""
-    import numpy as np
-    import torch
+def _callers_torch() -> Iterator[None]:
+    """Training seeds the generators. A search that draws its next trial after `fit` would repeat itself."""
+    from tui_trainer.engine.compute.devices import following_the_caller
+    from tui_trainer.engine.compute.seeding import keeping_host_generators
 
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with following_the_caller() as used, keeping_host_generators(), contextlib.ExitStack() as undo:
+        if hasattr(used, "get_rng_state_all"):
+            undo.callback(used.set_rng_state_all, used.get_rng_state_all())
+        yield

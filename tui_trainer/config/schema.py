@@ -244,10 +244,13 @@ class LogSettings(Section):
     system: Flag = _about("Sample the load on CPU, memory and GPU.", True)
 
 
+DEVICE_NAMES = "auto, cpu, mps, cuda (also for ROCm) or another that torch knows, such as xpu or cuda:1"
+
+
 def _device(value: Any) -> str:
     name = values.text(value).strip().lower()
-    if not re.fullmatch(r"auto|cpu|(cuda|mps)(:[0-9]+)?", name):
-        raise ValueError(f"must be auto, cpu, mps, cuda or a GPU such as cuda:1, not {name!r}")
+    if not re.fullmatch(r"(?!gpu|auto:|cpu:)[a-z_]+(:[0-9]+)?", name):  # torch is asked later
+        raise ValueError(f"must be {DEVICE_NAMES}, not {name!r}")
     return name
 
 
@@ -270,7 +273,7 @@ class Settings(Section):
     )
     seed: Whole | None = _about("Every random draw derives from it. Null draws one and records it.", 0)
     device: Annotated[str, BeforeValidator(_device)] = _about(
-        "`auto` is cuda, else mps, else cpu. Or name one: `cpu`, `cuda:1`.", "auto"
+        "`auto` is the accelerator that torch finds, else cpu. Or name one: `cpu`, `cuda:1`, `xpu`.", "auto"
     )
     devices: Annotated[
         int | list[int], PlainValidator(_devices, json_schema_input_type=Count | list[Whole])

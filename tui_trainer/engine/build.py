@@ -13,7 +13,8 @@ from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.callbacks.protocol import Run
-from tui_trainer.engine.compute.hardware import Hardware, choose_device
+from tui_trainer.engine.compute.devices import choose_device
+from tui_trainer.engine.compute.hardware import Hardware
 from tui_trainer.engine.compute.modes import start_training
 from tui_trainer.engine.compute.seeding import Seeder
 from tui_trainer.engine.data.sets import Data, DataBuilder
@@ -63,10 +64,10 @@ class Site:
 def built_job(setup: Site, *, fresh: bool) -> Iterator["Job"]:
     """Leaving the context ends the loader workers and restores torch's global switches."""
     config, builder, reporter, ranks = setup.config, setup.builder, setup.reporter, setup.ranks
+    builder.check_targets()  # an import may be what makes a device known to torch
     hardware = Hardware(config.settings, choose_device(config, ranks.local_rank))
     seeder, inbox = Seeder(config.settings.seed or 0, hardware.device), Inbox(reporter, ranks, setup.launched)
     env = Environment(hardware, ranks, seeder, setup.folder, reporter, inbox, Timer(reporter.emit))
-    builder.check_targets()
     garbage.collect_as_usual()
     with hardware.tuned(), torch.enable_grad(), contextlib.closing(_build_data(env, config, builder)) as data:
         yield Job(env, config, builder, data, fresh=fresh)
@@ -94,6 +95,8 @@ class Job:
         self.hooks = hooks = Hooks(config, _build_callbacks(env, config, builder), run, task, data)
         hooks.setup()
         data.refresh()
+        if not env.hardware.is_cpu and data.can_fetch_ahead(may_change=bool(hooks.callbacks)):
+            data.upload_ahead = env.hardware.place_batch
         self.learner = learner = _build_learner(env, config, builder, task, monitor.mode)
         learners.append(learner)
 
@@ -139,13 +142,14 @@ def _build_data(env: Environment, config: Config, builder: Builder) -> Data:
 def _build_task(env: Environment, config: Config, builder: Builder, progress: Progress) -> Task:
     settings = config.settings
     env.seeder.reseed("build", "model")
-    model = builder.build(settings.model, "model")
+    with env.hardware.default_device():
+        model = builder.build(settings.model, "model")
     if not isinstance(model, nn.Module):
         raise config.error("model", f"must build a torch.nn.Module, not {type(model).__name__}")
     env.hardware.place_module(model)
     if kept := start_training(model):
         env.reporter.say(f"left in eval mode, as you built it: {text.some_of(kept) or 'the model'}")
-    model = env.ranks.prepare(model)
+    env.ranks.prepare(model)
     builder.provide("model", model)
 
     loss = _build_callable(env, builder, settings.loss, "loss")
@@ -169,7 +173,8 @@ def _build_metrics(env: Environment, config: Config, builder: Builder) -> Metric
 
 def _build_callable(env: Environment, builder: Builder, spec: Any, key: str) -> Any:
     env.seeder.reseed("build", key)
-    built = None if spec is None else builder.build_callable(spec, key)
+    with env.hardware.default_device():
+        built = None if spec is None else builder.build_callable(spec, key)
     if isinstance(built, nn.Module):
         env.hardware.place_module(built)
     return built

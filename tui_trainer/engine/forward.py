@@ -61,7 +61,7 @@ class Forward(nn.Module):
 
     def forward(self, batch: Any, context: Context, model: Any = None) -> dict[str, Any]:
         own_model, step, hardware = self._calls
-        with hardware.autocast():
+        with hardware.autocast(), hardware.default_device():
             returned = step(own_model if model is None else model, batch, context)
         return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
 

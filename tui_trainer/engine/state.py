@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.checkpoints.file import Checkpoint
-from tui_trainer.engine.checkpoints.snapshot import StagingPool, restored, snapshot
+from tui_trainer.engine.checkpoints.snapshot import StagingPool, device_paths, load_into, restored, snapshot
 from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs, is_due
@@ -90,6 +90,7 @@ class JobState:
             models = {name: model.state_dict() for name, model in self.hooks.models().items()}
             copied = snapshot(states | {"models": models}, pool)
         self._warn_of_new_form(set(copied["model"]))
+        movable: dict[str, Any] = {} if self.env.hardware.is_cpu else states | {"model": {}}
         return {
             "format": FORMAT,
             "step": progress.step,
@@ -97,6 +98,7 @@ class JobState:
             "model": copied.pop("model"),
             "models": copied.pop("models"),
             "state": copied | learned,
+            "on_device": {name: device_paths(state) for name, state in movable.items()},
             "info": msgspec.structs.asdict(info),
             "steered": msgspec.to_builtins(self.overrides.as_event()),
             "config": config.to_yaml(),
@@ -127,13 +129,13 @@ class JobState:
     def load(self, checkpoint: Checkpoint, only: Collection[str] | None = None) -> None:
         """`only` names parts by their first word, such as `model` and `callbacks`."""
         states = {"modes": {}} | checkpoint["state"] | {"model": checkpoint["model"]}
-        parts = self._parts()
+        parts, on_device = self._parts(), checkpoint.get("on_device", {})
         for name, part in parts.items():
             if only is None or name.partition("/")[0] in only:
                 if name not in states:
                     raise Refusal(f"the checkpoint of step {checkpoint['step']} has no state for {name}")
                 with self._fitting(name):
-                    part.load_state_dict(restored(states[name]))
+                    load_into(part, states[name], self.env.hardware.device, on_device.get(name))
         if only is None:
             with self._fitting("optimizer"):
                 self.learner.load_state_dict(

@@ -80,6 +80,7 @@ class Step:
 
         gradients = learner.gradients()
         norm = total_norm(gradients, self.env.hardware.device)
+        window.prepare_next()  # while the device is still busy
         totals, grad_norm, correction = accumulation.read(norm)
         loss = totals.loss
         skipped = learner.judge(loss, grad_norm) if totals.count else None

@@ -1,7 +1,8 @@
 """A copy of state that training can no longer change, and that `weights_only=True` can load."""
 
+import contextlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tui_trainer.errors import Refusal
+from tui_trainer.nested import map_tensors, named_tensors
 
 _TAG = "__tui_trainer__"
 _PLAIN = (type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device, torch.Size)
@@ -151,6 +153,24 @@ def _restored_subclass(saved: dict[str, Any]) -> Tensor:
         tensor = saved["value"].as_subclass(kind)
     vars(tensor).update(restored(saved["attributes"]))
     return tensor
+
+
+def device_paths(state: Any) -> list[str]:
+    """Where it has tensors that are not on the CPU."""
+    return [path for path, tensor in named_tensors(state) if not tensor.is_cpu]
+
+
+def load_into(part: Any, saved: Any, device: torch.device, paths: Collection[str] | None = None) -> None:
+    """Its tensors at `paths` go back to the device. Without `paths`, those that the part has there now."""
+    state = restored(saved)
+    if device.type != "cpu" and not isinstance(part, nn.Module):  # a module copies into its own
+        if paths is None:
+            with contextlib.suppress(AttributeError):  # it may have no state before its first use
+                paths = device_paths(part.state_dict())
+        wanted = set(paths or ())
+        moved = {id(tensor): tensor.to(device) for path, tensor in named_tensors(state) if path in wanted}
+        state = map_tensors(state, lambda tensor: moved.get(id(tensor), tensor))
+    part.load_state_dict(state)
 
 
 def restored(value: Any) -> Any:

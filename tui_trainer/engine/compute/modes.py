@@ -109,9 +109,10 @@ class BufferBackup:
         self._attributes = {layer: dict(vars(layer)) for layer in self._layers}
         if self._replaced():
             self._list_buffers()
-        elif self._live:
+        else:
             with torch.no_grad():
-                torch._foreach_copy_(self._copies, self._live)
+                for copies, live in self._by_type.values():
+                    torch._foreach_copy_(copies, live)
 
     @torch.no_grad()
     def restore(self, changed: Collection[nn.Module] = ()) -> None:
@@ -144,6 +145,12 @@ class BufferBackup:
         # The buffers themselves: an alias would miss `buffer.data = ...`.
         self._live: list[Tensor] = [buffer for *_, buffer, shape in self._entries if shape is not None]
         self._copies = [buffer.detach().clone() for buffer in self._live]
+        # One kernel copies all of a type. A mixed list would take one for each buffer.
+        self._by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for copy, buffer in zip(self._copies, self._live, strict=True):
+            copies, live = self._by_type.setdefault(buffer.dtype, ([], []))
+            copies.append(copy)
+            live.append(buffer)
 
 
 def _is_copied(buffer: Any) -> bool:

@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 
+from tui_trainer.engine.compute.seeding import keeping_host_generators
 from tui_trainer.errors import Refusal
 from tui_trainer.nested import is_graph, items_of, leaves, named_tensors
 
@@ -134,10 +135,13 @@ class LoaderOptions:
 class Feed(ABC):
     """Hands out a data set's batches, pass after pass. Prefetching never moves its position."""
 
+    _MOVING: ClassVar[tuple[str, ...]]  # the attributes that a draw changes
+
     dataset: Any
     options: LoaderOptions
     _warn: Callable[[str], None] = lambda _: None
     _gather: Callable[[Any], list[Any]] | None = None  # if given, the ranks compare their data at first draw
+    _ahead: tuple[Draw | Exception | None, dict[str, Any]] | None = None  # a draw, and the place after it
 
     def __iter__(self) -> Iterator[Draw]:
         """The rest of this pass."""
@@ -145,10 +149,33 @@ class Feed(ABC):
 
     def draw(self) -> Draw | None:
         """The next batch of this pass. None when the pass is over."""
+        if self._ahead is not None:
+            (draw, place), self._ahead = self._ahead, None
+            vars(self).update(place)
+            if isinstance(draw, Exception):
+                raise draw
+            return draw
         try:
             return self._draw()
         except StopIteration as stop:  # a loop over the batches would take it for their end
             raise RuntimeError(f"{self.options.key} raised StopIteration") from stop
+
+    def fetch_ahead(self, upload: Callable[[Any], Any]) -> None:
+        """Has the next batch ready on the device. Nothing shows until it is drawn, not even its fault."""
+        if self._ahead is not None or self.pass_is_over:
+            return
+        here = self._place()
+        outcome: Draw | Exception | None
+        try:
+            with keeping_host_generators():
+                outcome = (draw := self.draw()) and draw._replace(batch=upload(draw.batch))
+        except Exception as error:
+            outcome = error
+        self._ahead = outcome, self._place()
+        vars(self).update(here)
+
+    def _place(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._MOVING}
 
     @property
     def has_own_batches(self) -> bool:
@@ -205,15 +232,17 @@ class Feed(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """End the loader workers. They start again when next needed."""
+        """End the loader workers, and drop what was fetched ahead. Both come again when next needed."""
 
 
 class Window:
     """Draws each batch one ahead of its use, so that the last is known as such while loading overlaps."""
 
-    def __init__(self, feed: Feed, size: int, *, cycle: bool) -> None:
+    def __init__(
+        self, feed: Feed, size: int, upload: Callable[[Any], Any] | None = None, *, cycle: bool
+    ) -> None:
         """Without `cycle`, it ends with the pass, and is empty if a stream turns out to be over."""
-        self._feed, self._size, self._cycle = feed, size, cycle
+        self._feed, self._size, self._upload, self._cycle = feed, size, upload, cycle
         self.draws: list[Draw] = []
         self.waited = 0.0  # seconds
         self._draw()
@@ -224,6 +253,13 @@ class Window:
             if len(self.draws) == index + 1 < self._size:
                 self._draw()
             yield index, draw, len(self.draws) == index + 1
+
+    def prepare_next(self) -> None:
+        """The next step's first batch, if the window was given a way to `upload` it."""
+        if self._upload is not None:
+            began = time.perf_counter()
+            self._feed.fetch_ahead(self._upload)
+            self.waited += time.perf_counter() - began
 
     def _draw(self) -> None:
         began = time.perf_counter()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate, default_convert
 
+from tui_trainer.engine.compute.hardware import upload
 from tui_trainer.engine.compute.seeding import derive, seed_host
 from tui_trainer.engine.data import workers
 from tui_trainer.engine.data.feed import Draw, Feed, LoaderOptions, Size, collate_and_size
@@ -20,6 +21,8 @@ from tui_trainer.errors import Refusal
 
 @dataclass(eq=False)
 class IndexedFeed(Feed):
+    _MOVING = ("_position",)
+
     def __post_init__(self) -> None:
         self._sampling = Sampling(self.dataset, self.options)
         self._fetcher = _Fetcher(self.dataset, self.options)
@@ -93,7 +96,7 @@ class IndexedFeed(Feed):
         for part in (self._workers, self._preview):
             if part is not None:
                 part.close()
-        self._workers = None
+        self._workers = self._ahead = None
 
     def _start_workers(self) -> workers.Batches:
         """They last across passes, since the indices never run out."""
@@ -135,20 +138,21 @@ class _Fetcher:
         # Whole batches by one lookup, but only where that gives what `__getitem__` and collating would.
         self._whole = None if options.collate or self._one_item else tensor_dataset(dataset)
         self._rows = None if self._whole is None else _rows_in_whole(dataset)
+        held = getattr(tensor_dataset(dataset), "tensors", ())
+        self._device = next((tensor.device for tensor in held if not tensor.is_cpu), None)
 
     @property
     def suits_workers(self) -> bool:
         """One lookup is quicker without them, and a forked process cannot use a GPU."""
-        held = tensor_dataset(self._dataset)
-        return self._whole is None and (held is None or all(tensor.is_cpu for tensor in held.tensors))
+        return self._whole is None and self._device is None
 
     def __getitem__(self, wanted: BatchIndices) -> Draw:
         indices = wanted.indices
         if self._whole is not None:
             rows = indices if isinstance(indices, Tensor) else torch.tensor(indices)
             rows = rows if self._rows is None else self._rows.index_select(0, rows)
-            tensors = self._whole.tensors
-            batch = [each.index_select(0, rows if each.is_cpu else rows.to(each.device)) for each in tensors]
+            there = upload(rows, self._device) if self._device else rows
+            batch = [each.index_select(0, rows if each.is_cpu else there) for each in self._whole.tensors]
             return Draw(batch, Size(rows.shape[0]))
         seed_host(derive(*wanted.purpose))
         indices = _as_numbers(indices)

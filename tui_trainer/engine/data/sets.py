@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import EvalSet
+from tui_trainer.engine.compute.hardware import has_streams
 from tui_trainer.engine.compute.seeding import Seeder, derive
 from tui_trainer.engine.data.feed import Feed, LoaderOptions, Window
 from tui_trainer.engine.data.indexed import IndexedFeed, Split, tensor_dataset
@@ -24,6 +25,7 @@ class Data:
     train: Feed
     val: dict[str, Feed]  # by the prefix of its figures: `val`, or `val/NAME`
     test: dict[str, Feed]
+    upload_ahead: Callable[[Any], Any] | None = None  # if given, a step has the next one's batch ready
     _is_stale: bool = False
     _before_hook: object = None  # what decided the training order then
 
@@ -35,6 +37,12 @@ class Data:
         sets = {"train": self.whole} | {name: feed.dataset for name, feed in (self.val | self.test).items()}
         own = {name: one for name, one in sets.items() if not is_stream(one) and not isinstance(one, Split)}
         return {f"data/{name}": dataset for name, dataset in own.items()} | {"feed": self.train}
+
+    def can_fetch_ahead(self, *, may_change: bool) -> bool:
+        """Not if that would move a state of the data's own, which a checkpoint would then save."""
+        if isinstance(self.train, StreamFeed):
+            return self.train.can_fetch_ahead(may_change=may_change)
+        return bool(self.train.options.workers) or not hasattr(self.whole, "state_dict")
 
     def mark_changed(self) -> None:
         self._is_stale = True
@@ -50,7 +58,7 @@ class Data:
     def window(self, batches: int, *, cycle: bool) -> Window:
         """The next step's."""
         self.refresh()
-        return Window(self.train, batches, cycle=cycle)
+        return Window(self.train, batches, self.upload_ahead, cycle=cycle)
 
     def after_loading(self) -> None:
         """The training feed has just been put in its place, and the others' data sets may have changed."""
@@ -96,7 +104,7 @@ class DataBuilder:
             sampler=self._component(data.sampler, "data.sampler"),
             batch_sampler=self._component(data.batch_sampler, "data.batch_sampler"),
             workers=data.workers,
-            pin_memory=self.device.type == "cuda",
+            pin_memory=has_streams(self.device),
             rank=self.ranks.rank,
             ranks=self.ranks.size,
         )

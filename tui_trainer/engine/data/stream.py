@@ -23,6 +23,8 @@ class StreamFeed(Feed):
     It resumes through the stream's own state if there is one in this process, or else by skipping ahead.
     """
 
+    _MOVING = ("_offset", "_over", "_newest_digest")
+
     def __post_init__(self) -> None:
         dataset, options = self.dataset, self.options
         self._loader = loader = dataset if isinstance(dataset, DataLoader) else self._new_loader()
@@ -55,6 +57,10 @@ class StreamFeed(Feed):
     @property
     def pass_is_over(self) -> bool:
         return self._over
+
+    def can_fetch_ahead(self, *, may_change: bool) -> bool:
+        """A stream in this process cannot take a batch back, so it must not be changed after giving one."""
+        return self._stateful is None and bool(self._loader.num_workers or not may_change)
 
     def _draw(self) -> Draw | None:
         options = self.options
@@ -125,7 +131,7 @@ class StreamFeed(Feed):
         if self._iterator is None:
             return
         self._iterator.close()
-        self._iterator = None
+        self._iterator = self._ahead = None
         if self.options.repeat:
             self._restore_generators()
             if self._at_first is not None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
+from tui_trainer.engine.checkpoints.snapshot import device_paths, load_into, snapshot
 from tui_trainer.engine.compute.modes import BufferBackup
 from tui_trainer.engine.data.feed import Draw
 from tui_trainer.engine.optim.gradients import gradients_of, total_norm
@@ -115,7 +115,8 @@ class Diagnoser:
         with contextlib.ExitStack() as undo:
             for part in (task.loss, task.step_function):
                 if hasattr(part, "state_dict"):
-                    undo.callback(part.load_state_dict, restored(snapshot(part.state_dict())))
+                    state, device = part.state_dict(), task.env.hardware.device
+                    undo.callback(load_into, part, snapshot(state), device, device_paths(state))
             # Plain attributes too: a counter of calls, a hidden state, a generator of its own.
             for owner in (*task.forward.modules(), task.loss, task.step_function):
                 attributes = getattr(owner, "__dict__", {})

@@ -77,14 +77,19 @@ class LayerWatch:
             return
         began = time.thread_time()
         try:
-            readings = [
-                _read(name, module, before[name], activations.get(name), first_step=step == 1)
+            figures = {
+                name: _figures(module, before[name], activations.get(name))
                 for name, module in self._layers.items()
-            ]
+            }
+            numbers = iter(read_numbers([figure for own in figures.values() for figure in own.values()]))
         except RuntimeError as error:  # tensors from inside vmap, say
             self.reporter.say(f"layer statistics are off, as this model does not allow them: {error}")
             self._due = math.inf
             return
+        values = {name: dict(zip(own, numbers, strict=False)) for name, own in figures.items()}
+        readings = [
+            LayerReading(name, **own, flag=_flag(own, first_step=step == 1)) for name, own in values.items()
+        ]
         self.reporter.emit(LayerStats(layers=readings), step)
         self._read_at = step
         self._due = time.monotonic() + max(
@@ -120,9 +125,7 @@ def _record(activations: dict[str, Tensor], name: str, module: nn.Module, inputs
             activations[name] = _sample(first)
 
 
-def _read(
-    name: str, module: nn.Module, before: Tensor | None, activation: Tensor | None, *, first_step: bool
-) -> LayerReading:
+def _figures(module: nn.Module, before: Tensor | None, activation: Tensor | None) -> dict[str, Tensor]:
     figures: dict[str, Tensor] = {}
     own, after = _own_weights(module), _sample_weights(module)
     if before is not None and after is not None:
@@ -134,8 +137,7 @@ def _read(
     if activation is not None:
         figures["activation_std"], figures["activation_mean"] = torch.std_mean(activation)
         figures["zero_share"] = (activation == 0).float().mean()
-    values = dict(zip(figures, read_numbers(list(figures.values())), strict=True))
-    return LayerReading(name, **values, flag=_flag(values, first_step=first_step))
+    return figures
 
 
 def _flag(values: dict[str, float], *, first_step: bool) -> Literal["dead", "exploding"] | None:

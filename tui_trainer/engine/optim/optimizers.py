@@ -191,7 +191,8 @@ def _build(builder: Builder, spec: Any, key: str, groups: list[_Group], can_fuse
 
 def _is_dense_float(parameter: Tensor) -> bool:
     dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
-    return dense and parameter.is_floating_point() and type(parameter) is nn.Parameter
+    is_plain = type(parameter) in (nn.Parameter, type(torch.empty(0, device=parameter.device)))
+    return dense and is_plain and parameter.is_floating_point()
 
 
 def _sort_into_groups(config: Config, every: list[Named], also: Collection[int]) -> list[_Group]:

@@ -19,9 +19,10 @@ from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from tui_trainer.config import Config
 from tui_trainer.config.schema import DistributedSettings
-from tui_trainer.engine.compute.hardware import choose_device
+from tui_trainer.engine.compute.devices import choose_device
+from tui_trainer.engine.parallel.batchnorm import synchronise
 from tui_trainer.engine.parallel.ranks import Ranks
-from tui_trainer.engine.parallel.replica import Replica, synchronised
+from tui_trainer.engine.parallel.replica import Replica
 from tui_trainer.errors import Refusal
 from tui_trainer.run.placement import Placement
 
@@ -92,10 +93,11 @@ class DistributedRanks(Ranks):
             self._check()
             time.sleep(_POLL_SECONDS)
 
-    def prepare(self, model: nn.Module) -> nn.Module:
+    def prepare(self, model: nn.Module) -> None:
         self._copy(model.parameters())  # a live model was not built from the seed
         self.copy_buffers(model)
-        return synchronised(model, self._device) if self._settings.sync_batchnorm else model
+        if self._settings.sync_batchnorm:
+            synchronise(model)
 
     def wrap(self, module: nn.Module) -> Replica:
         return Replica(module, find_unused=self._settings.find_unused_parameters)
@@ -114,7 +116,8 @@ class DistributedRanks(Ranks):
                     tensor.copy_(copy)
 
     def gpu_memory(self) -> int | None:
-        return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else None
+        reserved = getattr(torch.get_device_module(self._device), "memory_reserved", None)
+        return None if reserved is None else int(reserved(self._device))
 
 
 def host_store(listener: socket.socket, host: str, minutes: float) -> TCPStore:
@@ -156,7 +159,7 @@ def joined(
             torch.set_num_threads(max(1, torch.get_num_threads() // place.size))
         if not is_users:
             hook = sys.excepthook  # torch would put its own in its place
-            backend = "nccl" if device.type == "cuda" else "gloo"
+            backend = dist.Backend.default_device_backend_map[device.type]
             dist.init_process_group(
                 backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout
             )

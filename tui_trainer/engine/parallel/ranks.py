@@ -57,9 +57,8 @@ class Ranks:
     def leader_first(self) -> AbstractContextManager[None]:
         return _NO_CONTEXT
 
-    def prepare(self, model: nn.Module) -> nn.Module:
+    def prepare(self, model: nn.Module) -> None:
         """Called on the model before the optimizer is built."""
-        return model
 
     def wrap(self, module: nn.Module) -> Wrapper:
         return Wrapper(module)

@@ -73,7 +73,7 @@ class Follower:
 
     def _train(self, assignment: Assignment, config: Config, cleanup: contextlib.ExitStack) -> None:
         from tui_trainer.engine.build import Site
-        from tui_trainer.engine.compute.hardware import choose_device
+        from tui_trainer.engine.compute.devices import choose_device
         from tui_trainer.engine.parallel.distributed import find_store, joined
         from tui_trainer.engine.training import train
         from tui_trainer.launch.process.system import watch_rank

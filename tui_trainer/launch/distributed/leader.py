@@ -212,7 +212,7 @@ class Leader:
 
     @contextlib.contextmanager
     def ranks(self) -> Iterator["Ranks"]:
-        from tui_trainer.engine.compute.hardware import choose_device
+        from tui_trainer.engine.compute.devices import choose_device
         from tui_trainer.engine.parallel.distributed import host_store, joined
         from tui_trainer.launch.distributed.rendezvous import listen
         from tui_trainer.launch.process.system import watch_rank

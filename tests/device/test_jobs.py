@@ -1,0 +1,159 @@
+"""Every example, and each built-in loss, metric and callback, gives what it gives on the CPU."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests.callbacks.test_examples import CONFIGS, SHORTENED
+from tests.callbacks.tools import ours, own
+from tests.device.tools import here, steady_job
+from tests.support.parts import net
+from tests.support.training import Trained, part, train, write_config
+from tui_trainer import builtin, callbacks
+from tui_trainer.run.events import Confusion
+
+FEW_STEPS = "train={epochs: 2, steps_per_epoch: 4}"
+EXAMPLES = SHORTENED | {
+    "distill_teacher": [FEW_STEPS],
+    "unstable": [FEW_STEPS],
+    "fashion_mnist": [FEW_STEPS, "data.batch_size=8", "data.val=0.001", "data.test=null"],
+    "finetune_lm": [
+        FEW_STEPS,
+        f"vars.text={CONFIGS.parent / 'README.md'}",
+        "vars.corpus.block_size=8",
+        "model.n_layer=1",
+        "evaluation.max_batches=2",
+        "checkpoint.every_epochs=9",
+    ],
+}
+
+
+def test_no_example_is_left_out():
+    assert EXAMPLES.keys() == {config.stem for config in CONFIGS.glob("*.yaml")}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example(device, name):
+    if name == "finetune_lm" and not importlib.util.find_spec("transformers"):
+        pytest.skip("`make test-slow` installs transformers")
+    job = (CONFIGS / f"{name}.yaml", "log.system=false", *EXAMPLES[name])
+    device.resumes_exactly(device.as_on_the_cpu(*job, draws=True), *job, stops=[7])
+
+
+def test_folds(device, command):
+    config = write_config(steady_job(folds=2, data={"train": part("points"), "batch_size": 4}))
+    for name in (device.name, "cpu"):
+        command(config, f"device={name}", "--run-dir", name, "--headless")
+    device.assert_alike(Trained(f"{device.name}/fold-2"), Trained("cpu/fold-2"))
+
+
+CROSS_ENTROPY = ours("CrossEntropyLoss")
+LOSSES = {
+    "WeightedLoss": (
+        {
+            "terms": {"fit": CROSS_ENTROPY, "size": own("output_size", _partial_=True)},
+            "weights": {"size": ours("Ramp", final=0.5, steps=8)},
+        },
+        part("net"),
+    ),
+    "AuxiliaryLoss": (
+        {
+            "loss": ours("CrossEntropyLoss", weight=ours("torch.tensor", _args_=[[1.0, 2.0, 3.0]])),
+            "weight": 0.3,
+        },
+        own("Heads"),
+    ),
+    "SequenceLoss": ({"loss": CROSS_ENTROPY}, own("Reader")),
+    "Distillation": ({"teacher": part("net", batch_norm=True), "temperature": 2}, part("net")),
+}
+METRICS = [name for name in builtin.SHORT_NAMES if name.islower()]
+BY_ELEMENT = ["binary_accuracy", "mse", "mae", "psnr"]
+
+
+def test_no_loss_is_left_out():
+    places = builtin.SHORT_NAMES
+    assert LOSSES.keys() == {
+        name for name in places if "losses" in places[name] or "distillation" in places[name]
+    }
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss(device, name):
+    arguments, model = LOSSES[name]
+    device.as_on_the_cpu(steady_job(loss=ours(name, **arguments), model=model))
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_a_metric(device, name):
+    config = steady_job(metrics=[ours(name, k=2) if name == "top_k" else name])
+    if name in BY_ELEMENT:
+        config |= {"data": {"train": here("masks"), "val": here("masks"), "batch_size": 4}, "loss": "MSELoss"}
+    run = device.as_on_the_cpu(config)
+    assert run.events(Confusion) == Trained("cpu").events(Confusion) or device.name != "standin"
+
+
+def test_torchmetrics(device):
+    auroc = ours("torchmetrics.AUROC", task="multiclass", num_classes=3)
+    run = device.as_on_the_cpu(steady_job(metrics=[auroc]), "deterministic=false")
+    assert len(run.values("val/multiclass_auroc")) == 3
+
+
+CALLBACKS = {
+    "EMA": {"decay": 0.8, "final": True},
+    "WeightNoise": {"std": 0.05},
+    "GradientNoise": {"std": 0.05},
+    "Probe": {"layer": "2", "outputs": 3, "retrain_on": {"_ref_": "data.train"}, "retrain_epochs": 2},
+    "Curriculum": {"attribute": "level", "initial": 1, "final": 5, "every_steps": 2},
+    "Periodic": {"function": own("Counter"), "every_batches": 2, "evaluation_batches": "all"},
+    "Saved": {"words": ["a", "b"]},
+    "Initialise": {"rules": [{"ndim": 2, "init": "orthogonal_"}]},
+    "WarmStart": {"path": "start.pt"},
+}
+
+
+@pytest.mark.parametrize("name", callbacks.SHORT_NAMES)
+def test_a_callback(device, name):
+    torch.save(net(batch_norm=True).state_dict(), "start.pt")
+    config = steady_job(callbacks={"it": ours(name, **CALLBACKS[name])})
+    config["data"]["train"] = own("Levelled")
+    draws = name in ("WeightNoise", "GradientNoise", "Initialise", "Probe")
+    device.resumes_exactly(device.as_on_the_cpu(config, draws=draws), config)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"optimizer": "AdamW", "train": {"epochs": 2, "accumulate": 2, "clip_norm": 0.5, "clip_value": 0.1}},
+        {"optimizer": ours("LBFGS", max_iter=2, lr=0.1)},
+        {"precision": "fp64"},
+        {"log": {"system": False, "tensorboard": {"histograms_every_steps": 3}}},
+        {"groups": {"first": {"match": "0.*", "frozen_until_epoch": 2}}, "scheduler": "CosineAnnealingLR"},
+    ],
+    ids=["AdamW", "LBFGS", "fp64", "histograms", "groups"],
+)
+def test_a_setting(device, keys):
+    config = steady_job(**keys) | {"model": part("net")}
+    device.resumes_exactly(device.as_on_the_cpu(config), config, stops=[4])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        CROSS_ENTROPY,
+        ours("CrossEntropyLoss", label_smoothing=0.1),
+        ours("NLLLoss"),
+        ours("WeightedLoss", terms={"fit": CROSS_ENTROPY}),
+    ],
+)
+def test_a_class_for_each_pixel_is_deterministic(device, loss):
+    data = {"train": here("pixels"), "val": here("pixels"), "batch_size": 4}
+    model = ours("Conv2d", in_channels=2, out_channels=2, kernel_size=1)
+    config = steady_job(data=data, model=model, loss=loss, metrics=["pixel_accuracy"])
+    torch.testing.assert_close(
+        device.train(config).weights(), train(config, fresh=True).weights(), rtol=0, atol=1e-4
+    )
+
+
+def test_a_cpu_tensor_in_a_step_fails_the_run(device):
+    assert "cpu" in device.train(steady_job(step=here("with_a_cpu_tensor")), code=1).ending.reason
