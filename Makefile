@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 INSTALLED_FOR_SLOW := .venv/.installed-for-slow-tests
 OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-oldest-torch check screenshots bench
+.PHONY: demo test test-slow test-device test-oldest-torch gpu check screenshots bench
 
 demo: $(INSTALLED)  ## Train on the bundled digits. Leaving early (exit code 75) is no error.
 	$(BIN)/tui-trainer demo || [ $$? -eq 75 ]
@@ -14,6 +14,12 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED_FOR_SLOW)  ## Downloads distilgpt2.
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
+
+test-device: $(INSTALLED_FOR_SLOW)  ## The GPU's path, on a stand-in for one.
+	$(BIN)/pytest tests/device --device standin -n 2 --dist worksteal
+
+gpu: $(INSTALLED)  ## The same on a real GPU, and the benchmark. For another kind: make gpu DEVICE=xpu
+	scripts/gpu_report.sh $(DEVICE)
 
 test-oldest-torch: .venv-oldest-torch/.installed  ## The quick tests, and `devices: 2`.
 	.venv-oldest-torch/bin/pytest -m "not slow" -n 2 --dist worksteal

@@ -3,6 +3,7 @@
 The loader's workers and Textual have such tests beside their own. `torch._foreach_*` is documented.
 """
 
+import inspect
 import re
 import warnings
 from pathlib import Path
@@ -62,11 +63,11 @@ USES = {
         "engine/checkpoints/snapshot.py",
         lambda: torch.Tensor._make_wrapper_subclass(Subclass, [2], strides=[1]).data_ptr() == 0,
     ),
-    "_check_input_dim": (
-        "engine/parallel/replica.py",
+    "_functions": (
+        "engine/parallel/batchnorm.py",
         lambda: (
-            nn.BatchNorm2d.forward is nn.modules.batchnorm._BatchNorm.forward
-            and nn.BatchNorm2d._check_input_dim
+            " ".join(inspect.signature(nn.modules._functions.SyncBatchNorm.forward).parameters)
+            == "self input weight bias running_mean running_var eps momentum process_group world_size"
         ),
     ),
     "_abort_process_group": (

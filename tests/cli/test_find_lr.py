@@ -73,7 +73,9 @@ def test_the_suggested_rate_trains_well_and_nothing_is_left_behind(capsys, tmp_p
     assert re.search("[⠁-⣿]", printed) and " 1e-5 " in printed and "\x1b" not in printed
     assert [path.name for path in tmp_path.iterdir()] == ["job.yaml"]
     override = re.search(r"optimizer\.lr=\S+", printed)[0]
-    assert train(DIGITS, override, "train.epochs=10").status.metrics["val/accuracy"] >= 0.94
+    runs = [train(DIGITS | {"seed": seed}, override, "train.epochs=10", fresh=True) for seed in range(4)]
+    # One run's score moves by 0.02 with the processor's rounding alone.
+    assert np.mean([run.status.metrics["val/accuracy"] for run in runs]) >= 0.94
 
 
 def test_in_ascii_and_for_a_scheduler_with_its_own_peak(capsys):

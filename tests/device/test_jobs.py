@@ -1,9 +1,8 @@
 """Every example, and each built-in loss, metric and callback, gives what it gives on the CPU."""
 
-import importlib.util
-
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.callbacks.test_examples import CONFIGS, SHORTENED
 from tests.callbacks.tools import ours, own
@@ -34,11 +33,16 @@ def test_no_example_is_left_out():
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example(device, name):
-    if name == "finetune_lm" and not importlib.util.find_spec("transformers"):
-        pytest.skip("`make test-slow` installs transformers")
+def test_an_example(device, name, monkeypatch):
+    if name == "finetune_lm":
+        models = pytest.importorskip("transformers").PreTrainedModel
+        # Its choice of kernels refuses a kind of device that it has not heard of.
+        monkeypatch.setattr(models, "set_use_kernels", lambda *_, **__: None, raising=False)
     job = (CONFIGS / f"{name}.yaml", "log.system=false", *EXAMPLES[name])
-    device.resumes_exactly(device.as_on_the_cpu(*job, draws=True), *job, stops=[7])
+    if name == "curriculum" and device.name == "standin":
+        job += ("deterministic=false",)  # it would flatten the scores, which rounds in another way
+    with sdpa_kernel(SDPBackend.MATH):  # the one that all devices have
+        device.resumes_exactly(device.as_on_the_cpu(*job, draws=True), *job, stops=[7])
 
 
 def test_folds(device, command):
@@ -90,7 +94,8 @@ def test_a_metric(device, name):
     if name in BY_ELEMENT:
         config |= {"data": {"train": here("masks"), "val": here("masks"), "batch_size": 4}, "loss": "MSELoss"}
     run = device.as_on_the_cpu(config)
-    assert run.events(Confusion) == Trained("cpu").events(Confusion) or device.name != "standin"
+    counts, on_the_cpu = ([event.counts for event in one.events(Confusion)] for one in (run, Trained("cpu")))
+    assert counts == on_the_cpu or device.name != "standin"
 
 
 def test_torchmetrics(device):
@@ -105,7 +110,7 @@ CALLBACKS = {
     "GradientNoise": {"std": 0.05},
     "Probe": {"layer": "2", "outputs": 3, "retrain_on": {"_ref_": "data.train"}, "retrain_epochs": 2},
     "Curriculum": {"attribute": "level", "initial": 1, "final": 5, "every_steps": 2},
-    "Periodic": {"function": own("Counter"), "every_batches": 2, "evaluation_batches": "all"},
+    "Periodic": {"function": own("Counter"), "every_steps": 2, "evaluation_batches": "all"},
     "Saved": {"words": ["a", "b"]},
     "Initialise": {"rules": [{"ndim": 2, "init": "orthogonal_"}]},
     "WarmStart": {"path": "start.pt"},
@@ -155,5 +160,11 @@ def test_a_class_for_each_pixel_is_deterministic(device, loss):
     )
 
 
+@pytest.mark.parametrize("name", ["Balanced", "WithReplacement"])
+def test_a_sampler_over_data_on_the_device(device, name):
+    data = {"train": part("points"), "batch_size": 4, "on_device": True, "sampler": ours(name)}
+    device.as_on_the_cpu(steady_job(data=data))
+
+
 def test_a_cpu_tensor_in_a_step_fails_the_run(device):
-    assert "cpu" in device.train(steady_job(step=here("with_a_cpu_tensor")), code=1).ending.reason
+    assert "cpu" in device.train(steady_job(step=here("with_a_cpu_tensor"), metrics=[]), code=1).ending.reason

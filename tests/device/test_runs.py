@@ -72,9 +72,8 @@ def remembering_job(**arguments):
         "adding": ours("Periodic", function=here("add_up", totals=totals), every_steps=1),
         "saved": ours("Saved", totals=totals),
     }
-    return steady_job(
-        vars={"totals": ours("builtins.dict")}, step=here("Remembering", **arguments), callbacks=callbacks
-    )
+    step = here("Remembering", **arguments)
+    return steady_job(vars={"totals": ours("builtins.dict")}, step=step, metrics=[], callbacks=callbacks)
 
 
 def test_state_comes_back_to_where_it_was_after_a_resume_a_rewind_and_a_fork(device):
@@ -106,6 +105,13 @@ def test_a_nan_is_traced_and_its_batch_can_be_checked(device, command, place):
         code=1,
     )
     assert "sample 9" in report.stdout + report.stderr
+
+
+def test_a_saved_batch_brings_the_steps_state_back_to_the_device(device, command):
+    run = device.train(write_config(remembering_job(poisoned_at=5)))
+    report = command("check", "--batch", run.path / run.events(Diagnosed)[-1].file, code=1)
+    assert "the weights of that step" in report.stdout and "Traceback" not in report.stderr
+    assert "loss" in report.stderr
 
 
 def test_a_rollback_and_its_replay(device):
@@ -151,6 +157,6 @@ def test_a_device_that_is_not_there_is_refused(device):
 
 
 def test_fit_keeps_the_callers_default_device_for_the_forward_pass(device):
-    config = steady_job(device=device.name, step=here("with_a_cpu_tensor"))
+    config = steady_job(device=device.name, step=here("with_a_cpu_tensor"), metrics=[])
     with torch.device(device.name):
         assert fit(config, headless=True).step == 18

@@ -99,6 +99,7 @@ def test_an_evaluation_reads_once_for_all_its_sets_and_models(standin, device, s
     class Marking:
         def step_end(self, run, applied):
             standin.LOG.append("step")
+            run.log("score", 1.0)
 
     val = {"one": points(samples), "other": points(samples, seed=1)}
     callbacks = {"ema": ours("EMA", decay=0.9), "marking": Marking()}
@@ -107,11 +108,11 @@ def test_an_evaluation_reads_once_for_all_its_sets_and_models(standin, device, s
         device,
         data={"val": val},
         callbacks=callbacks,
-        evaluation={"every_steps": 5},
-        train={"steps": 7},
-        final_weights="last",
+        evaluation={"every_steps": 3},
+        train={"steps": 8},
+        monitor={"name": "score", "mode": "max"},  # a new best would be saved
     )
-    evaluation = log.split("step")[5]
+    evaluation = log.split("step")[6].split("train")[0]
     assert evaluation.count("evaluate") == 4 * samples / 4
     assert evaluation.count("read") == 1
 
@@ -128,6 +129,31 @@ def test_a_large_batch_is_copied_beside_the_computing(standin, device):
     computing = torch.standin.current_stream()
     assert seen == [computing] * 2
     assert computing.waited_for and computing not in computing.waited_for
+
+
+@pytest.mark.parametrize(("widths", "searches"), [([4] * 20, True), (range(4, 24), False)])
+def test_cudnn_stops_searching_when_the_shapes_vary(standin, device, widths, searches):
+    seen = []
+
+    def step(model, batch, context):
+        seen.append(torch.backends.cudnn.benchmark)
+        return context.loss(model(batch[0][:, :4]), batch[1])
+
+    batches = [(torch.randn(2, width), torch.arange(2)) for width in widths]
+    record(standin, device, data={"train": batches, "batch_size": None}, step=step, metrics=[])
+    assert (seen[0], seen[-1]) == (True, searches)
+
+
+def test_buffers_are_copied_by_type(standin, device, monkeypatch):
+    types, copy = [], torch._foreach_copy_
+
+    def noting(targets, sources):
+        types.append({tensor.dtype for tensor in sources})
+        copy(targets, sources)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", noting)
+    record(standin, device)
+    assert {frozenset(one) for one in types} == {frozenset([torch.float32]), frozenset([torch.int64])}
 
 
 def test_a_device_without_streams_still_trains(standin, device, monkeypatch):

@@ -7,11 +7,15 @@ import warnings
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torch.overrides import TorchFunctionMode
 
+from tests.device.tools import here
 from tests.engine.plain import batches, plain_job, sgd
 from tests.support.training import Trained, assert_identical, small_job, train, write_config
+from tui_trainer import fit
+from tui_trainer.engine.compute.seeding import Seeder
 from tui_trainer.launch.process.system import watch_system
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -71,6 +75,56 @@ def test_a_compiled_model_learns_the_same_and_saves_bare_keys(device):
     compiled, eager = (train(plain_job(device=device, compile=flag)[0]) for flag in (True, False))
     torch.testing.assert_close(compiled.weights(), eager.weights(), rtol=0, atol=1e-5)
     assert compiled.checkpoint()["model"].keys() == eager.weights().keys()
+
+
+@on_each_device
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_bce_loss_is_computed_outside_autocast(device, precision, monkeypatch):
+    def as_on_a_gpu(output, *others, _own=functional.binary_cross_entropy, **options):
+        assert not torch.is_autocast_enabled(device)
+        return _own(output, *others, **options)
+
+    monkeypatch.setattr(functional, "binary_cross_entropy", as_on_a_gpu)
+    config = small_job(data={"train": here("masks")}, model=here("probabilities"), loss="BCELoss", metrics=[])
+    losses = train(config, f"device={device}", f"precision={precision}").values("train/loss")
+    assert losses[1] == pytest.approx(train(config, fresh=True).values("train/loss")[1], rel=0.02)
+
+
+@on_each_device
+def test_running_out_of_memory_ends_the_run_and_it_can_go_on(device):
+    class Greedy:
+        is_on = True
+
+        def before_update(self, run):
+            if run.step == 9 and Greedy.is_on:
+                if device == "cpu":
+                    raise torch.OutOfMemoryError("out of memory")
+                torch.empty(1 << 48, device=device)  # refused at once
+
+    config = small_job(device=device, deterministic=True, callbacks={"greedy": Greedy()})
+    assert train(config, run_dir="failed", code=1).ending.reason.startswith("out of memory")
+    Greedy.is_on = False
+    assert_identical(train(config, run_dir="failed"), train(config, run_dir="whole"))
+
+
+@on_each_device
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_devices_random_numbers_follow_from_the_seed(device, deterministic):
+    def draws(*purpose):
+        Seeder(0, torch.device(device, 0)).reseed(*purpose)
+        return torch.rand(8, device=device).tolist()
+
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        assert draws("step", 1) == draws("step", 1) != draws("step", 2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_autocast_around_fit_is_warned_of():
+    with pytest.warns(UserWarning, match="set `precision`") as caught, torch.autocast("cpu"):
+        fit(small_job(), headless=True)
+    assert caught[0].filename == __file__
 
 
 class Reads(TorchFunctionMode):

@@ -114,6 +114,15 @@ class Branches(nn.Module):
         return self.branches[int(inputs[0, 0] > 0)](inputs)
 
 
+class NormAndActivation(nn.BatchNorm1d):
+    def forward(self, inputs):
+        return super().forward(inputs).relu()
+
+
+def with_own_norm():
+    return nn.Sequential(nn.Linear(4, 8, bias=False), NormAndActivation(8), nn.Linear(8, 3))
+
+
 class Lookup(nn.Module):
     def __init__(self):
         super().__init__()

@@ -26,6 +26,11 @@ CASES = {
         "model": training.part("net", batch_norm=True),
         "distributed": {"sync_batchnorm": True},
     },
+    "a synchronised subclass of BatchNorm, in a group by its type": {
+        "model": part("with_own_norm"),
+        "groups": {"norms": {"types": ["BatchNorm1d"], "lr_scale": 0.5}},
+        "distributed": {"sync_batchnorm": True},
+    },
     "LBFGS": {"optimizer": {"_target_": "LBFGS", "max_iter": 2, "lr": 0.1}, "precision": "fp64"},
 }
 
@@ -33,6 +38,12 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_at_batch_8_match_one_at_batch_16(two, case):
     assert_alike(two.train(plain_job(8, **CASES[case])), train(plain_job(16, **CASES[case])))
+
+
+@pytest.mark.slow
+def test_synchronised_batchnorm_can_be_compiled(two):
+    keys = CASES["synchronised BatchNorm"]
+    assert_alike(two.train(plain_job(8, compile=True, **keys)), train(plain_job(16, **keys)))
 
 
 def test_accumulation_and_clipping_match_one_whole_batch(two):

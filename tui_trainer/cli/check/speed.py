@@ -78,8 +78,7 @@ def _time_step(job: Job) -> float:
 
     def step() -> None:
         job.step(lambda: window)
-        if job.env.hardware.device.type != "cpu":
-            torch.accelerator.synchronize()
+        torch.zeros((), device=job.env.hardware.device).item()  # waits for the update, on any device
 
     return statistics.median(_timings(step))
 

@@ -31,9 +31,8 @@ def following_the_caller() -> Iterator[Any]:
     """Gives the module of the accelerator that the caller has used, if any."""
     accelerator = _accelerator()
     module = torch.get_device_module(accelerator)
-    if is_used := getattr(
-        module, "is_initialized", bool
-    )():  # asking an untouched GPU would take memory on it
+    # Asking an untouched GPU would take memory on it.
+    if is_used := hasattr(module, "is_initialized") and module.is_initialized():
         caller.current_index = module.current_device()
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(accelerator):
         warnings.warn("torch.autocast around fit() does not reach training; set `precision`", stacklevel=6)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tui_trainer.engine.checkpoints.file import read_tensors, write_tensors
-from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
+from tui_trainer.engine.checkpoints.snapshot import device_paths, restored, snapshot
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
@@ -37,8 +37,10 @@ def save(saved: SavedBatch, task: Task, progress: Progress, *, keep: int, with_w
     saved = {"format": FORMAT, "step": progress.current_step, "position": position, **saved}
     try:
         if with_weights:
-            state = snapshot({name: part.state_dict() for name, part in task.stateful().items()})
+            live = {name: part.state_dict() for name, part in task.stateful().items()}
+            state = snapshot(live)
             saved |= {"model": state.pop("model"), "state": state}
+            saved["on_device"] = {name: device_paths(live[name]) for name in state}
         path.parent.mkdir(exist_ok=True)
         write_tensors(path, saved, durable=False)
         others = [old for old in path.parent.glob("batch-*.pt") if old != path]
