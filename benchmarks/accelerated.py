@@ -19,15 +19,17 @@ from benchmarks.jobs import DEVICE
 
 _AIM = 0.97
 _REHEARSAL = DEVICE.type == "cpu"  # which only shows that the benchmark runs
-_WARM_UP, _TIMED = (1, 2) if _REHEARSAL else (20, 100)  # steps
-_IMAGES, _SIDE = (2, 32) if _REHEARSAL else (256, 224)
-_SEQUENCES, _LENGTH = (2, 8) if _REHEARSAL else (64, 512)
+_WARM_UP, _TIMED = (1, 2) if _REHEARSAL else (20, 60)  # steps
+_IMAGES, _SIDE = (2, 32) if _REHEARSAL else (128, 224)
+_SEQUENCES, _LENGTH = (2, 8) if _REHEARSAL else (32, 512)
 _VOCABULARY, _WIDTH = 8192, 512
 _BATCHES = 8  # in memory
 
 
 def against_a_tuned_loop(rounds: int) -> None:
     """bf16, fused AdamW and random data in the host's memory. Speed as a share of the tuned loop's."""
+    if _REHEARSAL:
+        print("There is no GPU, so this is a rehearsal, and its figures mean nothing.")
     images = torch.randint(256, (_BATCHES * _IMAGES, 3, _SIDE, _SIDE), dtype=torch.uint8)
     _race("ResNet-18", ResNet18, TensorDataset(images, torch.randint(1000, (len(images),))), rounds)
     tokens = torch.randint(_VOCABULARY, (_BATCHES * _SEQUENCES, _LENGTH + 1))

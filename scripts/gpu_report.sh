@@ -13,7 +13,9 @@ part() {
 {
     failed=0
     git describe --always --dirty
-    part python -m torch.utils.collect_env
+    .venv/bin/python -m torch.utils.collect_env
+    part python -c "import torch; print(torch.ones(1, device='$device'))"
+    [ "$failed" = 0 ] || { echo "torch cannot use $device here. Please send us gpu-report.txt."; exit 1; }
     part pytest tests/device --device "$device" -q --tb=short -n 2
     part pytest -m gpu -q --tb=short
     part python -m benchmarks gpu --rounds 3

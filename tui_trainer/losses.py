@@ -3,6 +3,7 @@
 import copy
 import inspect
 import operator
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import partial, reduce
 from types import SimpleNamespace
@@ -23,6 +24,10 @@ RESERVED_KEYS = frozenset({"loss", "output", "target", "count"})
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 _EXTRA_ARGUMENTS = ("batch", "context")
 NO_LABEL = -100  # cross-entropy's default `ignore_index`
+_ROUNDED_PROBABILITIES = (
+    "BCELoss gets probabilities in half precision, where a confident one rounds to 1 and loses its gradient; "
+    "leave out the sigmoid, and use BCEWithLogitsLoss"
+)
 _FEW_LABELS = 256  # Python looks through this many sooner than torch has begun
 
 
@@ -71,6 +76,8 @@ class LossCall:
             leading = (output, target) if self._takes_target else (output,)
             result = self._loss(*leading, **{name: offered[name] for name in self._extras})
         elif self._is_bce and torch.is_autocast_enabled(output.device.type):
+            if output.element_size() < 4:
+                warnings.warn(_ROUNDED_PROBABILITIES, stacklevel=1)
             with torch.autocast(output.device.type, enabled=False):  # a GPU's autocast refuses it
                 result = self._loss(output.float(), target.float())
         elif self._cross_entropy_options is not None and output.ndim > 2 and _must_be_flat(output):

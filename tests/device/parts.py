@@ -100,6 +100,31 @@ class Remembering:
         self.state = state
 
 
+class Centring(nn.Linear):
+    """Its running mean is extra state, and is made at first use."""
+
+    mean = None
+
+    def forward(self, inputs):
+        if self.training:
+            self.mean = inputs.mean(0) if self.mean is None else self.mean.lerp(inputs.mean(0), 0.1)
+        return super().forward(inputs - self.mean)
+
+    def get_extra_state(self):
+        return {"mean": self.mean}
+
+    def set_extra_state(self, state):
+        self.mean = state["mean"]
+
+
+class Made(IterableDataset):
+    def __init__(self, device):
+        self.device = device
+
+    def __iter__(self):
+        return ((inputs.to(self.device), label.to(self.device)) for inputs, label in points())
+
+
 def add_up(run, model, totals):
     totals["bias"] = totals.get("bias", 0) + model[0].bias
     return {"total": totals["bias"].sum()}

@@ -138,6 +138,8 @@ def test_a_callback(device, name):
     ids=["AdamW", "LBFGS", "fp64", "histograms", "groups"],
 )
 def test_a_setting(device, keys):
+    if device.name == "mps" and keys.get("precision") == "fp64":
+        pytest.skip("mps has no fp64")
     config = steady_job(**keys) | {"model": part("net")}
     device.resumes_exactly(device.as_on_the_cpu(config), config, stops=[4])
 
@@ -151,7 +153,8 @@ def test_a_setting(device, keys):
         ours("WeightedLoss", terms={"fit": CROSS_ENTROPY}),
     ],
 )
-def test_a_class_for_each_pixel_is_deterministic(device, loss):
+def test_a_class_for_each_pixel_is_deterministic(device, loss, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     data = {"train": here("pixels"), "val": here("pixels"), "batch_size": 4}
     model = ours("Conv2d", in_channels=2, out_channels=2, kernel_size=1)
     config = steady_job(data=data, model=model, loss=loss, metrics=["pixel_accuracy"])

@@ -84,6 +84,45 @@ def test_state_comes_back_to_where_it_was_after_a_resume_a_rewind_and_a_fork(dev
     assert_identical(whole, device.train(None, resume=whole.folder.checkpoint(6), run_dir="fork"))
 
 
+def test_a_modules_extra_state_comes_back_to_the_device(device):
+    config = steady_job(model=here("Centring", in_features=4, out_features=3), checkpoint={"keep": None})
+    whole = device.as_on_the_cpu(config)
+    device.resumes_exactly(whole, config)
+    assert_identical(whole, device.train(config, run_dir="rewound", at={3: "save", 11: "rewind 3"}))
+
+
+def test_a_stream_may_make_its_samples_on_the_device(device):
+    made, plain = (steady_job(data={"train": here("Made", device=name)}) for name in (device.name, "cpu"))
+    assert_identical(device.train(made, run_dir="made"), device.train(plain))
+
+
+@pytest.mark.parametrize("train_set", [part("points"), here("Noisy")], ids=["indexed", "stream"])
+def test_a_fetch_and_an_update_may_draw_on_the_device(device, train_set, monkeypatch):
+    generator = None
+    if device.name == "standin":  # it shares the CPU's, which would hide the fault
+        generator = torch.Generator()
+        monkeypatch.setattr(torch.standin, "manual_seed", generator.manual_seed, raising=False)
+
+    def noise(like):
+        where = device.name if generator is None else "cpu"
+        return 0.1 * torch.randn(like.shape, generator=generator, device=where).to(device.name)
+
+    def collate(samples):
+        inputs, labels = torch.utils.data.default_collate(samples)
+        return inputs.to(device.name) + noise(inputs), labels
+
+    class Langevin(torch.optim.SGD):
+        def step(self, closure=None):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad += noise(parameter)
+            super().step()
+
+    config = steady_job(data={"train": train_set, "batch_size": 4, "collate": collate}, optimizer=Langevin)
+    whole = device.train(config)
+    device.resumes_exactly(whole, config)
+    assert_identical(whole, device.train(config, "speed.fetch_ahead=false", run_dir="in turn"))
+
+
 def test_state_stays_where_it_was_through_a_diagnosis(device):
     assert device.as_on_the_cpu(remembering_job(poisoned_at=5)).status.skipped_steps == 1
 

@@ -82,6 +82,34 @@ def test_the_next_batch_is_fetched_before_the_read_without_workers(standin, devi
     assert steps == ["fetch " * 4 + "async upload async upload read"] * 8
 
 
+@pytest.mark.parametrize(("ahead", "lag"), [(None, 0), (False, 0), (True, 1)])
+def test_a_stream_beside_a_callback_is_fetched_ahead_if_asked_and_not_past_the_end(
+    standin, device, ahead, lag
+):
+    fetched, seen = [], []
+
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            while True:
+                fetched.append(None)
+                yield points(4).tensors
+
+    class Counting:
+        def step_end(self, run, applied):
+            seen.append(len(fetched))
+
+    keys = {"callbacks": {"count": Counting()}, "speed": {"fetch_ahead": ahead}}
+    record(standin, device, data={"train": Endless(), "batch_size": None}, train={"steps": 3}, **keys)
+    assert seen == [1 + lag, 2 + lag, 3]
+
+
+def test_fetching_ahead_can_be_switched_off(standin, device):
+    assert (
+        steps_of(record(standin, device, speed={"fetch_ahead": False}))
+        == ["read async upload async upload"] * 8
+    )
+
+
 def test_an_extra_read_shows(standin, device):
     assert {
         step.count("read") for step in steps_of(record(standin, device, step=here("with_a_read"), metrics=[]))

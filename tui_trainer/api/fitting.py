@@ -99,13 +99,13 @@ def _fit_as_rank(place: Placement, request: Request) -> FitResult:
             failures.append(failure)
             return Shutdown(FAILED, failure.result)
 
-    dismissal = take_part(place, request, lead, restore_signals=True)
-    if dismissal.exit_code in (Refusal.exit_code, LiveElsewhere.exit_code):
+    shutdown = take_part(place, request, lead, restore_signals=True)
+    if shutdown.exit_code in (Refusal.exit_code, LiveElsewhere.exit_code):
         raise Refusal("the run was refused, and rank 0 tells why")
-    result: FitResult = dismissal.result or FitResult(
+    result: FitResult = shutdown.result or FitResult(
         state="failed", reason="rank 0 tells why", step=0, epoch=0, metrics={}, run_dir=Path()
     )
-    if dismissal.exit_code:
+    if shutdown.exit_code:
         raise failures[0] if failures else TrainingFailed(result)
     folder = RunFolder(result.run_dir)
     if place.rank and result.state == "finished" and folder.model.exists():

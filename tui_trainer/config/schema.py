@@ -210,6 +210,9 @@ class SpeedSettings(Section):
     cuda_wait: Annotated[Literal["auto", "spin", "yield", "block"], AnyCase] = _about(
         "How the CPU waits for the GPU.", "auto"
     )
+    fetch_ahead: Flag | None = _about(
+        "Fetch a GPU's next batch before the update. Null does, unless a callback might change a stream."
+    )
     fused: Flag = _about("Use an optimizer's fused kernel where it has one.", True)
     threads: Count | None = _about("Torch's CPU threads; null leaves its own choice.")
 

@@ -49,7 +49,7 @@ from tui_trainer.run.write.reporter import Reporter
 
 
 @dataclass(kw_only=True)
-class Site:
+class Setup:
     """What a launch gives the engine."""
 
     config: Config
@@ -61,7 +61,7 @@ class Site:
 
 
 @contextlib.contextmanager
-def built_job(setup: Site, *, fresh: bool) -> Iterator["Job"]:
+def built_job(setup: Setup, *, fresh: bool) -> Iterator["Job"]:
     """Leaving the context ends the loader workers and restores torch's global switches."""
     config, builder, reporter, ranks = setup.config, setup.builder, setup.reporter, setup.ranks
     builder.check_targets()  # an import may be what makes a device known to torch
@@ -95,7 +95,9 @@ class Job:
         self.hooks = hooks = Hooks(config, _build_callbacks(env, config, builder), run, task, data)
         hooks.setup()
         data.refresh()
-        if not env.hardware.is_cpu and data.can_fetch_ahead(may_change=bool(hooks.callbacks)):
+        ahead = config.settings.speed.fetch_ahead
+        may_change = bool(hooks.callbacks) and not ahead
+        if not env.hardware.is_cpu and ahead is not False and data.can_fetch_ahead(may_change=may_change):
             data.upload_ahead = env.hardware.place_batch
         self.learner = learner = _build_learner(env, config, builder, task, monitor.mode)
         learners.append(learner)

@@ -66,8 +66,10 @@ class Loop:
         job.guard.review(outcome, settings.nan)
 
     def _draw(self) -> Window:
-        train = self.job.settings.train
-        return self.job.data.window(train.accumulate, cycle=train.steps_per_epoch is not None)
+        job, train = self.job, self.job.settings.train
+        last = train.steps or (train.epochs or 0) * (train.steps_per_epoch or 0)  # a queue may have no more
+        cycle = train.steps_per_epoch is not None
+        return job.data.window(train.accumulate, cycle=cycle, is_last=job.progress.current_step == last)
 
     def _on_skip(self, outcome: Outcome) -> None:
         self.job.layers.hurry()

@@ -90,7 +90,7 @@ class JobState:
             models = {name: model.state_dict() for name, model in self.hooks.models().items()}
             copied = snapshot(states | {"models": models}, pool)
         self._warn_of_new_form(set(copied["model"]))
-        movable: dict[str, Any] = {} if self.env.hardware.is_cpu else states | {"model": {}}
+        movable = {} if self.env.hardware.is_cpu else states
         return {
             "format": FORMAT,
             "step": progress.step,
@@ -155,7 +155,7 @@ class JobState:
             if name not in ("model", "optimizer") or isinstance(error, torch.OutOfMemoryError):
                 raise
             if before is not None:
-                self.task.model.load_state_dict(restored(before))
+                load_into(self.task.model, before, self.env.hardware.device)
             raise self.overrides.config.error(name, f"does not fit the checkpoint: {error}") from None
 
     def check_batch_size(self, checkpoint: Checkpoint) -> None:

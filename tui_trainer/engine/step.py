@@ -81,6 +81,7 @@ class Step:
         gradients = learner.gradients()
         norm = total_norm(gradients, self.env.hardware.device)
         window.prepare_next()  # while the device is still busy
+        self.env.seeder.reseed_device("update", self.progress.current_step)  # whether or not that fetched
         totals, grad_norm, correction = accumulation.read(norm)
         loss = totals.loss
         skipped = learner.judge(loss, grad_norm) if totals.count else None

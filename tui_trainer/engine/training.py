@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from tui_trainer.config import Reach, diff, reach
-from tui_trainer.engine.build import Job, Site, built_job
+from tui_trainer.engine.build import Job, Setup, built_job
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.checkpoints.file import Storage
 from tui_trainer.engine.checkpoints.store import Store
@@ -16,24 +16,24 @@ from tui_trainer.engine.control.serving import Control
 from tui_trainer.engine.control.timeline import Timeline, find_resume_point
 from tui_trainer.engine.evaluation.monitor import default_monitor
 from tui_trainer.engine.loop import Loop
-from tui_trainer.engine.origin import Origin, Script
 from tui_trainer.engine.preflight import check_job
+from tui_trainer.engine.start import Script, Start
 from tui_trainer.run import garbage
 from tui_trainer.run.events import StateChanged
 from tui_trainer.run.outcome import Ending, failed
 
 
-def train(site: Site, origin: Origin, accept: Callable[[], None]) -> Ending:
+def train(setup: Setup, start: Start, accept: Callable[[], None]) -> Ending:
     """`accept` is called once nothing more can refuse the launch. Until then the folder is only read."""
-    reporter, ranks = site.reporter, site.ranks
-    store = open_store(site)
+    reporter, ranks = setup.reporter, setup.ranks
+    store = open_store(setup)
     reporter.activity = "reading the checkpoint"
-    point = ranks.share(lambda: None if store is None else find_resume_point(store, origin))
+    point = ranks.share(lambda: None if store is None else find_resume_point(store, start))
     if point is not None:
-        _refuse_another_run(site, point.checkpoint["flat_config"], origin)
-    with built_job(site, fresh=point is None) as job:
+        _refuse_another_run(setup, point.checkpoint["flat_config"], start)
+    with built_job(setup, fresh=point is None) as job:
         check_job(job)
-        loop = make_loop(job, store, origin.script)
+        loop = make_loop(job, store, start.script)
         with contextlib.closing(loop.checkpointer):
             if point is None:
                 accept()
@@ -47,8 +47,8 @@ def train(site: Site, origin: Origin, accept: Callable[[], None]) -> Ending:
             return _run(job, loop)
 
 
-def open_store(site: Site) -> Store | None:
-    return Store(site.folder, site.reporter, Storage()) if site.ranks.leads else None
+def open_store(setup: Setup) -> Store | None:
+    return Store(setup.folder, setup.reporter, Storage()) if setup.ranks.leads else None
 
 
 def make_loop(job: Job, store: Store | None, script: Script | None = None) -> Loop:
@@ -88,9 +88,9 @@ def _run(job: Job, loop: Loop) -> Ending:
     return ending
 
 
-def _refuse_another_run(site: Site, config_then: dict[str, object], origin: Origin) -> None:
-    for change in diff(config_then, site.config.flat):
-        if reach(change) is Reach.FIXED and change.key not in origin.tolerated:
-            raise site.config.error(
+def _refuse_another_run(setup: Setup, config_then: dict[str, object], start: Start) -> None:
+    for change in diff(config_then, setup.config.flat):
+        if reach(change) is Reach.FIXED and change.key not in start.tolerated:
+            raise setup.config.error(
                 change.key, f"was {change.old} in the checkpoint, and cannot change within a run"
             )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from tui_trainer.config import Config
-from tui_trainer.engine.build import Job, Site, built_job
+from tui_trainer.engine.build import Job, Setup, built_job
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.launch.builders import make_builder
@@ -36,12 +36,12 @@ class Transcript(Reporter):
 
 
 @contextlib.contextmanager
-def scratch_site(
+def scratch_setup(
     config: Config, reporter: Reporter | None = None, source_copies: Path | None = None
-) -> Iterator[Site]:
+) -> Iterator[Setup]:
     """`source_copies` is a run's `source` folder, for the user's files that are gone."""
     with tempfile.TemporaryDirectory(prefix="tui-trainer-", ignore_cleanup_errors=True) as directory:
-        yield Site(
+        yield Setup(
             config=config,
             builder=make_builder(config, source_copies),
             folder=RunFolder(Path(directory)),
@@ -65,8 +65,8 @@ def scratch_job(
     `only` names the parts to load, as `JobState.load` takes them.
     """
     with (
-        scratch_site(config, reporter, source_copies) as site,
-        built_job(site, fresh=checkpoint is None) as job,
+        scratch_setup(config, reporter, source_copies) as setup,
+        built_job(setup, fresh=checkpoint is None) as job,
     ):
         if checkpoint is not None:
             job.state.load(checkpoint, only)

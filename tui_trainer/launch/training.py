@@ -44,14 +44,14 @@ class TrainingRunner(Runner):
         replaying.drop_script_if_played(self.claim, ending)
 
     def _train(self) -> Ending:
-        from tui_trainer.engine.build import Site  # torch takes seconds to load, so only now
+        from tui_trainer.engine.build import Setup  # torch takes seconds to load, so only now
         from tui_trainer.engine.parallel.ranks import Ranks
         from tui_trainer.engine.training import train
 
         config, builder, writer, began = self.config, self.builder, self.writer, self.began
         with self._leader.ranks() if self._leader else contextlib.nullcontext(Ranks()) as ranks:
             require_extras(config)
-            site = Site(
+            setup = Setup(
                 config=config,
                 builder=builder,
                 folder=writer.folder,
@@ -59,7 +59,7 @@ class TrainingRunner(Runner):
                 ranks=ranks,
                 launched=began,
             )
-            return train(site, self.claim.origin, self._begin)
+            return train(setup, self.claim.start, self._begin)
 
     def _begin(self) -> None:
         config, writer = self.config, self.writer

@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,7 +89,8 @@ def test_bce_loss_is_computed_outside_autocast(device, precision, monkeypatch):
 
     monkeypatch.setattr(functional, "binary_cross_entropy", as_on_a_gpu)
     config = small_job(data={"train": here("masks")}, model=here("probabilities"), loss="BCELoss", metrics=[])
-    losses = train(config, f"device={device}", f"precision={precision}").values("train/loss")
+    with pytest.warns(UserWarning, match="use BCEWithLogitsLoss"):
+        losses = train(config, f"device={device}", f"precision={precision}").values("train/loss")
     assert losses[1] == pytest.approx(train(config, fresh=True).values("train/loss")[1], rel=0.02)
 
 
@@ -105,6 +109,14 @@ def test_running_out_of_memory_ends_the_run_and_it_can_go_on(device):
     assert train(config, run_dir="failed", code=1).ending.reason.startswith("out of memory")
     Greedy.is_on = False
     assert_identical(train(config, run_dir="failed"), train(config, run_dir="whole"))
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_can_be_rehearsed_on_the_cpu():
+    command = [sys.executable, "-m", "benchmarks", "gpu", "--rounds", "1"]
+    env, root = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, Path(__file__).parents[3]
+    printed = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True, check=True).stdout
+    assert "ResNet-18: tui-trainer" in printed and "GPT: tui-trainer" in printed and "rehearsal" in printed
 
 
 @on_each_device

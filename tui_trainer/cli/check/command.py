@@ -23,7 +23,7 @@ from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.preflight import check_job
 from tui_trainer.engine.task import summarise
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.scratch import scratch_site
+from tui_trainer.launch.scratch import scratch_setup
 from tui_trainer.launch.sinks import make_sinks, require_extras
 from tui_trainer.nested import named_tensors
 from tui_trainer.run import text
@@ -61,10 +61,10 @@ def _check(config: Config, steps: int | None, samples: Path | None, sample_rate:
 
     section("Config, without the keys that have their defaults", _config_lines(config))
     require_extras(config)
-    with scratch_site(config.with_values(_WHILE_CHECKING)) as site:
-        rehearsal = Rehearsal(site, warner(config), steps)
-        with built_job(rehearsal.site, fresh=True) as job:
-            make_sinks(site.config, rehearsal.site.builder, site.folder)  # without events they write nothing
+    with scratch_setup(config.with_values(_WHILE_CHECKING)) as setup:
+        rehearsal = Rehearsal(setup, warner(config), steps)
+        with built_job(rehearsal.setup, fresh=True) as job:
+            make_sinks(setup.config, rehearsal.setup.builder, setup.folder)  # they get no events
             section("Data", _data_lines(job))
             batch = job.data.train.first_batch()
             section("First batch", _batch_lines(batch))

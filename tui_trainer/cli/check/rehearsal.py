@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from tui_trainer.engine.build import Job, Site
+from tui_trainer.engine.build import Job, Setup
 from tui_trainer.engine.checkpoints.file import read_checkpoint
-from tui_trainer.engine.origin import Origin
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
+from tui_trainer.engine.start import Start
 from tui_trainer.engine.training import make_loop, open_store, train
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.scratch import Transcript
@@ -52,20 +52,22 @@ class _Witness(Ranks):
 class Rehearsal(Transcript):
     """One launch, which saves half-way and quits after `steps`. With `saved_at`, it is the one resumed."""
 
-    def __init__(self, site: Site, warn: Callable[[str], None], steps: int | None, saved_at: int = 0) -> None:
+    def __init__(
+        self, setup: Setup, warn: Callable[[str], None], steps: int | None, saved_at: int = 0
+    ) -> None:
         super().__init__(functools.cache(warn))  # once each, over both launches
         self._patient, self._last, self._saved_at = steps is not None, steps or _USUAL_STEPS, saved_at
         self._clock: list[float] = []
         self._batches: dict[int, list[str]] = defaultdict(list)  # digests, by step
         self._on_gpu = False
-        builder = make_builder(site.config)  # of its own, since a builder holds on to what it has built
-        self.site = dataclasses.replace(site, builder=builder, reporter=self, ranks=_Witness(self._see))
+        builder = make_builder(setup.config)  # of its own, since a builder holds on to what it has built
+        self.setup = dataclasses.replace(setup, builder=builder, reporter=self, ranks=_Witness(self._see))
 
     def train(self, job: Job) -> Ending:
-        """`job` is built on `site`."""
+        """`job` is built on `setup`."""
         self._last = min(self._last, job.planner.plan(job.settings).total_steps or self._last)
         self._on_gpu = job.env.hardware.device.type != "cpu"
-        loop = make_loop(job, open_store(self.site))
+        loop = make_loop(job, open_store(self.setup))
         with contextlib.closing(loop.checkpointer):
             loop.timeline.begin()
             ending = loop.run()
@@ -99,14 +101,14 @@ class Rehearsal(Transcript):
         return statistics.median(gaps) if gaps else None
 
     def resume(self) -> list[str]:
-        folder, first, last = self.site.folder, self._saved_at, self._last
+        folder, first, last = self.setup.folder, self._saved_at, self._last
         if not 0 < first < last:
             return [f"not tested: the run ended after {text.plural(last, 'step')}"]
         weights, size = _weights_digest(folder), text.size(folder.checkpoint(first).stat().st_size)
-        again = Rehearsal(self.site, self._warn, last, first)
-        self.site = again.site
+        again = Rehearsal(self.setup, self._warn, last, first)
+        self.setup = again.setup
         gc.collect()  # a GPU may not have room for the first job too
-        train(again.site, Origin(folder.checkpoint(first)), lambda: None)
+        train(again.setup, Start(folder.checkpoint(first)), lambda: None)
 
         for step in range(first + 1, last + 1):
             if again._batches[step] != self._batches[step]:
@@ -125,7 +127,7 @@ class Rehearsal(Transcript):
         ]
 
     def _other_results(self, finding: str) -> list[str]:
-        may_vary = self._on_gpu and not self.site.config.settings.deterministic
+        may_vary = self._on_gpu and not self.setup.config.settings.deterministic
         return [
             f"NOT EXACT: after a resume at step {self._saved_at}, {finding}",
             *(["On a GPU, first try deterministic=true."] if may_vary else []),

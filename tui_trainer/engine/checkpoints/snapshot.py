@@ -163,11 +163,17 @@ def device_paths(state: Any) -> list[str]:
 def load_into(part: Any, saved: Any, device: torch.device, paths: Collection[str] | None = None) -> None:
     """Its tensors at `paths` go back to the device. Without `paths`, those that the part has there now."""
     state = restored(saved)
-    if device.type != "cpu" and not isinstance(part, nn.Module):  # a module copies into its own
+    if device.type != "cpu":
         if paths is None:
             with contextlib.suppress(AttributeError):  # it may have no state before its first use
                 paths = device_paths(part.state_dict())
         wanted = set(paths or ())
+        if isinstance(part, nn.Module):  # it copies into these, but takes its extra state as it comes
+            own = (
+                *part.named_parameters(remove_duplicate=False),
+                *part.named_buffers(remove_duplicate=False),
+            )
+            wanted -= set(device_paths(dict(own)))
         moved = {id(tensor): tensor.to(device) for path, tensor in named_tensors(state) if path in wanted}
         state = map_tensors(state, lambda tensor: moved.get(id(tensor), tensor))
     part.load_state_dict(state)

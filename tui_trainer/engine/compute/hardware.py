@@ -59,8 +59,6 @@ class Hardware:
     def _place_tensor(self, tensor: Any) -> Any:
         if not isinstance(tensor, Tensor):
             return tensor.to(self.device)
-        if self.device.type == "mps" and tensor.dtype is torch.float64:
-            tensor = tensor.float()
         tensor = upload(tensor, self.device)
         if self._double and tensor.is_floating_point():
             tensor = tensor.double()
@@ -98,9 +96,12 @@ def has_streams(device: torch.device) -> bool:
     return device.type != "cpu" and hasattr(torch.get_device_module(device), "Stream")
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
+def upload(tensor: Tensor, device: torch.device, *, pin: bool = True) -> Tensor:
     """Where the device has streams, this waits for nothing, and a large copy runs beside the computing."""
-    if not (tensor.is_cpu and has_streams(device)) or tensor.layout is not torch.strided or tensor.is_nested:
+    if device.type == "mps" and tensor.dtype is torch.float64:
+        tensor = tensor.float()
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    if not (pin and is_dense and tensor.is_cpu and has_streams(device)):
         return tensor.to(device)
     pinned = (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()  # a view may span a data set
     if tensor.nbytes < _OWN_STREAM_BYTES:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 
 def derive(*parts: object) -> int:
@@ -32,20 +33,32 @@ def keeping_host_generators() -> Iterator[None]:
         torch.set_rng_state(own)
 
 
+def seed_device(device: torch.device, seed: int) -> None:
+    if device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+        # Seeding the generator itself has cuDNN rebuild an RNN's dropout state, which takes longer than
+        # a step. This handle shares its seed and its offset, and leaves that state alone.
+        torch.cuda.init()
+        torch.cuda.default_generators[device.index].graphsafe_get_state().manual_seed(seed)
+    elif hasattr(module := torch.get_device_module(device), "manual_seed"):
+        module.manual_seed(seed)
+
+
+def seed_fetch(seed: int, device: torch.device | None) -> None:
+    """A loader worker must leave the device alone."""
+    seed_host(seed)
+    if device is not None and get_worker_info() is None:
+        seed_device(device, seed)
+
+
 class Seeder:
     def __init__(self, seed: int, device: torch.device) -> None:
-        self.seed, self._device = seed, device
-        self._seed_device = getattr(torch.get_device_module(device), "manual_seed", None)
+        self.seed, self._device = seed, None if device.type == "cpu" else device
 
     def reseed(self, purpose: str, *parts: object) -> None:
-        seed = derive(self.seed, purpose, *parts)
-        seed_host(seed)
-        if self._seed_device is None:
-            return
-        if self._device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
-            # Seeding the generator itself has cuDNN rebuild an RNN's dropout state, which takes longer than
-            # a step. This handle shares its seed and its offset, and leaves that state alone.
-            torch.cuda.init()
-            torch.cuda.default_generators[self._device.index].graphsafe_get_state().manual_seed(seed)
-        else:
-            self._seed_device(seed)
+        seed_host(seed := derive(self.seed, purpose, *parts))
+        if self._device is not None:
+            seed_device(self._device, seed)
+
+    def reseed_device(self, purpose: str, *parts: object) -> None:
+        if self._device is not None:
+            seed_device(self._device, derive(self.seed, purpose, *parts))

@@ -13,9 +13,9 @@ from tui_trainer.engine.control.serving import Control
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.inbox import Interrupted
-from tui_trainer.engine.origin import Script
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.start import Script
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Action, Command
 from tui_trainer.run.events import Evaluated, Steered

@@ -13,9 +13,9 @@ from tui_trainer.engine.control.config_change import ConfigChange
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.health.guard import Divergence
-from tui_trainer.engine.origin import Origin
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.start import Start
 from tui_trainer.engine.state import JobState
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
@@ -32,24 +32,24 @@ class ResumePoint:
     config_then: dict[str, object]  # what `steered` lies on top of
 
 
-def find_resume_point(store: Store, origin: Origin) -> ResumePoint | None:
+def find_resume_point(store: Store, start: Start) -> ResumePoint | None:
     """None for a run that starts at step 0."""
-    folder, named = store.folder, origin.checkpoint
-    if origin.afresh:
+    folder, named = store.folder, start.checkpoint
+    if start.afresh:
         return None
-    found = store.newest(healthy=origin.healthy) if named is None else (store.storage.read(named), named)
+    found = store.newest(healthy=start.healthy) if named is None else (store.storage.read(named), named)
     if found is None:
         return None
     checkpoint, path = found
     steered, config_then = msgspec.convert(checkpoint["steered"], Steered), checkpoint["flat_config"]
-    if origin.fork:
+    if start.fork:
         return ResumePoint(checkpoint, path, "fork", steered, config_then)
     launch_config = config_then
     for event in JournalReader(folder.journal, [Launched, Steered]):
         if isinstance(event, Launched):
             launch_config = event.config
         # A journal that was cut short knows less than the checkpoint, and a replay makes each change anew.
-        elif isinstance(event, Steered) and event.seq > checkpoint["info"]["seq"] and origin.script is None:
+        elif isinstance(event, Steered) and event.seq > checkpoint["info"]["seq"] and start.script is None:
             steered, config_then = event, launch_config
     newest = folder.checkpoint(max(folder.checkpoint_steps(), default=0))
     is_other = named is not None and not (newest.exists() and newest.samefile(path))

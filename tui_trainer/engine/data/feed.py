@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
@@ -126,7 +127,8 @@ class LoaderOptions:
     sampler: Any = None
     batch_sampler: Any = None
     workers: int = 0
-    pin_memory: bool = False
+    pin_memory: bool = False  # what workers send
+    device: torch.device | None = None  # an accelerator, on which a fetch may draw random numbers
     rank: int = 0
     ranks: int = 1
 

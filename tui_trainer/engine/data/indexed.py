@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate, default_convert
 
 from tui_trainer.engine.compute.hardware import upload
-from tui_trainer.engine.compute.seeding import derive, seed_host
+from tui_trainer.engine.compute.seeding import derive, seed_fetch
 from tui_trainer.engine.data import workers
 from tui_trainer.engine.data.feed import Draw, Feed, LoaderOptions, Size, collate_and_size
 from tui_trainer.engine.data.sampling import BatchIndices, Position, Sampling
@@ -132,7 +132,7 @@ class _Fetcher:
     """Makes a batch, in the training process or in a loader worker."""
 
     def __init__(self, dataset: Any, options: LoaderOptions) -> None:
-        self._dataset = dataset
+        self._dataset, self._accelerator = dataset, options.device
         self._one_item = options.batch_size is None and options.batch_sampler is None
         self._collate = options.collate or (default_convert if self._one_item else default_collate)
         # Whole batches by one lookup, but only where that gives what `__getitem__` and collating would.
@@ -154,7 +154,7 @@ class _Fetcher:
             there = upload(rows, self._device) if self._device else rows
             batch = [each.index_select(0, rows if each.is_cpu else there) for each in self._whole.tensors]
             return Draw(batch, Size(rows.shape[0]))
-        seed_host(derive(*wanted.purpose))
+        seed_fetch(derive(*wanted.purpose), self._accelerator)
         indices = _as_numbers(indices)
         if self._one_item:
             items = self._dataset[indices[0]]

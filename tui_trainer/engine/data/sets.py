@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import EvalSet
-from tui_trainer.engine.compute.hardware import has_streams
+from tui_trainer.engine.compute.hardware import has_streams, upload
 from tui_trainer.engine.compute.seeding import Seeder, derive
 from tui_trainer.engine.data.feed import Feed, LoaderOptions, Window
 from tui_trainer.engine.data.indexed import IndexedFeed, Split, tensor_dataset
@@ -55,10 +55,10 @@ class Data:
             for feed in self.feeds():
                 feed.data_changed()
 
-    def window(self, batches: int, *, cycle: bool) -> Window:
+    def window(self, batches: int, *, cycle: bool, is_last: bool = False) -> Window:
         """The next step's."""
         self.refresh()
-        return Window(self.train, batches, self.upload_ahead, cycle=cycle)
+        return Window(self.train, batches, None if is_last else self.upload_ahead, cycle=cycle)
 
     def after_loading(self) -> None:
         """The training feed has just been put in its place, and the others' data sets may have changed."""
@@ -104,7 +104,8 @@ class DataBuilder:
             sampler=self._component(data.sampler, "data.sampler"),
             batch_sampler=self._component(data.batch_sampler, "data.batch_sampler"),
             workers=data.workers,
-            pin_memory=has_streams(self.device),
+            pin_memory=bool(data.workers) and has_streams(self.device),
+            device=None if self.device.type == "cpu" else self.device,
             rank=self.ranks.rank,
             ranks=self.ranks.size,
         )
@@ -124,7 +125,7 @@ class DataBuilder:
         if self.config.settings.data.on_device:
             if (tensors := tensor_dataset(dataset)) is None:
                 raise self.config.error("data.on_device", f"{key} is not a plain TensorDataset")
-            tensors.tensors = tuple(tensor.to(self.device) for tensor in tensors.tensors)
+            tensors.tensors = tuple(upload(tensor, self.device, pin=False) for tensor in tensors.tensors)
         return dataset
 
     def _component(self, spec: Any, key: str) -> Any:

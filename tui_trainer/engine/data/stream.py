@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from tui_trainer.engine.compute.seeding import derive, seed_host
+from tui_trainer.engine.compute.seeding import derive, seed_fetch
 from tui_trainer.engine.data import workers
 from tui_trainer.engine.data.feed import Draw, Feed, collate_and_size, size_of, to_its_end
 from tui_trainer.nested import digest, named_tensors, versions
@@ -159,7 +159,8 @@ class StreamFeed(Feed):
             generator.set_state(state)
 
     def _seed(self, *parts: object) -> None:
-        seed_host(derive(self.options.seed, "stream", self.options.key, self._passes, *parts))
+        options = self.options
+        seed_fetch(derive(options.seed, "stream", options.key, self._passes, *parts), options.device)
 
     def _begin(self) -> None:
         if self.options.repeat:  # `close` puts them back, as the training loader may share them

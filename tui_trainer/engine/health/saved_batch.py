@@ -40,7 +40,7 @@ def save(saved: SavedBatch, task: Task, progress: Progress, *, keep: int, with_w
             live = {name: part.state_dict() for name, part in task.stateful().items()}
             state = snapshot(live)
             saved |= {"model": state.pop("model"), "state": state}
-            saved["on_device"] = {name: device_paths(live[name]) for name in state}
+            saved["on_device"] = {name: device_paths(one) for name, one in live.items()}
         path.parent.mkdir(exist_ok=True)
         write_tensors(path, saved, durable=False)
         others = [old for old in path.parent.glob("batch-*.pt") if old != path]

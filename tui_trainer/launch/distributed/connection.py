@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tui_trainer.engine.origin import Origin
+from tui_trainer.engine.start import Start
 from tui_trainer.launch.process.capture import point_at_nothing
 from tui_trainer.run import linux
 
@@ -27,7 +27,7 @@ class Assignment:
     folder: Path
     config_text: str | None  # None for a config with live objects, of which each rank has its own
     seed: int
-    origin: Origin
+    start: Start
     store_port: int
 
 

@@ -72,7 +72,7 @@ class Follower:
         return self._own_config.with_values({"seed": assignment.seed})
 
     def _train(self, assignment: Assignment, config: Config, cleanup: contextlib.ExitStack) -> None:
-        from tui_trainer.engine.build import Site
+        from tui_trainer.engine.build import Setup
         from tui_trainer.engine.compute.devices import choose_device
         from tui_trainer.engine.parallel.distributed import find_store, joined
         from tui_trainer.engine.training import train
@@ -88,7 +88,7 @@ class Follower:
         if config.settings.log.system:
             cleanup.callback(watch_rank(ranks, self._line.send))
         builder = make_builder(config, folder.source)
-        site = Site(
+        setup = Setup(
             config=config,
             builder=builder,
             folder=folder,
@@ -96,7 +96,7 @@ class Follower:
             ranks=ranks,
             launched=time.monotonic(),
         )
-        train(site, assignment.origin, lambda: None)
+        train(setup, assignment.start, lambda: None)
 
     def _check(self) -> None:
         if self._over.is_set():

@@ -225,7 +225,7 @@ class Leader:
         text = None if config.has_live_objects else config.to_yaml()
         peers.assign(
             Assignment(
-                self._claim.folder.path, text, config.settings.seed or 0, self._claim.origin, store.port
+                self._claim.folder.path, text, config.settings.seed or 0, self._claim.start, store.port
             )
         )
         if not peers.wait_until(Ready(), max(60 * minutes, 120)):

@@ -108,7 +108,7 @@ class GroupRunner(Runner):
             before = self.claim.previous or Status()
             was_last = before.members is not None and before.members.current == number
             ended_it = was_last and before.ended_by in ("divergence", "stop")
-            return continue_run(folder, config, self.claim.origin, by_resume=ended_it)
+            return continue_run(folder, config, self.claim.start, by_resume=ended_it)
         claim = claim_new(config, folder.path)
         claim.inherit_sources(self.folder)
         return claim

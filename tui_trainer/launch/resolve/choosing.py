@@ -18,7 +18,7 @@ from tui_trainer.config import (
     reach,
     without_digests,
 )
-from tui_trainer.engine.origin import Origin
+from tui_trainer.engine.start import Start
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.resolve.claim import (
     RUNS,
@@ -101,7 +101,7 @@ def choose_for(config: Config, run_dir: Path | None, fresh: bool = False) -> Cla
         return _by_name(config, fresh)
     folder = RunFolder(run_dir.expanduser().absolute())
     if folder.holds_run() and not fresh:
-        return continue_run(folder, config, Origin())
+        return continue_run(folder, config, Start())
     return claim_new(config, run_dir)
 
 
@@ -113,10 +113,10 @@ def _by_name(config: Config, fresh: bool) -> Claim | NothingToTrain:
         try:
             runs = {} if fresh else _newest_first(directory)
             if folder := _find_match(runs, config):
-                return continue_run(folder, config, Origin())
+                return continue_run(folder, config, Start())
             if folder := _find_requeued(runs, config):
                 changes = filter(is_of_environment, diff(runs[folder].config, config.flat))
-                return continue_run(folder, config, Origin(tolerated=frozenset(one.key for one in changes)))
+                return continue_run(folder, config, Start(tolerated=frozenset(one.key for one in changes)))
             claim = claim_new(config, None)
         finally:
             turn.release()
@@ -209,7 +209,7 @@ def _resume(request: Request, target: Path) -> Claim | NothingToTrain:
     destination = source if request.run_dir is None else RunFolder(request.run_dir.expanduser().absolute())
     if source is not None and destination is not None and destination.path.resolve() == source.path.resolve():
         is_newest = checkpoint is None or checkpoint.resolve() == source.last.resolve()
-        return continue_run(source, config, Origin(checkpoint), by_resume=True, goes_back=not is_newest)
+        return continue_run(source, config, Start(checkpoint), by_resume=True, goes_back=not is_newest)
 
     if source is not None:
         config = _with_seed_of(source.single().read_identity(), config)
@@ -219,11 +219,11 @@ def _resume(request: Request, target: Path) -> Claim | NothingToTrain:
     if destination is not None and destination.holds_run():
         if destination.read_identity().forked_from != str(checkpoint):
             raise Refusal(f"{destination} already holds another run, and nothing is ever overwritten")
-        return continue_run(destination, config, Origin())  # the same command again
+        return continue_run(destination, config, Start())  # the same command again
     changes = [] if source is None else diff(source.read_identity().config, config.flat)
-    _refuse_fixed(changes, config, Origin())
+    _refuse_fixed(changes, config, Start())
     claim = claim_new(config, request.run_dir, forked_from=checkpoint)
-    claim.origin = Origin(checkpoint, fork=True)
+    claim.start = Start(checkpoint, fork=True)
     claim.notes += [("info", f"forked from {checkpoint}"), *(("info", _words_of(one)) for one in changes)]
     return claim
 
@@ -233,7 +233,7 @@ def _with_seed_of(identity: Identity, config: Config) -> Config:
 
 
 def continue_run(
-    folder: RunFolder, config: Config, origin: Origin, *, by_resume: bool = False, goes_back: bool = False
+    folder: RunFolder, config: Config, start: Start, *, by_resume: bool = False, goes_back: bool = False
 ) -> Claim | NothingToTrain:
     identity, status = folder.read_identity(), read_status(folder)
     if status.live:
@@ -241,9 +241,9 @@ def continue_run(
     config = _with_seed_of(identity, config)
     changes = diff(identity.config, config.flat)
     has_saved = bool(folder.checkpoint_steps() or folder.members())
-    afresh = failed_untrained(folder, status) and origin.checkpoint is None and identity.forked_from is None
+    afresh = failed_untrained(folder, status) and start.checkpoint is None and identity.forked_from is None
     if has_saved and not afresh:
-        _refuse_fixed(changes, config, origin)
+        _refuse_fixed(changes, config, start)
     if not goes_back and not _has_more_to_do(status, changes, by_resume):
         warnings = [*gap_warnings(folder), *(f"not applied: {_words_of(change)}" for change in changes)]
         return NothingToTrain(folder, status, [("warning", words) for words in warnings])
@@ -251,20 +251,20 @@ def continue_run(
     lock = lock_run(folder, _ENDING_SECONDS)
     if (now := read_snapshot(folder)) is not None and now.launch != status.launch:
         lock.release()  # another launch came and went while we waited
-        return continue_run(folder, config, origin, by_resume=by_resume, goes_back=goes_back)
+        return continue_run(folder, config, start, by_resume=by_resume, goes_back=goes_back)
     if not has_saved and identity.forked_from is not None:
-        origin = Origin(Path(identity.forked_from), fork=True)
+        start = Start(Path(identity.forked_from), fork=True)
     identity.seed = config.settings.seed or 0
     notes: list[Note] = [("info", f"continuing {folder}, which was {status.state} at step {status.step}")]
     for change in changes:
-        if change.key in origin.tolerated:
+        if change.key in start.tolerated:
             notes.append(("warning", f"the environment has changed {change.key} since this job was requeued"))
         else:
             notes.append(("info", _words_of(change)))
     if edited := edited_sources(identity, config):
         notes.append(("warning", f"{', '.join(edited)} changed since this run's last launch"))
-    origin = replace(origin, afresh=afresh, healthy=status.state == "diverged")
-    return Claim(folder, lock, config, identity, origin, notes, previous=status)
+    start = replace(start, afresh=afresh, healthy=status.state == "diverged")
+    return Claim(folder, lock, config, identity, start, notes, previous=status)
 
 
 def _has_more_to_do(status: Status, changes: list[Change], by_resume: bool) -> bool:
@@ -282,8 +282,8 @@ def _has_more_to_do(status: Status, changes: list[Change], by_resume: bool) -> b
     return True
 
 
-def _refuse_fixed(changes: list[Change], config: Config, origin: Origin) -> None:
-    fixed = [one for one in changes if reach(one) is Reach.FIXED and one.key not in origin.tolerated]
+def _refuse_fixed(changes: list[Change], config: Config, start: Start) -> None:
+    fixed = [one for one in changes if reach(one) is Reach.FIXED and one.key not in start.tolerated]
     if fixed:
         first, others = fixed[0], "".join(f", nor can {change.key}" for change in fixed[1:])
         reason = f"was {first.old!r} in this run, and cannot change within a run{others}"

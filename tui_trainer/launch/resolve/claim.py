@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tui_trainer.config import Config
-from tui_trainer.engine.origin import Origin
+from tui_trainer.engine.start import Start
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.summary import attach_hint
 from tui_trainer.run.events import Level
@@ -32,7 +32,7 @@ class Claim:
     lock: FileLock
     config: Config
     identity: Identity
-    origin: Origin = field(default_factory=Origin)
+    start: Start = field(default_factory=Start)
     notes: list[Note] = field(default_factory=list)
     previous: Status | None = None  # None for a new run
     made: list[Path] = field(default_factory=list)  # directories, innermost first

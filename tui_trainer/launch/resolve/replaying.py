@@ -9,7 +9,7 @@ import msgspec
 
 from tui_trainer.config import Change, Config, Reach, diff, load_config, load_config_text, reach
 from tui_trainer.config.changes import with_settings
-from tui_trainer.engine.origin import Script
+from tui_trainer.engine.start import Script
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.resolve.choosing import NothingToTrain, choose_for, edited_sources
 from tui_trainer.launch.resolve.claim import Claim, Note, writing_to
@@ -76,7 +76,7 @@ def load_script(claim: Claim) -> None:
             script = strict_json.decode(file.read_bytes(), Script)
         except (OSError, msgspec.DecodeError) as error:
             raise Refusal(f"cannot read {file}: {error}. Delete it to go on as an ordinary run") from None
-        claim.origin = dataclasses.replace(claim.origin, script=script)
+        claim.start = dataclasses.replace(claim.start, script=script)
         claim.folder.keep(file)
 
 

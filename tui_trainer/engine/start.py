@@ -18,7 +18,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Start:
     """By default the folder's newest checkpoint, or else the start."""
 
     checkpoint: Path | None = None
