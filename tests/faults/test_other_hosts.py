@@ -68,9 +68,12 @@ def test_workers_that_are_not_forked_load_the_users_own_data_alike(cli, method, 
 
 @pytest.mark.slow
 def test_data_that_a_spawned_worker_cannot_be_sent_is_refused_with_the_way_out(cli):
-    Path("data.py").write_text("def collate():\n    return lambda samples: samples\n")
+    Path("data.py").write_text(
+        "class Collate:\n    def __init__(self):\n        self.own = lambda samples: samples\n\n"
+        "    def __call__(self, samples):\n        return self.own(samples)\n"
+    )
     config = small_job()
-    config["data"] |= {"collate": {"_target_": "data.py:collate"}, "workers": 1}
+    config["data"] |= {"collate": {"_target_": "data.py:Collate"}, "workers": 1}
     done = cli.run(write_config(config), program=ELSEWHERE, code=None)
     assert done.returncode and "data.workers=0" in done.stderr and "lambda" in done.stderr, done.stderr
 

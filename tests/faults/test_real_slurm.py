@@ -17,9 +17,12 @@ from tui_trainer.run.events import Segment, StateChanged
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 DOCS = Path(__file__).parents[2] / "docs"
-# It saves only when it is signalled.
+# It saves only when it is signalled: a new best would be saved too.
 PACED = small_job(
-    callbacks={"paced": f"{TRAPPED}:Paced"}, train={"steps": 400}, checkpoint={"every_epochs": None}
+    callbacks={"paced": f"{TRAPPED}:Paced"},
+    train={"steps": 400},
+    checkpoint={"every_epochs": None},
+    evaluation={"every_epochs": 999},
 )
 
 

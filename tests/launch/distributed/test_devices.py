@@ -124,7 +124,9 @@ def test_o_leaves_one_run_of_several_ranks_for_another(cli, tmp_path):
     wait_until_gone(followers)
 
 
-def test_fit_starts_the_ranks_for_each_fold():
+def test_fit_starts_the_ranks_for_each_fold(tmp_path, monkeypatch):
+    (tmp_path / "types.py").write_text("raise RuntimeError('this is not the standard library')")
+    monkeypatch.syspath_prepend(tmp_path)  # where the folder of a config's files is, after the first fold
     config = plain_job(folds=2)
     del config["data"]["val"]
     together, alone = Trained(fit(config, "devices=2").run_dir), train(config, "data.batch_size=8")

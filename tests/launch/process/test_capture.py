@@ -5,6 +5,7 @@ import queue
 
 import pytest
 
+from tests.faults.conftest import job, new_terminal, terminal  # noqa: F401
 from tui_trainer.launch.process.capture import OutputCapture
 
 PIECES = [b"name? ", b"Ada\r", b"\n", b"\r 10%", b"\r 50%", b"\r100%\n", b"the end"]
@@ -33,7 +34,7 @@ def test_only_a_terminal_sees_a_progress_bar_move(on_terminal, expected, monkeyp
 
 
 @pytest.mark.slow
-def test_the_dashboard_shows_a_bar_that_is_drawn_while_the_job_is_built(job, terminal):
+def test_the_dashboard_shows_a_bar_that_is_drawn_while_the_job_is_built(job, terminal):  # noqa: F811
     job.do("setup", "os.write(2, b'\\rdownloading 1.5/9.0 MB'); time.sleep(600)")
     terminal.run("job.yaml")
     terminal.wait_for(r"\A starting .*downloading 1\.5/9\.0 MB")

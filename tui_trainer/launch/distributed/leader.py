@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from typing import IO, TYPE_CHECKING
@@ -142,6 +143,7 @@ class SpawnedPeers(Peers):
 
     def _start(self, rank: int, size: int) -> Connection:
         ours, theirs = socket.socketpair()
+        path = [sysconfig.get_path("stdlib"), *sys.path]  # or a user's types.py would hide Python's own
         with theirs, signals.blocked(signals.TO_THE_RUN):  # until it has its handlers
             process = self._processes[rank] = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __package__, str(rank), str(size), str(theirs.fileno())],
@@ -149,7 +151,7 @@ class SpawnedPeers(Peers):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, path))},
                 start_new_session=True,  # the terminal is rank 0's business
             )
         for stream, descriptor in ((process.stdout, 1), (process.stderr, 2)):
