@@ -65,8 +65,9 @@ def test_the_optimizer_gets_parameters_and_defaults(load, builder_for):
     built = builder_for(config).build(
         config.settings.optimizer, "optimizer", parameters, lr=1, eps=2, alien=3
     )
-    wanted = {"lr": 0.5, "eps": 2, "betas": (0.8, 0.9), "amsgrad": False}
+    wanted = {"lr": 0.5, "eps": 2, "amsgrad": False}
     assert {key: built.defaults[key] for key in wanted} == wanted
+    assert tuple(built.defaults["betas"]) == (0.8, 0.9)  # only newer torch makes a tuple of them itself
     live = builder_for(config).build(partial(torch.optim.SGD, lr=0.25), "optimizer", parameters)
     assert live.defaults["lr"] == 0.25
 

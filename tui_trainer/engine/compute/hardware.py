@@ -16,6 +16,8 @@ from tui_trainer.errors import Refusal
 from tui_trainer.nested import map_tensors, named_tensors
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Older ones reuse a cast that was made under `no_grad`, which cuts its weight off from the gradient.
+_CACHE_CASTS = torch.__version__ >= "2.13"
 _NO_CONTEXT = contextlib.nullcontext()
 _MOST_SHAPES = 16
 _OWN_STREAM_BYTES = 1 << 20  # a smaller copy is over sooner than a stream is switched
@@ -34,7 +36,7 @@ class Hardware:
     def autocast(self) -> AbstractContextManager[Any]:
         if self._autocast_type is None:
             return _NO_CONTEXT
-        return torch.autocast(self.device.type, dtype=self._autocast_type)
+        return torch.autocast(self.device.type, dtype=self._autocast_type, cache_enabled=_CACHE_CASTS)
 
     def default_device(self) -> AbstractContextManager[Any]:
         """Around the user's model and loss, which may count on `torch.set_default_device`."""
