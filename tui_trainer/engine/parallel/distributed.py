@@ -123,16 +123,7 @@ class DistributedRanks(Ranks):
 def host_store(listener: socket.socket, host: str, minutes: float) -> TCPStore:
     """On a socket of ours, as torch's own would listen on every interface."""
     port, timeout, fd = listener.getsockname()[1], timedelta(minutes=minutes), listener.detach()
-    libuv = torch.__version__ >= "2.8"  # before that, only torch's older server takes a socket
-    return TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=fd,
-        use_libuv=libuv,
-    )
+    return TCPStore(host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=fd)
 
 
 def find_store(host: str, port: int, minutes: float) -> TCPStore:
