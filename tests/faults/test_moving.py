@@ -137,7 +137,7 @@ def test_tensorboard_and_saved_batches_go_along(job):
     process.send_signal(SIGCONT)
     goes_on("moved.rescued")
     Path("moved.rescued").rename("last")
-    job.do("loading", "import sys; sys._getframe(2).f_locals['samples'][0][0].fill_(float('nan'))")
+    job.do("train", "import sys; sys._getframe(2).f_locals['batch'][0].data.fill_(float('nan'))")
     assert Path("last", wait_for_status("last", lambda status: status.diagnosis).diagnosis.file).exists()
     leave(process)
     assert tensorboard_steps("last") == list(range(1, Trained("last").status.step + 1))
