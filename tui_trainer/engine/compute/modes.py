@@ -109,7 +109,7 @@ class BufferBackup:
         self._attributes = {layer: dict(vars(layer)) for layer in self._layers}
         if self._replaced():
             self._list_buffers()
-        else:
+        elif self._live:  # a loss's `weight` is a buffer even when it is None
             with torch.no_grad():
                 for copies, live in self._by_type.values():
                     torch._foreach_copy_(copies, live)
