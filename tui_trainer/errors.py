@@ -11,3 +11,11 @@ class LiveElsewhere(Refusal):
     """Another process is training in the run's folder."""
 
     exit_code = 4
+
+
+class Exit(Exception):
+    """Ends a command that has already told why."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__(exit_code)
+        self.exit_code = exit_code

@@ -9,6 +9,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from tui_trainer.errors import Refusal
+
 _OVERRIDE = re.compile(r"[^=/]+=|~[^/]+$")
 
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
@@ -36,8 +38,10 @@ class TrainFlags:
     ascii: Ascii = False
 
 
-def split_words(words: Sequence[str]) -> tuple[list[Path], list[str]]:
+def split_words(words: Sequence[str], *, needs_file: bool = False) -> tuple[list[Path], list[str]]:
     """Config files and overrides. A file may have `=` in its name, as sweeps write them."""
     # os.path answers False for text that cannot be a path, where Path raises.
     overrides = [word for word in words if _OVERRIDE.match(word) and not os.path.isfile(word)]  # noqa: PTH113
+    if needs_file and len(overrides) == len(words):
+        raise Refusal("give a config file")
     return [Path(word) for word in words if word not in overrides], overrides

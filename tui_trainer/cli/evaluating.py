@@ -7,14 +7,13 @@ from pathlib import Path
 
 from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain, show, table
-from tui_trainer.cli.trial import trial, warner
 from tui_trainer.config import diff
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.checkpoints.weights import find_weights
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.resolve.choosing import edited_sources
-from tui_trainer.launch.scratch import Transcript, scratch_job
+from tui_trainer.launch.scratch import scratch_job, trial
 from tui_trainer.run import strict_json, text
 
 _SCORING_PARTS = ("model", "loss", "step", "callbacks", "progress")
@@ -38,31 +37,29 @@ def eval_command(
     if folder is not None and (edited := edited_sources(folder.read_identity(), config)):
         complain(f"warning: {', '.join(edited)} changed since this run's last launch")
 
-    def score() -> int:
-        with (
-            contextlib.redirect_stdout(sys.stderr),  # what the user's code prints must not spoil the JSON
-            scratch_job(
-                config,
-                Transcript(warner(config)),
-                checkpoint=weights.checkpoint(),
-                only=parts,
-                source_copies=weights.source_copies,
-            ) as job,
-            contextlib.ExitStack() as cleanup,
-        ):
-            feeds = _chosen_feeds(job, sets)
-            for feed in feeds.values():
-                cleanup.callback(feed.close)
-            values = job.evaluator(feeds)
-        if as_json:
-            place = {key: weights.checkpoint()[key] for key in ("step", "epoch")}
-            show(strict_json.encode(place | {"metrics": values}).decode())
-        else:
-            rows = table([(f"  {name}", text.number(value)) for name, value in values.items()])
-            show("\n".join([f"{folder or weights.file.name}: {weights}", *rows]))
-        return 0
-
-    return trial(config, score)
+    with (
+        trial(config, complain) as transcript,
+        contextlib.redirect_stdout(sys.stderr),  # what the user's code prints must not spoil the JSON
+        scratch_job(
+            config,
+            transcript,
+            checkpoint=weights.checkpoint(),
+            only=parts,
+            source_copies=weights.source_copies,
+        ) as job,
+        contextlib.ExitStack() as cleanup,
+    ):
+        feeds = _chosen_feeds(job, sets)
+        for feed in feeds.values():
+            cleanup.callback(feed.close)
+        values = job.evaluator(feeds)
+    if as_json:
+        place = {key: weights.checkpoint()[key] for key in ("step", "epoch")}
+        show(strict_json.encode(place | {"metrics": values}).decode())
+    else:
+        rows = table([(f"  {name}", text.number(value)) for name, value in values.items()])
+        show("\n".join([f"{folder or weights.file.name}: {weights}", *rows]))
+    return 0
 
 
 def _chosen_feeds(job: Job, names: Sequence[str]) -> dict[str, Feed]:

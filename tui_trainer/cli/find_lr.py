@@ -3,23 +3,22 @@
 import contextlib
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from rich.console import Console
-from rich.progress import track
 from rich.segment import Segment, Segments
 from textual.color import Color
 
-from tui_trainer.cli.output import complain, show
-from tui_trainer.cli.trial import config_of, trial, warner
-from tui_trainer.config import Config
+from tui_trainer.cli.arguments import split_words
+from tui_trainer.cli.output import complain, show, tracked
+from tui_trainer.config import Config, load_config
 from tui_trainer.dashboard.chart.draw import Chart, Curve, Ink, draw_chart
 from tui_trainer.dashboard.data.series import buckets_of
 from tui_trainer.dashboard.theme import TERMINAL, AsciiFilter, style_of
 from tui_trainer.engine.range_test import Point, Suggestion, smoothed, suggest, sweep
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.scratch import Transcript, scratch_job
+from tui_trainer.launch.scratch import scratch_job, trial
 from tui_trainer.run import text
 from tui_trainer.run.outcome import FAILED
 
@@ -32,31 +31,19 @@ def find_lr_command(words: Sequence[str], *, low: float, high: float, steps: int
         raise Refusal(f"--min must be above 0 and below a finite --max, not {low:g} and {high:g}")
     if steps < _FEWEST_STEPS:
         raise Refusal(f"--steps must be at least {_FEWEST_STEPS}, not {steps}")
-    config = config_of(words)
-
-    def search() -> int:
-        with scratch_job(config, Transcript(warner(config))) as job:
-            points = _gathered(sweep(job, low, high, steps), steps)
-        if len(points) < 2:
-            complain("error: the steps were skipped from the start; tui-trainer check tells why")
-            return FAILED
-        suggestion = suggest(points)
-        _draw(points, suggestion, ascii_only)
-        if suggestion is None:
-            complain("error: the loss did not fall at any of these rates; try more --steps, or another range")
-            return FAILED
-        show(_advice(config, suggestion))
-        return 0
-
-    return trial(config, search)
-
-
-def _gathered(points: Iterator[Point], steps: int) -> list[Point]:
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        return list(points)
-    # Without a thread of its own, which loader workers would be forked beside.
-    return list(track(points, "raising the rate", steps, auto_refresh=False, console=console, transient=True))
+    config = load_config(*split_words(words, needs_file=True))
+    with trial(config, complain) as transcript, scratch_job(config, transcript) as job:
+        points = list(tracked(sweep(job, low, high, steps), "raising the rate", steps))
+    if len(points) < 2:
+        complain("error: the steps were skipped from the start; tui-trainer check tells why")
+        return FAILED
+    suggestion = suggest(points)
+    _draw(points, suggestion, ascii_only)
+    if suggestion is None:
+        complain("error: the loss did not fall at any of these rates; try more --steps, or another range")
+        return FAILED
+    show(_advice(config, suggestion))
+    return 0
 
 
 def _advice(config: Config, suggestion: Suggestion) -> str:

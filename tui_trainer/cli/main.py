@@ -14,7 +14,7 @@ import tui_trainer
 from tui_trainer.cli import starting
 from tui_trainer.cli.arguments import Ascii, Json, Overrides, Run, Saved, TrainFlags, Weights, Words
 from tui_trainer.cli.output import complain
-from tui_trainer.errors import Refusal
+from tui_trainer.errors import Exit, Refusal
 from tui_trainer.run import garbage
 
 app = App(
@@ -92,7 +92,7 @@ def ls(
     as_json: Json = False,
 ) -> int:
     """List runs, with the config keys in which they differ."""
-    from tui_trainer.cli.ls import ls_command
+    from tui_trainer.cli.status import ls_command
 
     return ls_command(directory, as_json=as_json)
 
@@ -208,6 +208,8 @@ def run_command(words: list[str]) -> int:
     except Refusal as refusal:
         complain(f"error: {refusal}")
         return refusal.exit_code
+    except Exit as ending:
+        return ending.exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

@@ -2,12 +2,16 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
-from typing import TextIO
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO, TypeVar
 
 from rich.cells import cell_len, set_cell_size
 
 from tui_trainer.run.text import printable
+
+T = TypeVar("T")
+_REDRAW_SECONDS = 0.1
 
 
 def show(text: str) -> None:
@@ -28,6 +32,26 @@ def table(rows: Sequence[Sequence[str]], right: int | None = None) -> list[str]:
         ).rstrip()
         for row in rows
     ]
+
+
+def tracked(items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
+    """With a progress bar on a terminal. It has no thread, which loader workers would be forked beside."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console, drawn = Console(stderr=True), 0.0
+    if not console.is_terminal:
+        yield from items
+        return
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task(title, total=total)
+        for item in items:
+            yield item
+            bar.advance(task)
+            if (now := time.monotonic()) - drawn > _REDRAW_SECONDS:
+                drawn = now
+                bar.refresh()
 
 
 def _write(stream: TextIO | None, text: str) -> None:

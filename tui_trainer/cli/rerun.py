@@ -5,13 +5,12 @@ from pathlib import Path
 
 from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain, show
-from tui_trainer.cli.trial import trial, warner
 from tui_trainer.config import load_config
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.health import saved_batch
 from tui_trainer.engine.health.diagnosis import Diagnoser
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.scratch import Transcript, scratch_job
+from tui_trainer.launch.scratch import scratch_job, trial
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
 
@@ -25,24 +24,19 @@ def rerun_command(file: Path, words: Sequence[str]) -> int:
     if not sources and not run.holds_run():
         raise Refusal(f"{file} is not in a run folder, so give the config too")
     config = load_config(sources or [run.config], overrides)
-
-    def rerun() -> int:
-        with scratch_job(
-            config, Transcript(warner(config)), source_copies=None if sources else run.source
-        ) as job:
-            show(f"{file}: the batch of step {saved['step']}, with {_load_weights(job, saved)}")
-            job.env.seeder.seed = saved["seed"]
-            job.progress.load_state_dict(saved["position"])
-            job.learner.groups.freeze_for(job.progress.epoch + 1)
-            batch = saved_batch.unpack(saved, job.data.train)
-            finding = Diagnoser(job.task, job.step, saved["index"], saved["rank"]).examine(batch)
-        if finding is None:
-            show("the loss and all gradients are finite")
-            return 0
-        complain(f"error: {finding.explain(saved['samples'])}")
-        return FAILED
-
-    return trial(config, rerun)
+    copies = None if sources else run.source
+    with trial(config, complain) as transcript, scratch_job(config, transcript, source_copies=copies) as job:
+        show(f"{file}: the batch of step {saved['step']}, with {_load_weights(job, saved)}")
+        job.env.seeder.seed = saved["seed"]
+        job.progress.load_state_dict(saved["position"])
+        job.learner.groups.freeze_for(job.progress.epoch + 1)
+        batch = saved_batch.unpack(saved, job.data.train)
+        finding = Diagnoser(job.task, job.step, saved["index"], saved["rank"]).examine(batch)
+    if finding is None:
+        show("the loss and all gradients are finite")
+        return 0
+    complain(f"error: {finding.explain(saved['samples'])}")
+    return FAILED
 
 
 def _load_weights(job: Job, saved: saved_batch.SavedBatch) -> str:

@@ -1,21 +1,22 @@
-"""`status`: where one run stands."""
+"""`status` and `ls`: where one run stands, and a table of runs."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tui_trainer.cli.output import show, table
+from tui_trainer.cli.output import complain, show, table
+from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json, text
-from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.folder import Identity, RunFolder, differing_keys, find_runs
 from tui_trainer.run.journal import require_readable
 from tui_trainer.run.read.history import gap_warnings, missing_steps
-from tui_trainer.run.read.reader import read_status
-from tui_trainer.run.status import Members, Status
+from tui_trainer.run.read.reader import read_status, read_statuses
+from tui_trainer.run.status import Status, read_snapshot
 
 _INTERNAL = ("answers", "heartbeat", "locked", "journal_bytes")
+_KEYS_SHOWN = 8
 
 
 def status_command(run: Path, *, as_json: bool) -> int:
@@ -25,18 +26,18 @@ def status_command(run: Path, *, as_json: bool) -> int:
     status.missing_steps = [] if status.members else missing_steps(folder)
     status.alerts |= {f"gap {index}": words for index, words in enumerate(gap_warnings(folder), 1)}
     if as_json:
-        print_json(status_object(folder, status))
+        _print_json(_as_object(folder, status))
     else:
         show("\n".join(table([(label, value) for label, value in _rows(folder, status) if value])))
     return 0
 
 
-def status_object(folder: RunFolder, status: Status) -> dict[str, Any]:
+def _as_object(folder: RunFolder, status: Status) -> dict[str, Any]:
     fields = msgspec.structs.asdict(status)
     return {"run": str(folder)} | {key: value for key, value in fields.items() if key not in _INTERNAL}
 
 
-def print_json(value: object) -> None:
+def _print_json(value: object) -> None:
     """With all but ASCII escaped, so that no locale or terminal can alter the text."""
     show(json.dumps(json.loads(strict_json.encode(value)), indent=2))
 
@@ -48,13 +49,14 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
     best, skips, detail = status.best, status.skips, status.reason or status.activity
     causes = {"loss": skips.loss, "gradient": skips.gradient, "norm": skips.norm, "overflow": skips.overflow}
     skipped = ", ".join(f"{count} {cause}" for cause, count in causes.items() if count)
-    speed = status.samples_per_second
+    speed, members = status.samples_per_second, status.members
+    numbers = ", ".join(map(str, members.numbers if members else ()))
     return [
         ("run", str(folder)),
         ("state", f"{status.state}: {detail}" if detail else status.state),
         *(("warning", words) for words in status.alerts.values()),
         ("process", f"{status.pid} on {status.host}" if status.live else None),
-        *_member_row(status.members),
+        *([(members.kind, f"{members.current} of {numbers}")] if members and members.current else []),
         ("step", of(status.step, status.total_steps)),
         ("epoch", of(status.epoch, status.total_epochs)),
         ("time", text.duration(status.seconds)),
@@ -75,6 +77,54 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
     ]
 
 
-def _member_row(members: Members | None) -> Iterator[tuple[str, str]]:
-    if members and members.current:
-        yield members.kind, f"{members.current} of {', '.join(map(str, members.numbers))}"
+def ls_command(directory: Path | None, *, as_json: bool) -> int:
+    if directory is not None and not directory.expanduser().is_dir():
+        raise Refusal(f"{directory} is not a folder")
+    identities: dict[RunFolder, Identity] = {}
+    for folder in find_runs((directory or Path("runs")).expanduser()):
+        try:
+            read_snapshot(folder)
+            identities[folder] = folder.read_identity()
+        except Refusal as refusal:
+            complain(f"warning: {refusal}")
+    runs = list(zip(identities, read_statuses(list(identities)), strict=True))
+    differences = {
+        folder: _differences(identity, list(identities.values())) for folder, identity in identities.items()
+    }
+    if as_json:
+        _print_json(
+            [_as_object(folder, status) | {"differs": differences[folder]} for folder, status in runs]
+        )
+    elif runs:
+        header = ["RUN", "STATE", "STEP", "EPOCH", "BEST", "TIME", "DIFFERS IN"]
+        rows = [_run_row(folder, status, differences[folder]) for folder, status in runs]
+        show("\n".join(table([header, *rows])))
+    else:
+        show(f"no runs in {directory or 'runs'}")
+    return 0
+
+
+def _differences(identity: Identity, everyone: list[Identity]) -> dict[str, object]:
+    """Against the runs of the same name. One that is alone under its name is compared with all."""
+    namesakes = [other for other in everyone if other.name == identity.name]
+    keys = differing_keys([other.config for other in (namesakes if len(namesakes) > 1 else everyone)])
+    return {key: identity.config[key] for key in keys if key in identity.config and key != "name"}
+
+
+def _run_row(folder: RunFolder, status: Status, differences: dict[str, object]) -> list[str]:
+    pairs = [f"{key}={'null' if value is None else value}" for key, value in differences.items()]
+    more = [f"(+{len(pairs) - _KEYS_SHOWN})"] if len(pairs) > _KEYS_SHOWN else []
+    cells = [folder, status.state, status.step, status.epoch, _best(status), text.duration(status.seconds)]
+    return [
+        " ".join(text.printable(str(cell)).split("\n"))
+        for cell in (*cells, " ".join(pairs[:_KEYS_SHOWN] + more))
+    ]
+
+
+def _best(status: Status) -> str:
+    """A group is judged by its mean, and not by the member that came last."""
+    if (best := status.best) is None:
+        return "-"
+    if (mean := f"mean/{best.name}") in status.metrics:
+        return f"{mean} {text.number(status.metrics[mean])}"
+    return f"{best.name} {text.number(best.value)}" + (f" in {status.member}" if status.member else "")

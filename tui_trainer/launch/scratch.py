@@ -1,20 +1,38 @@
-"""A job without a run: built in a temporary folder, in this process alone. Importing this loads torch."""
+"""The user's code without a run: in a temporary folder, in this process alone. Importing this loads torch."""
 
 import contextlib
+import itertools
+import os
+import signal
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from tui_trainer.config import Config
 from tui_trainer.engine.build import Job, Setup, built_job
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.errors import Exit
 from tui_trainer.launch.builders import make_builder
+from tui_trainer.launch.failures import explain
+from tui_trainer.run import signals
 from tui_trainer.run.events import Event
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.text import describe
 from tui_trainer.run.write.reporter import Reporter
+
+_AGAIN_SECONDS = 0.05
+_MOST_POSTPONEMENTS = 20
+# An exception in these can leave a loader's queue locked for good, or its worker in mid-handshake.
+_FRAGILE_MODULES = ("threading", "multiprocessing")
+
+
+class _Terminated(BaseException):
+    """Unwinds the stack, so that temporary folders and loader workers go too."""
 
 
 class Transcript(Reporter):
@@ -23,11 +41,11 @@ class Transcript(Reporter):
     def __init__(self, warn: Callable[[str], None] = lambda _: None) -> None:
         super().__init__()
         self.steps: dict[int, Mapping[str, float]] = {}
-        self._warn = warn
+        self.warn = warn
 
     def emit(self, event: Event, step: int | None = None) -> None:
         if (told := describe(event)) is not None and told[0] != "info":
-            self._warn(told[1])
+            self.warn(told[1])
 
     def log_step(
         self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
@@ -73,3 +91,47 @@ def scratch_job(
             job.overrides.reapply()
         job.hooks.start()
         yield job
+
+
+@contextlib.contextmanager
+def trial(config: Config, complain: Callable[[str], None]) -> Iterator[Transcript]:
+    """Tells of the warnings and faults of the user's code as a run would. A fault then raises `Exit`."""
+    postponements = itertools.count()
+
+    def interrupt(number: int, frame: Any) -> None:
+        is_fragile = frame is not None and frame.f_globals.get("__name__", "").startswith(_FRAGILE_MODULES)
+        if not is_fragile or next(postponements) >= _MOST_POSTPONEMENTS:
+            raise KeyboardInterrupt if number == signal.SIGINT else _Terminated
+        _signal_later(number)
+
+    is_interruptible = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    undo = signals.handle(
+        [signal.SIGTERM, signal.SIGINT] if is_interruptible else [signal.SIGTERM], interrupt
+    )
+    hook, sys.unraisablehook = sys.unraisablehook, _signal_again
+    try:
+        yield Transcript(lambda words: complain(f"warning: {config.redact(words)}"))
+    except _Terminated:
+        raise Exit(128 + signal.SIGTERM) from None
+    except Exception as error:
+        ending, trace = explain(error)
+        if trace is not None:
+            complain(config.redact(trace))
+        complain(f"error: {config.redact(ending.reason)}")
+        raise Exit(ending.exit_code) from None
+    finally:
+        undo()
+        sys.unraisablehook = hook
+
+
+def _signal_again(swallowed: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that meets a finalizer or a fork's hooks, and the signal with it."""
+    numbers = {_Terminated: signal.SIGTERM, KeyboardInterrupt: signal.SIGINT}
+    if (number := numbers.get(swallowed.exc_type)) is None:
+        sys.__unraisablehook__(swallowed)
+    else:
+        _signal_later(number)
+
+
+def _signal_later(number: int) -> None:
+    threading.Timer(_AGAIN_SECONDS, os.kill, (os.getpid(), number)).start()

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.check import speed
 from tui_trainer.cli.check.rehearsal import Rehearsal
 from tui_trainer.cli.check.samples import write_samples
 from tui_trainer.cli.output import complain, show, table
-from tui_trainer.cli.trial import config_of, trial, warner
-from tui_trainer.config import Config, without_digests
+from tui_trainer.config import Config, load_config, without_digests
 from tui_trainer.config.config import leaves
 from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY, GroupSettings
 from tui_trainer.engine.build import Job, built_job
@@ -23,7 +23,7 @@ from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.preflight import check_job
 from tui_trainer.engine.task import summarise
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.scratch import scratch_setup
+from tui_trainer.launch.scratch import scratch_setup, trial
 from tui_trainer.launch.sinks import make_sinks, require_extras
 from tui_trainer.nested import named_tensors
 from tui_trainer.run import text
@@ -51,18 +51,15 @@ def check_command(
         raise Refusal("--steps must be at least 2: one before the stop, and one after it")
     if sample_rate is not None and not 0 < sample_rate < 1 << 30:
         raise Refusal("--sample-rate must be a rate in Hz, such as 16000")
-    config = config_of(words)
-    return trial(config, lambda: _check(config, steps, samples, sample_rate))
+    config = load_config(*split_words(words, needs_file=True))
 
-
-def _check(config: Config, steps: int | None, samples: Path | None, sample_rate: int | None) -> int:
     def section(title: str, lines: Iterable[str]) -> None:
         show(config.redact("\n".join([title, *(f"  {line}" for line in lines), ""])))
 
     section("Config, without the keys that have their defaults", _config_lines(config))
-    require_extras(config)
-    with scratch_setup(config.with_values(_WHILE_CHECKING)) as setup:
-        rehearsal = Rehearsal(setup, warner(config), steps)
+    with trial(config, complain) as transcript, scratch_setup(config.with_values(_WHILE_CHECKING)) as setup:
+        require_extras(config)
+        rehearsal = Rehearsal(setup, transcript.warn, steps)
         with built_job(rehearsal.setup, fresh=True) as job:
             make_sinks(setup.config, rehearsal.setup.builder, setup.folder)  # they get no events
             section("Data", _data_lines(job))

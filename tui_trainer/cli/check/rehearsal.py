@@ -105,7 +105,7 @@ class Rehearsal(Transcript):
         if not 0 < first < last:
             return [f"not tested: the run ended after {text.plural(last, 'step')}"]
         weights, size = _weights_digest(folder), text.size(folder.checkpoint(first).stat().st_size)
-        again = Rehearsal(self.setup, self._warn, last, first)
+        again = Rehearsal(self.setup, self.warn, last, first)
         self.setup = again.setup
         gc.collect()  # a GPU may not have room for the first job too
         train(again.setup, Start(folder.checkpoint(first)), lambda: None)

@@ -4,19 +4,19 @@ import time
 import pytest
 
 from tests.support.training import small_job
-from tui_trainer.cli.trial import trial
 from tui_trainer.config import load_config
+from tui_trainer.errors import Exit
+from tui_trainer.launch.scratch import trial
 
 
 def as_if_in(module, code):
     """Runs the code under a module's name. Returns the exit code, and the code's variables."""
     names = {"__name__": module, "signal": signal, "time": time}
 
-    def work():
+    with pytest.raises(Exit) as ending, trial(load_config([small_job()]), print):
         exec(code, names)
         time.sleep(60)
-
-    return trial(load_config([small_job()]), work), names
+    return ending.value.exit_code, names
 
 
 @pytest.mark.parametrize(
