@@ -7,6 +7,7 @@ import inspect
 import re
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import tui_trainer
+from tui_trainer.engine.optim.gradients import backward
 
 SOURCE = Path(tui_trainer.__file__).parent
 
@@ -41,6 +43,18 @@ def lists_hooks():
     return list(one._optimizer_step_pre_hooks.values()) == [print] and not one._optimizer_step_post_hooks
 
 
+def runs_backward_as_torch_does():
+    """With the same arguments, so that a new one is not missed."""
+    leaf = torch.ones((), requires_grad=True)
+    with (
+        mock.patch("torch.autograd._engine_run_backward") as by_torch,
+        mock.patch("torch.autograd.graph._engine_run_backward") as by_us,
+    ):
+        leaf.backward()
+        backward(leaf)
+    return by_us.call_args is not None and by_us.call_args == by_torch.call_args
+
+
 class Subclass(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_, **__):
@@ -50,6 +64,7 @@ class Subclass(torch.Tensor):
 USES = {
     "_fused_adam_": ("engine/optim/fused_adam.py", lambda: torch._fused_adam_ and torch._fused_adamw_),
     "_optimizer_step_pre_hooks": ("engine/optim/fused_adam.py", lists_hooks),
+    "_engine_run_backward": ("engine/optim/gradients.py", runs_backward_as_torch_does),
     "_opt_called": ("engine/optim/schedule.py", silences_the_order_warning),
     "_milestones": ("engine/optim/adapter.py", lambda: sequence()._milestones == [3]),
     "_schedulers": ("engine/optim/adapter.py", lambda: len(sequence()._schedulers) == 2),

@@ -28,7 +28,7 @@ _ROUNDED_PROBABILITIES = (
     "BCELoss gets probabilities in half precision, where a confident one rounds to 1 and loses its gradient; "
     "leave out the sigmoid, and use BCEWithLogitsLoss"
 )
-_FEW_LABELS = 256  # Python looks through this many sooner than torch has begun
+_FEW_LABELS = 256
 
 
 def adapt_loss(loss: Loss, *, padded: bool = False) -> AdaptedLoss:
@@ -100,7 +100,7 @@ class LossCall:
 
     def _counted(self, loss: Tensor, output: Tensor, target: Tensor, options: Any) -> dict[str, Any]:
         weight, ignore_index = options.weight, options.ignore_index
-        if weight is None and ignore_index < 0 and not self._padded and has_a_label_for_each_sample(target):
+        if weight is None and ignore_index < 0 and not self._padded and _has_a_label_for_each_sample(target):
             return {"loss": loss}
         if target.is_floating_point():  # probabilities: torch divides by their number, whatever the weights
             return {"loss": loss} if output.ndim <= 2 else {"loss": loss, "count": output[:, 0].numel()}
@@ -146,11 +146,16 @@ def named_scalars(result: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in result.items() if key not in RESERVED_KEYS}
 
 
-def has_a_label_for_each_sample(target: Tensor) -> bool:
+def are_few(labels: Tensor) -> bool:
+    """Whether Python looks through them sooner than torch has begun."""
+    return labels.ndim == 1 and labels.is_cpu and labels.numel() <= _FEW_LABELS
+
+
+def _has_a_label_for_each_sample(target: Tensor) -> bool:
     """Looking at a tensor on a GPU would stall the step, so there the answer is no."""
-    if target.ndim != 1 or not target.is_cpu or not (count := target.numel()):
+    if target.ndim != 1 or not target.is_cpu or not target.numel():
         return False
-    return bool((min(target.tolist()) if count <= _FEW_LABELS else target.min().item()) >= 0)
+    return bool((min(target.tolist()) if are_few(target) else target.min().item()) >= 0)
 
 
 def _must_be_flat(scores: Tensor) -> bool:

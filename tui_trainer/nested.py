@@ -99,9 +99,11 @@ def batch_length(batch: Any) -> int | None:
 
 def read_numbers(tensors: list[Tensor]) -> list[float]:
     """All elements of these tensors, in one read from the device."""
-    if all(tensor.is_cpu and not tensor.ndim for tensor in tensors):  # there is nothing to wait for
-        return [float(tensor.item()) for tensor in tensors]
-    numbers: list[float] = joined(tensors).tolist()
+    numbers: list[float] = []
+    for tensor in tensors:
+        if tensor.ndim or not tensor.is_cpu:
+            return joined(tensors).tolist()
+        numbers.append(float(tensor.item()))  # there is nothing to wait for
     return numbers
 
 

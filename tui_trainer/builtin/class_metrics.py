@@ -1,6 +1,7 @@
 """Metrics of classifiers. Counts are pooled over all batches, rather than scores averaged over them."""
 
 import math
+import operator
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from tui_trainer import BatchResult
 from tui_trainer.builtin.arguments import finite_number, flag, one_of, whole_number
 from tui_trainer.builtin.metrics import Metric, Mode, Tally, shapes, widened
-from tui_trainer.losses import has_a_label_for_each_sample
+from tui_trainer.losses import are_few
 
 
 class ClassMetric(Metric):
@@ -93,10 +94,10 @@ class Accuracy(ClassMetric):
 
     def tally(self, batch: BatchResult) -> Tally:
         scores, labels = self.read(batch)
-        hits = scores.argmax(-1) == labels
-        if self.ignore_index < 0 and has_a_label_for_each_sample(labels):
-            return hits.count_nonzero(), labels.numel()
-        counted = labels != self.ignore_index
+        if self.ignore_index < 0 and are_few(labels):
+            guesses, truths = scores.argmax(-1).tolist(), labels.tolist()
+            return sum(map(operator.eq, guesses, truths)), len(truths) - truths.count(self.ignore_index)
+        hits, counted = scores.argmax(-1) == labels, labels != self.ignore_index
         if self.ignore_index >= 0:  # a negative one is never predicted
             hits &= counted
         return hits.count_nonzero(), counted.count_nonzero()

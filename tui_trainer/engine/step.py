@@ -15,7 +15,7 @@ from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.metrics import Metrics
 from tui_trainer.engine.evaluation.totals import Totals
 from tui_trainer.engine.forward import BatchResult, Context, detached
-from tui_trainer.engine.optim.gradients import total_norm
+from tui_trainer.engine.optim.gradients import backward, total_norm
 from tui_trainer.engine.optim.learner import Learner
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
@@ -108,7 +108,7 @@ class Step:
         for index, draw, is_last in window:
             with self.task.wrapper.accumulating(is_last):
                 batch, context, result = self.forward(draw, index, self.env.ranks.rank, self.task.wrapper)
-                accumulation.weigh(result.loss, result.count, draw.padding).backward()
+                backward(accumulation.weigh(result.loss, result.count, draw.padding))
             if not draw.padding:
                 result = detached(result)
                 if not again:

@@ -97,8 +97,10 @@ class Pending:
 
     def add(self, result: BatchResult) -> None:
         hold = self._hold
-        figures = result.scalars if result.loss is None else {"loss": result.loss, **result.scalars}
-        count, means, tallies = hold(result.count), {name: hold(mean) for name, mean in figures.items()}, []
+        count, tallies = hold(result.count), []
+        means = {} if result.loss is None else {"loss": hold(result.loss)}
+        for name, mean in result.scalars.items():
+            means[name] = hold(mean)
         for metric in self._metrics:
             if metric.needs_output and result.output is None:
                 raise Refusal(

@@ -24,7 +24,7 @@ def step_directly(optimizer: Optimizer) -> bool:
     ]
     if not all(map(itemgetter(1), calls)):
         return False
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):  # `no_grad` takes twice as long
         for group, tensors in calls:
             assert tensors is not None
             is_decoupled = group.get("decoupled_weight_decay", type(optimizer) is AdamW)

@@ -1,10 +1,20 @@
-"""The gradients of a step: their norm, and fp16's loss scale."""
+"""The gradients of a step: the backward pass, their norm, and fp16's loss scale."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def backward(loss: Tensor) -> None:
+    """`loss.backward()`. For a plain loss it saves the checks, which cost a small model 2% of a step."""
+    if loss.ndim or not loss.is_floating_point() or torch.overrides.has_torch_function_unary(loss):
+        loss.backward()
+    else:
+        torch.autograd.graph._engine_run_backward(
+            (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
