@@ -131,11 +131,11 @@ class DefaultStep:
             target = batch[keys[0]] if keys else None
         if self._loss is None:
             return _with_own_loss(self._call(model, batch), target, context.module)
-        scores = _scores(self._call(model, batch, hidden=keys))
+        scores = scores_of(self._call(model, batch, hidden=keys))
         return {"output": scores, "target": target} | self._loss(scores, target, batch, context)
 
 
-def _scores(output: Any) -> Any:
+def scores_of(output: Any) -> Any:
     """Hugging Face models wrap their scores in an object."""
     is_plain = isinstance(output, Tensor) or hasattr(output, "_fields")
     return output if is_plain or getattr(output, "logits", None) is None else output.logits

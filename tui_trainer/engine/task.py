@@ -67,6 +67,15 @@ class Task:
             self.model if module is None else module,
         )
 
+    def ready_to_evaluate(
+        self, batch: Any, key: str, split: str, index: int, module: nn.Module | None = None
+    ) -> tuple[Any, Context]:
+        """Places a batch of the set `key`, and seeds for it. The training set too is then not trained on."""
+        batch, context = self.env.hardware.place_batch(batch), self.context("val", index, module)
+        context.split = split
+        self.env.seeder.reseed("evaluation", key, index, self.env.ranks.rank)
+        return batch, context
+
     def evaluate(self, batch: Any) -> BatchResult:
         """One batch that is on the device, as in evaluation."""
         context = self.context("val", 0)

@@ -103,15 +103,14 @@ class Evaluator:
             self.env.warn(f"{name} was not saved: {error}")
 
     def _run_batches(self, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Pending:
-        forward, env = self.task.forward, self.env
+        forward = self.task.forward
         pending = Pending(self.metrics.evaluation)
         for index, draw in enumerate(feed):
             self.env.inbox.give_way_to_quit()
             if draw.padding:
                 tally.add(None)
                 continue
-            batch, context = env.hardware.place_batch(draw.batch), self.task.context(split, index, model)
-            env.seeder.reseed("evaluation", feed.options.key, index, env.ranks.rank)
+            batch, context = self.task.ready_to_evaluate(draw.batch, feed.options.key, split, index, model)
             result = detached(forward.read(forward.forward(batch, context, model), draw, context))
             if model is None:
                 self.after_batch(batch, result, context)
