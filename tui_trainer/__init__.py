@@ -4,10 +4,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["BatchResult", "Callback", "Context", "FitResult", "Refusal", "Run", "TrainingFailed", "fit"]
+__all__ = [
+    "BatchResult",
+    "Callback",
+    "Context",
+    "FitResult",
+    "Refusal",
+    "Run",
+    "TrainingFailed",
+    "fit",
+    "load",
+]
 
 if TYPE_CHECKING:
     from tui_trainer.api.fitting import FitResult, TrainingFailed, fit
+    from tui_trainer.api.loading import load
     from tui_trainer.engine.callbacks.protocol import Callback, Run
     from tui_trainer.engine.forward import BatchResult, Context
     from tui_trainer.errors import Refusal
@@ -22,6 +33,7 @@ else:
         "Run": "engine.callbacks.protocol",
         "TrainingFailed": "api.fitting",
         "fit": "api.fitting",
+        "load": "api.loading",
     }
 
     def __getattr__(name: str) -> object:

@@ -68,10 +68,12 @@ def test_the_schema_accepts_our_configs_and_flags_a_typo(command):
 def test_bash_completes_commands_and_flags_and_else_files(command, cli):
     Path("script").write_text(command("completion", "bash").stdout)
     ask = 'COMP_WORDS=(tui-trainer "$@"); COMP_CWORD=$#; _tui_trainer; echo "${COMPREPLY[@]}"'
-    script = f"source ./script; ask() {{ {ask}; }}; ask che; ask eval run --we; complete -p tui-trainer"
+    script = (
+        f"source ./script; ask() {{ {ask}; }}; ask che; ask eval run --we; ask pre; complete -p tui-trainer"
+    )
     lines = cli.run("-c", script, program=["bash"]).stdout.splitlines()
-    assert lines[:2] == ["check", "--weights"]
-    assert "-o default" in lines[2]
+    assert lines[:3] == ["check", "--weights", "predict"]
+    assert "-o default" in lines[3]
 
 
 @pytest.mark.parametrize("shell", ["zsh", "fish"])

@@ -3,14 +3,16 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 
 from tests.callbacks.tools import ours, own
 from tests.device.tools import here, steady_job
 from tests.engine.jobs import fault, replay
+from tests.support.parts import points
 from tests.support.training import Trained, assert_identical, part, small_job, train, write_config
-from tui_trainer import fit
+from tui_trainer import fit, load
 from tui_trainer.nested import named_tensors
 from tui_trainer.run.events import Diagnosed, Segment
 
@@ -170,6 +172,24 @@ def test_eval_and_export(device, command):
     assert on_the_cpu == pytest.approx(logged, rel=0 if device.name == "standin" else 1e-3)
     command("export", "run", "weights.pt")
     torch.testing.assert_close(torch.load("weights.pt", weights_only=True), run.weights(), rtol=0, atol=0)
+
+
+def test_load_predict_and_the_worst_samples(device, command):
+    device.train(steady_job(), run_dir="run")
+    inputs, labels = points(10, seed=1).tensors
+    model = load("run", f"device={device.name}")
+    assert {tensor.device.type for tensor in model.state_dict().values()} == {device.name}
+    with torch.no_grad():
+        scores = model(inputs.to(device.name)).cpu()
+        torch.testing.assert_close(load("run")(inputs), scores, rtol=0.01, atol=0.002)
+    command("predict", "run", "out.pt")
+    written = torch.load("out.pt", weights_only=True)
+    torch.testing.assert_close(written, {"output": scores, "target": labels}, rtol=0.01, atol=0.002)
+    command("predict", "run", "out.csv")
+    rows = torch.from_numpy(np.loadtxt("out.csv", delimiter=",", skiprows=1))
+    assert torch.equal(rows[:, 3:], written["output"].double())
+    (worst,) = json.loads(command("eval", "run", "--worst", 1, "--json").stdout)["worst"]["val"]["samples"]
+    assert worst["index"] == torch.nn.functional.cross_entropy(scores, labels, reduction="none").argmax()
 
 
 def test_find_lr(device, command):

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from tests.support.training import assert_identical, small_job, train
+from tui_trainer import load
+from tui_trainer.cli.main import run_command
 
 pytestmark = [
     pytest.mark.slow,
@@ -63,6 +65,25 @@ def test_a_model_needs_no_step_and_its_mean_is_that_of_one_big_batch(model):
     assert run.values("val/loss")[12] == pytest.approx(expected, rel=1e-5)
     train(config, run_dir="pieces", at={5: "quit"}, code=75)
     assert_identical(run, train(config, run_dir="pieces"))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"kind": "GPT2LMHeadModel"},  # it returns a cache, and has tied weights
+        {"kind": "BertForSequenceClassification", "intermediate_size": 8},
+        {"kind": "T5ForConditionalGeneration", "d_ff": 8, "decoder_start_token_id": 0},
+    ],
+    ids=lambda model: model["kind"],
+)
+def test_predict_gives_the_loaded_models_logits(model):
+    dataset = {"_target_": f"{__file__}:sentences", "per_token": "Classification" not in model["kind"]}
+    data = {"train": dataset, "val": dataset, "batch_size": 7}
+    train(small_job(data=data, model={"_target_": f"{__file__}:tiny", **model}, loss=None), run_dir="run")
+    batch = torch.utils.data.default_collate(sentences(dataset["per_token"]))
+    assert run_command(["predict", "run", "out.pt", "evaluation.batch_size=3"]) == 0
+    expected = {"output": load("run")(**batch).logits, "target": batch["labels"]}
+    torch.testing.assert_close(torch.load("out.pt", weights_only=True), expected)
 
 
 def test_a_collator_pads_each_batch():

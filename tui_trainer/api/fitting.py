@@ -258,9 +258,7 @@ def _clear_frames(error: BaseException | None, seen: set[BaseException | None]) 
 def _callers_torch() -> Iterator[None]:
     """Training seeds the generators. A search that draws its next trial after `fit` would repeat itself."""
     from tui_trainer.engine.compute.devices import following_the_caller
-    from tui_trainer.engine.compute.seeding import keeping_host_generators
+    from tui_trainer.engine.compute.seeding import keeping_all_generators
 
-    with following_the_caller() as used, keeping_host_generators(), contextlib.ExitStack() as undo:
-        if hasattr(used, "get_rng_state_all"):
-            undo.callback(used.set_rng_state_all, used.get_rng_state_all())
+    with following_the_caller(), keeping_all_generators():
         yield

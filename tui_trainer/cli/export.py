@@ -1,6 +1,7 @@
 """`export`: a run's history or its weights, in a file of their own."""
 
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,12 @@ _WEIGHT_ENDINGS = (".pt", ".pth", ".safetensors")
 
 
 def export_command(run: Path, file: Path, weights: str | None = None) -> int:
-    file = file.expanduser()
     ending = file.suffix.lower()
     if ending != ".csv" and ending not in _WEIGHT_ENDINGS:
         raise Refusal(f"{file} must end in .csv for the history, or in .pt or .safetensors for weights")
     if ending == ".csv" and weights is not None:
         raise Refusal("--weights goes with a file that ends in .pt or .safetensors")
-    _refuse_own_file(file, run.expanduser())
+    file = destination(file, run)
     try:
         written = _export_history(run, file) if ending == ".csv" else _export_weights(run, file, weights)
     except OSError as error:
@@ -32,16 +32,21 @@ def export_command(run: Path, file: Path, weights: str | None = None) -> int:
     return 0
 
 
-def _refuse_own_file(file: Path, source: Path) -> None:
-    """Of any run, not just the one that is exported."""
+def destination(file: Path, source: Path) -> Path:
+    """Refuses one that cannot be written, or that belongs to any run."""
+    file = file.expanduser()
     place = file.parent.resolve() / file.name
     folder = RunFolder(place.parent)
     if RunFolder.around(place) or (
         folder.holds_run() and place in (folder.epochs, folder.model, *map(folder.table, MEMBER_KINDS))
     ):
         raise Refusal(f"{file} is one of a run's own files")
-    if place == source.resolve():
+    if place == source.expanduser().resolve():
         raise Refusal(f"{file} is the checkpoint itself")
+    if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+        cause = "it is a folder" if file.is_dir() else f"{file.parent} is no folder that you may write in"
+        raise Refusal(f"cannot write {file}: {cause}")
+    return file
 
 
 def _export_history(run: Path, file: Path) -> str:

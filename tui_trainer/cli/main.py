@@ -123,12 +123,31 @@ def evaluate(
         ),
     ] = None,
     weights: Weights = None,
+    worst: Annotated[int | None, Parameter(help="Also list this many samples with the highest loss.")] = None,
     as_json: Json = False,
 ) -> int:
     """Score a run's weights on its data sets."""
     from tui_trainer.cli.evaluating import eval_command
 
-    return eval_command(run, overrides, sets or (), weights, as_json=as_json)
+    return eval_command(run, overrides, sets or (), weights, worst, as_json=as_json)
+
+
+@app.command
+def predict(
+    run: Saved,
+    file: Annotated[Path, Parameter(help="Ends in .csv for a row a sample, or .pt for tensors.")],
+    /,
+    *overrides: Overrides,
+    name: Annotated[
+        str | None,
+        Parameter(name="--set", help="train, val, val/NAME or test. By default test, or else val."),
+    ] = None,
+    weights: Weights = None,
+) -> int:
+    """Write the model's outputs for one set to a file."""
+    from tui_trainer.cli.predicting import predict_command
+
+    return predict_command(run, file, overrides, name, weights)
 
 
 @app.command

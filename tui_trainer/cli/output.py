@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import TextIO, TypeVar
 
 from rich.cells import cell_len, set_cell_size
@@ -34,7 +34,7 @@ def table(rows: Sequence[Sequence[str]], right: int | None = None) -> list[str]:
     ]
 
 
-def tracked(items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
+def tracked(items: Iterable[T], title: str, total: int | None) -> Generator[T, None, None]:
     """With a progress bar on a terminal. It has no thread, which loader workers would be forked beside."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress

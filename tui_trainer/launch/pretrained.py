@@ -6,10 +6,12 @@ from typing import Any
 from torch import nn
 
 from tui_trainer.callbacks.starting_weights import WeightsMatch
+from tui_trainer.config import Config
 from tui_trainer.engine.checkpoints.snapshot import restored
 from tui_trainer.engine.checkpoints.weights import Weights, find_weights
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
+from tui_trainer.launch.resolve.choosing import edited_sources
 
 
 def pretrained(
@@ -28,6 +30,12 @@ def pretrained(
         raise ValueError(f"{path} does not fit the model: {'; '.join(fit.flaws())}")
     model.load_state_dict(fit.loadable, strict=False)
     return model
+
+
+def edits_since(weights: Weights, config: Config) -> str | None:
+    """A warning, if the code that would be built is no longer the run's."""
+    edited = [] if weights.folder is None else edited_sources(weights.folder.read_identity(), config)
+    return f"{', '.join(edited)} changed since this run's last launch" if edited else None
 
 
 def _built_as_in_its_run(weights: Weights) -> Any:

@@ -5,7 +5,6 @@ import ctypes
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -27,12 +26,11 @@ caller = Caller()
 
 
 @contextlib.contextmanager
-def following_the_caller() -> Iterator[Any]:
-    """Gives the module of the accelerator that the caller has used, if any."""
+def following_the_caller() -> Iterator[None]:
     accelerator = _accelerator()
     module = torch.get_device_module(accelerator)
     # Asking an untouched GPU would take memory on it.
-    if is_used := hasattr(module, "is_initialized") and module.is_initialized():
+    if hasattr(module, "is_initialized") and module.is_initialized():
         caller.current_index = module.current_device()
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(accelerator):
         warnings.warn("torch.autocast around fit() does not reach training; set `precision`", stacklevel=6)
@@ -40,7 +38,7 @@ def following_the_caller() -> Iterator[Any]:
         caller.default_device = empty.device
     try:
         with torch.device("cpu") if caller.default_device else contextlib.nullcontext():
-            yield module if is_used else None
+            yield
     finally:
         vars(caller).update(vars(Caller()))
 

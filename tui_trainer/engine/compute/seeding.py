@@ -33,6 +33,16 @@ def keeping_host_generators() -> Iterator[None]:
         torch.set_rng_state(own)
 
 
+@contextlib.contextmanager
+def keeping_all_generators() -> Iterator[None]:
+    """Also a GPU's, if it is in use: asking an untouched one would take memory on it."""
+    module = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
+    with keeping_host_generators(), contextlib.ExitStack() as undo:
+        if hasattr(module, "get_rng_state_all") and module.is_initialized():
+            undo.callback(module.set_rng_state_all, module.get_rng_state_all())
+        yield
+
+
 def seed_device(device: torch.device, seed: int) -> None:
     if device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
         # Seeding the generator itself has cuDNN rebuild an RNN's dropout state, which takes longer than
