@@ -48,7 +48,7 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.write.reporter import Reporter
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Setup:
     """What a launch gives the engine."""
 

@@ -48,17 +48,9 @@ class TrainingRunner(Runner):
         from tui_trainer.engine.parallel.ranks import Ranks
         from tui_trainer.engine.training import train
 
-        config, builder, writer, began = self.config, self.builder, self.writer, self.began
         with self._leader.ranks() if self._leader else contextlib.nullcontext(Ranks()) as ranks:
-            require_extras(config)
-            setup = Setup(
-                config=config,
-                builder=builder,
-                folder=writer.folder,
-                reporter=writer,
-                ranks=ranks,
-                launched=began,
-            )
+            require_extras(self.config)
+            setup = Setup(self.config, self.builder, self.folder, self.writer, ranks, launched=self.began)
             return train(setup, self.claim.start, self._begin)
 
     def _begin(self) -> None:

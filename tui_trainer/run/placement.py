@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import socket
 from dataclasses import dataclass
 
 import psutil
@@ -38,6 +39,13 @@ class Placement:
     @property
     def leader_address(self) -> str:
         return LOOPBACK if self.on_loopback else self.host
+
+    def listen(self, port: int = 0) -> socket.socket:
+        """Opens a port on rank 0, for other machines only if the job has any."""
+        both = not self.on_loopback and socket.has_dualstack_ipv6()
+        address = (LOOPBACK if self.on_loopback else "", port)
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(address, family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
 
 
 def launcher_placement() -> Placement | None:

@@ -60,7 +60,7 @@ def free_port():
 def followers_of(pid):
     def is_follower(child):
         try:
-            return "tui_trainer.launch.distributed" in child.cmdline()
+            return "tui_trainer.launch.distributed.follower" in child.cmdline()
         except psutil.NoSuchProcess:  # what an earlier test ended, and has not waited for
             return False
 

@@ -120,8 +120,9 @@ class DistributedRanks(Ranks):
         return None if reserved is None else int(reserved(self._device))
 
 
-def host_store(listener: socket.socket, host: str, minutes: float) -> TCPStore:
+def host_store(place: Placement, minutes: float, port: int = 0) -> TCPStore:
     """On a socket of ours, as torch's own would listen on every interface."""
+    host, listener = place.leader_address, place.listen(port)
     port, timeout, fd = listener.getsockname()[1], timedelta(minutes=minutes), listener.detach()
     return TCPStore(host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=fd)
 

@@ -1,6 +1,11 @@
 """A rank other than 0. It trains as it is told, writes nothing, and reports to rank 0."""
 
+import atexit
 import contextlib
+import os
+import signal
+import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -9,9 +14,13 @@ from tui_trainer.config import Config, load_config_text
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.distributed.connection import Assignment, Connection, Done, Ready, Shutdown
 from tui_trainer.launch.failures import Failure, RankGone
+from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.run.commands import Command
 from tui_trainer.run.folder import RunFolder, tracked
+from tui_trainer.run.linux import die_with_parent
+from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
+from tui_trainer.run.signals import TO_THE_RUN
 from tui_trainer.run.write.reporter import Reporter
 
 _LINGER_SECONDS = 5.0
@@ -88,16 +97,26 @@ class Follower:
         if config.settings.log.system:
             cleanup.callback(watch_rank(ranks, self._line.send))
         builder = make_builder(config, folder.source)
-        setup = Setup(
-            config=config,
-            builder=builder,
-            folder=folder,
-            reporter=self._reporter,
-            ranks=ranks,
-            launched=time.monotonic(),
-        )
+        setup = Setup(config, builder, folder, self._reporter, ranks, launched=time.monotonic())
         train(setup, assignment.start, lambda: None)
 
     def _check(self) -> None:
         if self._over.is_set():
             raise RankGone
+
+
+def main() -> None:
+    """One that `devices: N` started. Its arguments are its rank, their number, and its socket."""
+    die_with_parent(True)
+    rank, size, descriptor = map(int, sys.argv[1:])
+    follower = Follower(Placement(rank, size, rank, size), Connection(socket.socket(fileno=descriptor)))
+    with SignalHandler(restore=False) as signals:
+        signals.send = follower.send
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, TO_THE_RUN)
+        shutdown = follower.serve()
+    atexit._run_exitfuncs()
+    os._exit(FAILED if shutdown is None else shutdown.exit_code)  # the engine may be stuck in a collective
+
+
+if __name__ == "__main__":
+    main()

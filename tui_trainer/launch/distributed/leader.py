@@ -31,6 +31,7 @@ _PARTING_SECONDS = 10.0
 _ROUND_SECONDS = 0.1
 _LONGEST_LINE = 1 << 16
 _EXIT_SECONDS = 2.0
+_FOLLOWER = f"{__package__}.follower"
 
 
 class Peers:
@@ -146,7 +147,7 @@ class SpawnedPeers(Peers):
         path = [sysconfig.get_path("stdlib"), *sys.path]  # or a user's types.py would hide Python's own
         with theirs, signals.blocked(signals.TO_THE_RUN):  # until it has its handlers
             process = self._processes[rank] = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __package__, str(rank), str(size), str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-m", _FOLLOWER, str(rank), str(size), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -216,14 +217,13 @@ class Leader:
     def ranks(self) -> Iterator["Ranks"]:
         from tui_trainer.engine.compute.devices import choose_device
         from tui_trainer.engine.parallel.distributed import host_store, joined
-        from tui_trainer.launch.distributed.rendezvous import listen
         from tui_trainer.launch.process.system import watch_rank
 
         peers, place, config = self._peers, self._peers.place, self._claim.config
         minutes = config.settings.distributed.timeout_minutes
         choose_device(config, place.local_rank)
         self._reporter.activity = "starting the ranks"
-        store = host_store(listen(place), place.leader_address, minutes)
+        store = host_store(place, minutes)
         text = None if config.has_live_objects else config.to_yaml()
         peers.assign(
             Assignment(
