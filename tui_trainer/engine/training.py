@@ -10,10 +10,9 @@ from tui_trainer.engine.build import Job, Setup, built_job
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.checkpoints.file import Storage
 from tui_trainer.engine.checkpoints.store import Store
-from tui_trainer.engine.control.config_change import ConfigChange
 from tui_trainer.engine.control.replay import REPLAY_ACTIONS, Replay, refuse_steering
 from tui_trainer.engine.control.serving import Control
-from tui_trainer.engine.control.timeline import Timeline, find_resume_point
+from tui_trainer.engine.control.timeline import ConfigChange, Timeline, find_resume_point
 from tui_trainer.engine.evaluation.monitor import default_monitor
 from tui_trainer.engine.loop import Loop
 from tui_trainer.engine.preflight import check_job

@@ -13,8 +13,7 @@ from tui_trainer.launch.failures import Failure
 from tui_trainer.launch.groups.folds import Folds
 from tui_trainer.launch.resolve.choosing import NothingToTrain, continue_run
 from tui_trainer.launch.resolve.claim import Claim, claim_new, writing_to
-from tui_trainer.launch.runner import Runner
-from tui_trainer.launch.training import TrainingRunner
+from tui_trainer.launch.runner import Runner, TrainingRunner
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Answered, Evaluated, Event, StateChanged
 from tui_trainer.run.folder import RunFolder
