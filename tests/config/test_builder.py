@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from tui_trainer.config import ConfigError, load_config
+from tui_trainer.config import ConfigError, Reach, diff, load_config, reach
 
 PARTS = """
 class Box:
@@ -181,3 +181,77 @@ def test_the_users_own_errors_pass_through(build, write):
     for target in ("needy.py:Net", "needy.Net"):
         with pytest.raises(ModuleNotFoundError):
             build(f"model: {target}")
+
+
+def test_a_value_is_the_named_object_and_is_not_called(build):
+    assert build(
+        "model: {_target_: Linear, _args_: [2, 3], dtype: {_value_: torch.bfloat16}}"
+    ).bias.dtype is (torch.bfloat16)
+    box = build("model: {_target_: parts.py:Box, inner: [{_value_: parts.py:broken}, {_value_: ReLU}]}")
+    assert (box.inner[0].__name__, box.inner[1]) == ("broken", torch.nn.ReLU)
+    assert (
+        build("loss: {_value_: torch.nn.functional.l1_loss}", "loss", "build_callable").__name__ == "l1_loss"
+    )
+
+
+def test_a_values_file_is_found_from_any_folder_and_may_move(write, tmp_path):
+    text = "data: {train: Digits}\nmodel: {_target_: Identity, init: {_value_: nets.py:init}}"
+    old, new = (load_config([write(f"{folder}/cfg.yaml", text)]).flat for folder in "ab")
+    assert old["model.init._value_"] == f"{tmp_path}/a/nets.py:init"
+    assert list(map(reach, diff(old, new))) == [Reach.RELAUNCH]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("{_value_: torch.bfloat61}", "model.inner: torch has no `bfloat61`; did you mean `bfloat16`?"),
+        ("{_value_: parts.py:scalde}", "has no `scalde`; did you mean `scaled`?"),
+        ("{_value_: nowhere.thing}", "model.inner: there is no module `nowhere`"),
+        ("{_value_: 3}", "model.inner._value_: must name an object, such as torch.bfloat16, not 3"),
+        ("{_value_: torch.relu, a: 1}", "model.inner.a: cannot stand beside _value_"),
+        (
+            "{_target_: {_ref_: optimizer.step}}",
+            "`optimizer.step` is nothing that has been built by now; the",
+        ),
+        (
+            "{_ref_: data.train}",
+            "`data.train` is nothing that has been built by now; the order is vars, data",
+        ),
+        ("{_target_: {_value_: math.pi}}", "model.inner: its target is 3.14"),
+    ],
+)
+def test_what_cannot_be_found_is_refused_with_its_line(build, entry, message):
+    with pytest.raises(ConfigError) as caught:
+        build(f"model:\n  _target_: parts.py:Box\n  inner: {entry}")
+    assert "cfg.yaml:3: " in str(caught.value) and message in str(caught.value)
+
+
+def test_a_missing_value_is_refused_before_anything_is_built(load, builder_for):
+    with pytest.raises(ConfigError, match=r"vars\.kind: torch has no `halve`"):
+        builder_for(load("vars: {kind: {_value_: torch.halve}}")).check_targets()
+
+
+def test_a_target_may_be_something_built(build):
+    text = """
+        vars: {layer: {_target_: Linear, _args_: [2, 3]}}
+        model: {_target_: {_ref_: vars.layer.requires_grad_}, %s: no}
+    """
+    assert build(text % "requires_grad").weight.requires_grad is False
+    with pytest.raises(ConfigError, match=r"cfg.yaml:3: model.require_grad: .*did you mean `requires_grad`"):
+        build(text % "require_grad")
+
+
+def test_values_and_called_references_merge_as_targets_do(load):
+    text = "optimizer: {_target_: {_ref_: model.make}, a: 1, kind: {_value_: torch.half}}"
+    same = load(
+        text, "optimizer={_target_: {_ref_: model.make}, b: 2}", "optimizer.kind={_value_: torch.int8}"
+    )
+    assert same.settings.optimizer == {
+        "_target_": {"_ref_": "model.make"},
+        "a": 1,
+        "b": 2,
+        "kind": {"_value_": "torch.int8"},
+    }
+    other = {"_target_": {"_ref_": "model.other"}}
+    assert load(text, "optimizer._target_={_ref_: model.other}").settings.optimizer == other
+    assert load(text, "optimizer=SGD").settings.optimizer == {"_target_": "SGD"}

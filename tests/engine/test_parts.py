@@ -37,7 +37,7 @@ from tui_trainer.engine.optim.groups import Groups
 from tui_trainer.engine.optim.learner import Learner
 from tui_trainer.engine.optim.optimizers import Built
 from tui_trainer.engine.optim.rate import LearningRate
-from tui_trainer.engine.optim.schedule import Schedule
+from tui_trainer.engine.optim.schedule import Length, Schedule
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.plan import Planner, reason_to_stop
@@ -85,7 +85,7 @@ def learner_of(module, config):
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
     groups = Groups(module, lambda _: Built(optimizer, []), print)
     rate = LearningRate(optimizer, Schedule(make_builder(config), optimizer, "min", print), [])
-    (learner := Learner(groups, rate, LossScale(False))).configure(config, 18, 3)
+    (learner := Learner(groups, rate, LossScale(False))).configure(config, Length(18, 3, 6))
     return learner
 
 

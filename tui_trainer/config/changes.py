@@ -11,12 +11,12 @@ from pathlib import PurePath
 from types import NoneType
 from typing import Any
 
-from tui_trainer.config.config import Config, is_under
+from tui_trainer.config.config import Config, is_under, leaves
 from tui_trainer.config.errors import ConfigError, did_you_mean
 from tui_trainer.config.reading.interpolation import without_digests
 from tui_trainer.config.reading.paths import FOLDER_TARGET, PATH_ARGUMENT
-from tui_trainer.config.schema import SETTINGS_BY_KEY
-from tui_trainer.config.values import TARGET, Scalar, as_list, read_flag, read_number, read_scalar
+from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY
+from tui_trainer.config.values import REF, TARGET, VALUE, Scalar, as_list, read_flag, read_number, read_scalar
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ _RELAUNCH_SECTIONS = (
     *("data.workers", "data.on_device", "data.batch_size", "data.test", "evaluation", "distributed", "speed"),
     *("metrics", "monitor", "data.drop_last"),
 )
+# A run from before one of these keys existed has had its default.
+_ALWAYS_THERE = {key: value for key, value in leaves(DEFAULTS) if key in SETTINGS_BY_KEY and value != []}
 _NAMED_IN_FULL = re.compile(r".*/[^/}]+\.py:[\w.]+")  # no variable picks the file or the class
 _PLACE_OR_CREDENTIAL = re.compile(
     r"/|path|dir|root|file|folder|home|scratch|token\b|secret|password|key\b", re.I
@@ -56,15 +58,19 @@ _PLACE_OR_CREDENTIAL = re.compile(
 def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
     """The differences between two `Config.flat`."""
 
+    def value(flat: Mapping[str, Any], key: str) -> Any:
+        return flat.get(key, _ALWAYS_THERE.get(key))
+
     def differs(key: str) -> bool:
-        if old.get(key) != new.get(key):
+        if value(old, key) != value(new, key):
             return True
         # To a component, an argument that is null is not the same as one left out.
         target = f"{key.rpartition('.')[0]}.{TARGET}"
-        is_argument = (key in old) != (key in new) and target in old and target in new
+        is_called = all(target in flat or f"{target}.{REF}" in flat for flat in (old, new))
+        is_argument = is_called and (key in old) != (key in new)
         return is_argument and not any(other.startswith(f"{key}.") for other in (*old, *new))
 
-    return [Change(key, old.get(key), new.get(key)) for key in {**old, **new} if differs(key)]
+    return [Change(key, value(old, key), value(new, key)) for key in {**old, **new} if differs(key)]
 
 
 def reach(change: Change) -> Reach:
@@ -116,7 +122,7 @@ def _is_move(change: Change) -> bool:
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
     if (template := without_digests(old)) != old and template == without_digests(new):
-        if name == TARGET:
+        if name in (TARGET, VALUE):
             return bool(_NAMED_IN_FULL.fullmatch(template))
         return bool(_PLACE_OR_CREDENTIAL.search(f"{name} {template}"))
     old_target, new_target = FOLDER_TARGET.fullmatch(old), FOLDER_TARGET.fullmatch(new)

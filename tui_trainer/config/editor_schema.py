@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tui_trainer.config.schema import Settings
-from tui_trainer.config.values import ARGS, PARTIAL, REF, TARGET
+from tui_trainer.config.values import ARGS, PARTIAL, REF, TARGET, VALUE
 
 _INTERPOLATED = {"type": "string", "pattern": r"\$\{"}
 _COMPONENT = {
@@ -13,10 +13,14 @@ _COMPONENT = {
         {
             "type": "object",
             "properties": {
-                TARGET: {"type": "string", "description": "file.py:name, a dotted path or a short name."},
+                TARGET: {
+                    "type": ["string", "object"],
+                    "description": "file.py:name, a dotted path, a short name, or a _ref_ to call.",
+                },
                 ARGS: {"type": "array", "description": "Positional arguments."},
                 PARTIAL: {"type": "boolean", "description": "Bind the arguments, and defer the call."},
                 REF: {"type": "string", "description": "Something already built, or its attribute."},
+                VALUE: {"type": "string", "description": "The named object itself, not called."},
             },
         },
     ]

@@ -86,8 +86,10 @@ class DataSettings(Section):
     drop_last: Flag = _about("Leave out a short last batch in training.", False)
     workers: Whole = _about("Loader processes; 0 loads in the training process.", 0)
     collate: Component | None = _about("Makes a batch from a list of samples.")
+    train_collate: Component | None = _about("In training, in place of `collate`. Mixup goes here.")
     sampler: Component | None = _about("Gives the order of the training samples.")
     batch_sampler: Component | None = _about("Gives the indices of each training batch.")
+    split_seed: Whole | None = _about("Decides validation shares and folds. Null is `seed`.")
     on_device: Flag = _about("Keep a data set of tensors on the training device.", False)
 
     @model_validator(mode="after")
@@ -108,6 +110,7 @@ class TrainSettings(Section):
     clip_norm: Positive | None = _about("Scale the gradients down to at most this norm.")
     clip_value: Positive | None = _about("Clamp each element of the gradients to plus or minus this.")
     warmup_steps: Whole = _about("Steps over which the rate rises linearly to its full value.", 0)
+    schedule_after_warmup: Flag = _about("Start the scheduler when the warm-up ends.", False)
     scheduler_interval: Annotated[Literal["auto", "epoch", "step"], AnyCase] = _about(
         "`auto` is `step` for OneCycleLR, CyclicLR and runs limited by steps alone, else `epoch`.", "auto"
     )

@@ -9,7 +9,7 @@ from tui_trainer.config import values
 from tui_trainer.config.errors import ConfigError, nearest
 from tui_trainer.config.reading.tree import Live, Node, locate
 from tui_trainer.config.schema import SETTINGS_BY_KEY, Settings
-from tui_trainer.config.values import ARGS, PARTIAL, RECURSIVE, REF, TARGET, KeyPath, describe, dotted
+from tui_trainer.config.values import ARGS, PARTIAL, RECURSIVE, REF, TARGET, VALUE, KeyPath, describe, dotted
 
 _MOST_ERRORS_SHOWN = 5
 _OPTIMIZER_KEYS = ("optimizer.lr", "optimizer.weight_decay", "optimizer.momentum")
@@ -20,6 +20,7 @@ _OTHER_TOOLS_NAMES = {
     "max_epochs": "train.epochs",
     "max_steps": "train.steps",
 }
+_NAMING = {REF: "something built, such as data.train", VALUE: "an object, such as torch.bfloat16"}
 _WORDING = {
     "missing": "is required",
     "greater_than": "must be above {gt:g}, not {found}",
@@ -49,12 +50,13 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _spec_faults(spec: dict[Any, Any]) -> Iterator[tuple[Any, str]]:
-    if REF in spec:
-        if not isinstance(spec[REF], str):
-            yield REF, f"must name something built, such as data.train, not {describe(spec[REF])}"
-        yield from ((key, f"cannot stand beside {REF}") for key in spec if key != REF)
-        return
-    if not isinstance(spec[TARGET], str | Live):
+    for alone, meaning in _NAMING.items():
+        if alone in spec:
+            if not isinstance(spec[alone], str):
+                yield alone, f"must name {meaning}, not {describe(spec[alone])}"
+            yield from ((key, f"cannot stand beside {alone}") for key in spec if key != alone)
+            return
+    if not isinstance(spec[TARGET], str | Live) and not values.is_spec(spec[TARGET]):
         yield TARGET, f"must be a name such as nets.py:Net, not {describe(spec[TARGET])}"
     if not isinstance(spec.get(ARGS, []), list | Live):
         yield ARGS, f"must be a list, not {describe(spec[ARGS])}"

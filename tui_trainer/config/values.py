@@ -13,6 +13,7 @@ Scalar = str | int | float | bool | None
 
 TARGET = "_target_"
 REF = "_ref_"
+VALUE = "_value_"
 ARGS = "_args_"
 PARTIAL = "_partial_"
 RECURSIVE = "_recursive_"
@@ -67,7 +68,7 @@ def dotted(path: KeyPath) -> str:
 
 def is_spec(value: object) -> bool:
     """Whether it says how to get an object, and so is no plain value or live object."""
-    return isinstance(value, dict) and (TARGET in value or REF in value)
+    return isinstance(value, dict) and (TARGET in value or REF in value or VALUE in value)
 
 
 def describe(value: object) -> str:

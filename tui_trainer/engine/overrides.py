@@ -42,7 +42,7 @@ class Overrides:
 
     def _apply(self, values: dict[str, Any]) -> None:
         config = with_settings(self.launch_config, values)
-        self.learner.configure(config, *self.planner.length(config.settings))
+        self.learner.configure(config, self.planner.length(config.settings))
         self.env.inbox.quit_after(config.settings.quit_after_minutes)
         self.task.set_loss_weights(config.settings.loss)
         self._values, self.config, self.settings = values, config, config.settings

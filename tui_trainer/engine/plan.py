@@ -8,6 +8,7 @@ from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.monitor import Monitor
 from tui_trainer.engine.optim.rate import LearningRate
+from tui_trainer.engine.optim.schedule import Length
 from tui_trainer.engine.progress import Progress
 from tui_trainer.run import text
 from tui_trainer.run.commands import Action
@@ -28,9 +29,10 @@ class Planner:
     first_epoch_steps: int | None  # schedules count on it, since a data set may shrink later
     surplus_steps: int = 0  # what the epochs before a change of `drop_last` took beyond their length now
 
-    def length(self, settings: Settings) -> tuple[int | None, int | None]:
+    def length(self, settings: Settings) -> Length:
         """For schedules."""
-        return run_length(settings, self.first_epoch_steps, self.surplus_steps)
+        per_epoch = self.first_epoch_steps
+        return Length(*run_length(settings, per_epoch, self.surplus_steps), per_epoch)
 
     def allow_for_other_epochs(self, *, is_over: bool) -> None:
         """So that a schedule still ends with the run, though the epochs so far had another length."""

@@ -3,11 +3,12 @@ import collections
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
+from tests.callbacks.tools import refusal
 from tests.engine.plain import assert_same_weights, batches, plain_job, sgd
 from tests.support.parts import points
-from tests.support.training import assert_identical, train
+from tests.support.training import assert_identical, small_job, train
 from tui_trainer.run.events import EpochEnded
 
 Pair = collections.namedtuple("Pair", "inputs label")
@@ -120,3 +121,32 @@ def test_a_subclass_keeps_its_own_getitem():
 def test_a_data_set_may_yield_whole_batches():
     config, _ = plain_job(data={"train": list(batches()), "batch_size": None})
     assert_identical(train(config), train(plain_job()[0]))
+
+
+@pytest.mark.parametrize("split", ["data.val=0.25", "folds={k: 4, only: 2}"])
+def test_the_split_seed_alone_decides_the_split(split):
+    def seen(seed, split_seed):
+        config = small_job(data={"train": numbered(20), "split_seed": split_seed}, seed=seed, metrics=[])
+        found = seen_by_split(config, split, "train.epochs=1", f"name=run-{seed}-{split_seed}")
+        return found["val", 1], found["train", 1]
+
+    held_out, order = seen(0, None)
+    assert seen(0, 0) == (held_out, order)
+    assert seen(1, 0)[0] == held_out and seen(1, None)[0] != held_out
+    assert seen(2, 0)[1] != order
+
+
+def test_the_training_collate_function_is_for_training_alone():
+    def shifted(samples, by):
+        inputs, labels, numbers = default_collate(samples)
+        return inputs, labels, numbers + by
+
+    collates = {
+        "collate": {"_target_": shifted, "by": 100},
+        "train_collate": {"_target_": shifted, "by": 200},
+    }
+    config, _ = plain_job(data={"train": numbered(4), "val": numbered(3), "test": numbered(2)} | collates)
+    seen = seen_by_split(config, "train.epochs=1")
+    assert seen == {("train", 1): [200, 201, 202, 203], ("val", 1): [100, 101, 102], ("test", 1): [100, 101]}
+    config["data"]["train"] = batches(numbered(4))
+    assert "data.train_collate: a DataLoader keeps its own" in refusal(config)

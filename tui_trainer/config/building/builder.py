@@ -14,16 +14,26 @@ from typing import Any, Self
 from tui_trainer.config import values
 from tui_trainer.config.building.modules import ALIAS_PREFIX
 from tui_trainer.config.building.targets import LIBRARIES, NotFound, Targets, user_file
-from tui_trainer.config.config import Config
+from tui_trainer.config.config import Config, is_under
 from tui_trainer.config.errors import did_you_mean
 from tui_trainer.config.reading.paths import OWN_PACKAGE
 from tui_trainer.config.schema import EvalSet, Section
-from tui_trainer.config.values import ARGS, PARTIAL, RECURSIVE, REF, TARGET, BadEntry, is_spec, read_flag
+from tui_trainer.config.values import (
+    ARGS,
+    PARTIAL,
+    RECURSIVE,
+    REF,
+    TARGET,
+    VALUE,
+    BadEntry,
+    is_spec,
+    read_flag,
+)
 
 Injector = Callable[[Any, dict[str, Any]], Mapping[str, Any]]
 
-_GETS_FIRST_ARGUMENT = re.compile(r"optimizer|groups\..+\.optimizer")
-_BUILD_ORDER = "vars, data, model, optimizer, scheduler"
+_OPTIMIZER_KEY = re.compile(r"optimizer|groups\..+\.optimizer")
+_BUILD_ORDER = ("vars", "data", "model", "optimizer", "scheduler")
 _BAD_ARGUMENT_ERRORS = (ValueError, TypeError, AssertionError, FileNotFoundError)
 _WRAPPERS = frozenset({"Optional", "Union", "None", "NoneType", "class", "Tensor"})
 _SEQUENCES = frozenset({"list", "tuple", "List", "Tuple", "Sequence", "Iterable"})
@@ -52,11 +62,10 @@ class Builder:
             return spec
         if REF in spec:
             return self._referenced(spec[REF], key)
+        if VALUE in spec:
+            return self._find(spec[VALUE], key)
         target = spec[TARGET]
-        try:
-            found = self._targets.find(target.strip()) if isinstance(target, str) else target
-        except NotFound as error:
-            raise self._config.error(key, str(error)) from None
+        found = self._find(target, key) if isinstance(target, str) else self.build(target, f"{key}.{TARGET}")
         if not callable(found):
             kind = values.describe(found)
             raise self._config.error(key, f"its target is {kind}, not a class or a function")
@@ -83,6 +92,12 @@ class Builder:
         call = self._prepared(spec, key, ())
         return call.deferred() if call.args or call.keywords else target
 
+    def wants_parameters(self, spec: Any, key: str) -> bool:
+        """Whether an optimizer gets them from us. One that the config hands the model finds its own."""
+        if not self._has_target(spec) or isinstance(spec.get("params", ()), values.Scalar):
+            return True
+        return not is_spec(spec[TARGET]) and _Call(self.resolve(spec, key), [], {}).first not in spec
+
     def provide(self, name: str, built: Any) -> None:
         """Makes an object known to `_ref_`."""
         self._provided[name] = built
@@ -102,12 +117,23 @@ class Builder:
         return self._targets.user_files()
 
     def _has_target(self, value: Any) -> bool:
-        return is_spec(value) and REF not in value and not self._config.is_live(value)
+        return is_spec(value) and TARGET in value and not self._config.is_live(value)
+
+    def _find(self, name: str, key: str) -> Any:
+        try:
+            return self._targets.find(name.strip())
+        except NotFound as error:
+            raise self._config.error(key, str(error)) from None
 
     def _check(self, value: Any, key: str) -> None:
-        if self._has_target(value):
-            self._as_written(value, key, [None] if _GETS_FIRST_ARGUMENT.fullmatch(key) else [])
-        if self._config.is_live(value) or (is_spec(value) and not read_flag(value.get(RECURSIVE, True))):
+        if self._config.is_live(value):
+            return
+        if is_spec(value) and VALUE in value:
+            self.resolve(value, key)
+        elif self._has_target(value) and not is_spec(value[TARGET]):  # else it is not there until it is built
+            gets_parameters = _OPTIMIZER_KEY.fullmatch(key) and self.wants_parameters(value, key)
+            self._as_written(value, key, [None] if gets_parameters else [])
+        if is_spec(value) and not read_flag(value.get(RECURSIVE, True)):
             return
         for name, item in value if isinstance(value, Section) else values.items_of(value):
             self._check(item, key if isinstance(value, EvalSet) and name == "dataset" else f"{key}.{name}")
@@ -176,7 +202,9 @@ class Builder:
             if (name := ".".join(parts[:length])) in self._provided:
                 return self._part_of(self._provided[name], name, parts[length:], key)
         known = {*self._provided, *(f"vars.{name}" for name in self._config.settings.vars)}
-        hint = did_you_mean(".".join(parts[:2]), known) or f"; the order is {_BUILD_ORDER}"
+        hint = did_you_mean(".".join(parts[:2]), known)
+        if not hint or (parts[0] in _BUILD_ORDER and not any(is_under(name, parts[:1]) for name in known)):
+            hint = f"; the order is {', '.join(_BUILD_ORDER)}"
         raise self._config.error(key, f"`{reference}` is nothing that has been built by now{hint}")
 
     def _part_of(self, found: Any, name: str, parts: list[str], key: str) -> Any:
@@ -210,6 +238,7 @@ class _Call:
         plain = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._named = {p.name: p for p in plain if p.kind is not p.POSITIONAL_ONLY}
         self._placed = [p.name for p in plain if p.kind is not p.KEYWORD_ONLY][: len(args)]  # given in `args`
+        self.first = plain[0].name if plain else None
         self._required = [p.name for p in plain if p.default is p.empty]
 
     def deferred(self) -> Any:

@@ -9,7 +9,7 @@ from tui_trainer.config.reading.paths import anchored_target
 from tui_trainer.config.reading.reader import Reader
 from tui_trainer.config.reading.tree import MAX_DEPTH, Live, Node, long_form, match_key
 from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY
-from tui_trainer.config.values import REF, TARGET, KeyPath, dotted, items_of, read_scalar, walk
+from tui_trainer.config.values import TARGET, KeyPath, dotted, items_of, read_scalar, walk
 
 _OVERRIDE = "override"
 _SECTIONS = {dotted(path) for path, default in walk(DEFAULTS) if isinstance(default, dict)}
@@ -38,7 +38,7 @@ def _replaces(old: Node, new: Node, path: KeyPath) -> bool:
         inner = (child for child in new.value.values() if child.is_spec)
         return holds_sets and len(path) == 2 and any(_target(child) == _target(old) for child in inner)
     if not old.is_spec:  # arguments that wait for a target are kept, but a mapping of sets is not that
-        return REF in new.value or holds_sets
+        return TARGET not in new.value or holds_sets
     return _target(old) != _target(new)
 
 
@@ -56,7 +56,7 @@ def _target(spec: Node) -> object:
         return object()  # equal to no other
     if isinstance(target.value, Live):
         return id(target.value.object)
-    return anchored_target(str(target.value), target.where.folder)
+    return anchored_target(str(target.plain()), target.where.folder)
 
 
 def apply_override(root: Node, override: str, reader: Reader) -> Node:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tui_trainer.config.reading.interpolation import Resolver, without_digests
 from tui_trainer.config.reading.tree import Node, escape, is_component_key
-from tui_trainer.config.values import TARGET, KeyPath
+from tui_trainer.config.values import TARGET, VALUE, KeyPath
 
 OWN_PACKAGE = "tui_trainer"
 PATH_ARGUMENT = re.compile(r"root|path|\w+_(path|dir|file)")
@@ -72,7 +72,7 @@ def anchor(
 ) -> Node:
     """`ours` holds among the arguments of a component of this package."""
     if isinstance(node.value, str):
-        if path[-1] == TARGET or (not in_spec and (is_component_key(path) or path == ("metrics",))):
+        if path[-1] in (TARGET, VALUE) or (not in_spec and (is_component_key(path) or path == ("metrics",))):
             return _rewritten(node, resolver.value(node, path), anchored_target)
         if ours and PATH_ARGUMENT.fullmatch(str(path[-1])):
             return _rewritten(node, resolver.value(node, path), _anchored_path)

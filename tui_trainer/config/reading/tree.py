@@ -10,7 +10,16 @@ from types import FunctionType
 from typing import Any, Self
 
 from tui_trainer.config.errors import ConfigError, Location
-from tui_trainer.config.values import TARGET, KeyPath, dotted, is_spec, items_of, map_items, read_number
+from tui_trainer.config.values import (
+    TARGET,
+    VALUE,
+    KeyPath,
+    dotted,
+    is_spec,
+    items_of,
+    map_items,
+    read_number,
+)
 
 MARKER = re.compile(r"\\\$\{|\$\{([^{}]*)\}|\$\{")  # an escaped `${`, a whole `${...}`, or an open one
 MAX_DEPTH = 64
@@ -19,7 +28,8 @@ _LONGEST_PLAIN_LIST = 1_000  # from Python, a longer one is data and is passed o
 
 _COMPONENT_KEY = re.compile(
     r"model|loss|step|optimizer|scheduler|(metrics|callbacks|log/sinks)/[^/]*|groups/[^/]*/optimizer"
-    r"|data/(train|collate|sampler|batch_sampler)|data/(val|test)(/[^/]*(/dataset|/collate|/sampler)?)?"
+    r"|data/(train|collate|train_collate|sampler|batch_sampler)"
+    r"|data/(val|test)(/[^/]*(/dataset|/collate|/sampler)?)?"
 )
 _SHORTHANDS: dict[KeyPath, str] = {("monitor",): "name", ("folds",): "k"}
 
@@ -79,7 +89,7 @@ def locate(node: Node, parts: Sequence[str]) -> Location:
         return locate(node.value[found[0]], found[1])
     if parts and parts[0] == "dataset":  # a set's short form leaves this level out
         return locate(node, parts[1:])
-    target: Node = node.value.get(TARGET, node) if node.is_spec else node
+    target: Node = node.value.get(TARGET, node.value.get(VALUE, node)) if node.is_spec else node
     return target.where if target.where.line is not None else node.where
 
 

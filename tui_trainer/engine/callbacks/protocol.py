@@ -123,12 +123,13 @@ class Run:
         return self._env.hardware.place_batch(self._data.train.first_batch())
 
     def batches(self, dataset: Any, passes: int = 1) -> Iterator[Any]:
-        """A data set, shuffled and collated as in training, on the device. Each rank gets all of it."""
+        """A data set, shuffled and with `data.collate`, on the device. Each rank gets all of it."""
         train = self._data.train.options
         options = dataclasses.replace(
             train,
             key=f"callbacks.{self.callback_name}",
             batch_size=train.batch_size and train.batch_size * train.ranks,
+            collate=self._data.collate,
             sampler=None,
             batch_sampler=None,
             rank=0,

@@ -25,6 +25,7 @@ class Data:
     train: Feed
     val: dict[str, Feed]  # by the prefix of its figures: `val`, or `val/NAME`
     test: dict[str, Feed]
+    collate: Callable[..., Any] | None = None  # `data.collate`, for whatever is not training
     upload_ahead: Callable[[Any], Any] | None = None  # if given, a step has the next one's batch ready
     _is_stale: bool = False
     _before_hook: object = None  # what decided the training order then
@@ -115,7 +116,11 @@ class DataBuilder:
             {name: self._evaluation_feed(name, one, taken.get(name), options) for name, one in sets.items()}
             for sets in (val_sets, _evaluation_sets(data.test, "test"))
         )
-        return Data(whole, self._feed(train, options), val, test)
+        in_training = self._callable(data.train_collate, "data.train_collate")
+        if in_training is not None and isinstance(train, DataLoader):
+            raise self.config.error("data.train_collate", "a DataLoader keeps its own collate function")
+        feed = self._feed(train, replace(options, collate=in_training or options.collate))
+        return Data(whole, feed, val, test, options.collate)
 
     def _dataset(self, spec: Any, key: str) -> Any:
         dataset = self._component(spec, key)
@@ -145,7 +150,8 @@ class DataBuilder:
             raise self.config.error(key, f"a stream cannot be split; {advice}")
         if folds is not None and isinstance(self.config.settings.data.val, EvalSet):
             raise self.config.error("data.val", "each fold is its own `val`; give further sets names")
-        generator = torch.Generator().manual_seed(derive(self.seeder.seed, "split"))
+        seed = self.config.settings.data.split_seed
+        generator = torch.Generator().manual_seed(derive(self.seeder.seed if seed is None else seed, "split"))
         rest = torch.randperm(len(whole), generator=generator)
         parts = {}
         for name, share in shares.items():

@@ -28,6 +28,10 @@ class Groups:
         self._decay: float | None = None  # the `optimizer.weight_decay` that the groups' decays stand for
         self._built_decay: float | None = None
         self._list(self._frozen_as_built)
+        held = set(map(id, self.parameters))
+        if idle := {id(one) for one in self._by_name.values() if one.requires_grad} - held:
+            more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
+            warn(f"your optimizer leaves out the trainable {self._name(idle)}{more}, which will not train")
 
     def _list(self, frozen: list[Tensor]) -> None:
         members = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

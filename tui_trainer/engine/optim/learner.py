@@ -14,6 +14,7 @@ from tui_trainer.engine.optim.gradients import LossScale, gradients_of, total_no
 from tui_trainer.engine.optim.groups import Groups
 from tui_trainer.engine.optim.optimizers import load_optimizer, needs_closure, parts_of
 from tui_trainer.engine.optim.rate import LearningRate
+from tui_trainer.engine.optim.schedule import Length
 from tui_trainer.run.events import SkipCause
 
 
@@ -31,8 +32,8 @@ class Learner:
         ]
         self._at_training_point = False
 
-    def configure(self, config: Config, total_steps: int | None, total_epochs: int | None) -> None:
-        self.rate.configure(config, total_steps, total_epochs)
+    def configure(self, config: Config, length: Length) -> None:
+        self.rate.configure(config, length)
         self.groups.set_weight_decay(config.settings.optimizer)
         self._clip_norm, self._clip_value = config.settings.train.clip_norm, config.settings.train.clip_value
         self._max_grad_norm = config.settings.nan.max_grad_norm

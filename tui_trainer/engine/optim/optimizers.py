@@ -144,13 +144,10 @@ def build_optimizer(
     `trained` holds the model, and the loss and the step if those have parameters too.
     """
     spec = config.settings.optimizer
+    if isinstance(spec, Optimizer) and config.settings.groups:
+        raise config.error("groups", "cannot be applied to an optimizer that is already built")
     if isinstance(spec, Optimizer):
-        if config.settings.groups:
-            raise config.error("groups", "cannot be applied to an optimizer that is already built")
-        held = {id(parameter) for group in spec.param_groups for parameter in group["params"]}
-        if held.isdisjoint(map(id, trained.parameters())):
-            raise config.error("optimizer", "holds none of this model's parameters; build it after the model")
-        return Built(spec, [])
+        return Built(_checked(spec, config, "optimizer", trained), [])
     groups = _sort_into_groups(config, list(_named(model, trained)), also)
     _refuse_overwritten_rates(config, builder, groups)
     can_fuse = config.settings.speed.fused and not any(
@@ -162,9 +159,9 @@ def build_optimizer(
     recipes += [(f"groups.{group.name}.optimizer", group.settings.optimizer, [group]) for group in own]
     parts = []
     for key, recipe, members in recipes:
-        part = _build(builder, recipe, key, members, can_fuse)
-        if not isinstance(part, Optimizer):
-            raise config.error(key, f"must build a torch optimizer, not {type(part).__name__}")
+        if config.settings.groups and not builder.wants_parameters(recipe, key):
+            raise config.error(key, "picks its parameters itself, so the config cannot have `groups` too")
+        part = _checked(_build(builder, recipe, key, members, can_fuse), config, key, trained)
         if len(recipes) > 1 and needs_closure(part):
             raise config.error(key, f"{type(part).__name__} cannot work beside another optimizer")
         if config.settings.groups and len(part.param_groups) != len(members):
@@ -186,7 +183,19 @@ def _build(builder: Builder, spec: Any, key: str, groups: list[_Group], can_fuse
         for group in groups
     ]
     is_plain = len(options) == 1 and len(options[0]) == 1
-    return builder.build(spec, key, groups[0].parameters if is_plain else options, **defaults)
+    parameters = (
+        [groups[0].parameters if is_plain else options] if builder.wants_parameters(spec, key) else []
+    )
+    return builder.build(spec, key, *parameters, **defaults)
+
+
+def _checked(optimizer: Any, config: Config, key: str, trained: nn.Module) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise config.error(key, f"must build a torch optimizer, not {type(optimizer).__name__}")
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if held.isdisjoint(map(id, trained.parameters())):
+        raise config.error(key, "holds none of this model's parameters; build it after the model")
+    return optimizer
 
 
 def _is_dense_float(parameter: Tensor) -> bool:

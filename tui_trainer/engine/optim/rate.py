@@ -17,7 +17,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from tui_trainer.config import Config
-from tui_trainer.engine.optim.schedule import Schedule
+from tui_trainer.engine.optim.schedule import Length, Schedule
 from tui_trainer.errors import Refusal
 
 _REPLACING = ("max_lr", "base_lr")  # a scheduler that has these takes no notice of the optimizer's rate
@@ -39,7 +39,11 @@ class LearningRate:
         self._by_callbacks = 1.0
         self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
         self._lr_scales = {index: scale for index, scale in enumerate(lr_scales) if scale is not None}
-        self.configured = self._configured_at_start = self._default_rate()  # `optimizer.lr`
+        # What an omitted `optimizer.lr` stands for. A factory may not use the optimizer's default.
+        has_default = lr_scales or self._default_rate() in schedule.rates
+        self._unstated = self._default_rate() if has_default else next(filter(None, schedule.rates), 1.0)
+        self.configured = self._unstated  # `optimizer.lr`
+        self._configured_at_start: float | None = None
         self._warmup_steps = 0
         self._written = self._in_optimizer()
 
@@ -108,16 +112,18 @@ class LearningRate:
 
     # Steering
 
-    def configure(self, config: Config, total_steps: int | None, total_epochs: int | None) -> None:
+    def configure(self, config: Config, length: Length) -> None:
         settings = config.settings
         if not self.exists:
             _refuse_rate_settings(config)
             return
         self.notice()
-        self._schedule.configure(config, total_steps, total_epochs)
+        self._schedule.configure(config, length)
         self._written = self._in_optimizer()
         stated = settings.optimizer.get("lr") if isinstance(settings.optimizer, Mapping) else None
-        self.configured = float(stated) if isinstance(stated, int | float) else self._default_rate()
+        self.configured = float(stated) if isinstance(stated, int | float) else self._unstated
+        if self._configured_at_start is None:
+            self._configured_at_start = self.configured
         self._warmup_steps = settings.train.warmup_steps
 
     def _default_rate(self) -> float:
@@ -180,6 +186,7 @@ class LearningRate:
         self.notice()
         own = {
             "configured_at_start": self._configured_at_start,
+            "unstated": self._unstated,
             "scripted": self._by_callbacks,
             "aim": self._aim,
         }
@@ -189,7 +196,7 @@ class LearningRate:
         """After the optimizer's."""
         own = state["rate"]
         self._configured_at_start, self._by_callbacks = own["configured_at_start"], own["scripted"]
-        self._aim = own["aim"]
+        self._aim, self._unstated = own["aim"], own.get("unstated", self._default_rate())
         self._schedule.load_state_dict(state["schedule"])
         self._written = self._in_optimizer()
 

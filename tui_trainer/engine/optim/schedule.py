@@ -6,7 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer, lr_scheduler
 
@@ -19,6 +19,14 @@ _LENGTH_ARGUMENTS = {lr_scheduler.CosineAnnealingLR: "T_max", lr_scheduler.OneCy
 _BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 _Rebuild = Callable[[], SchedulerAdapter]
+
+
+class Length(NamedTuple):
+    """A run's, where it is known."""
+
+    steps: int | None
+    epochs: int | None
+    steps_per_epoch: int | None
 
 
 class Schedule:
@@ -35,17 +43,21 @@ class Schedule:
         self._added_at: dict[int, int] = {}  # the tick at which a callback added a group, by its index
         self._interval = ""  # it stays for the whole run, whatever becomes of the limits
         self._ticks = self._steps = 0
+        self._idle_ticks = self._idle_steps = 0  # the warm-up's, if the scheduler starts after it
         self._scores: dict[int, float] = {}  # by tick, for a scheduler that takes the monitored value with it
         self.scheduler: SchedulerAdapter | None = None
         self._recipe: str | None = None
         self._rebuild: _Rebuild | None = None
         self._warned = False
 
-    def configure(self, config: Config, total_steps: int | None, total_epochs: int | None) -> None:
+    def configure(self, config: Config, run: Length) -> None:
         """A changed scheduler or length is built anew and wound forward to where the run is."""
         spec = config.settings.scheduler
         self._interval = self._interval or _interval(config, self._builder)
-        length = total_steps if self._interval == "step" else total_epochs
+        length = run.steps if self._interval == "step" else run.epochs
+        if spec is not None and config.settings.train.schedule_after_warmup:
+            self._wait_for_warmup(config, run)
+            length = length and max(1, length - self._idle_ticks)
         if spec is None or not (isinstance(spec, Mapping) or callable(spec)):
             if getattr(spec, "optimizer", self._optimizer) is not self._optimizer:
                 raise config.error("scheduler", "was built for another optimizer; pass that as `optimizer`")
@@ -53,11 +65,22 @@ class Schedule:
                 self.scheduler = SchedulerAdapter(spec, self._mode, config)
             return
         described = [(key, value) for key, value in config.flat.items() if key.startswith("scheduler")]
-        recipe = hashlib.sha256(repr((sorted(described), length, total_steps)).encode()).hexdigest()
+        described += [("warm-up", self._idle_steps)] if self._idle_steps else []
+        recipe = hashlib.sha256(repr((sorted(described), length, run.steps)).encode()).hexdigest()
         if recipe != self._recipe:
             rebuild = functools.partial(self._build, config, length)
             self._replace(rebuild, None if self.scheduler is None else self.scheduler.own.state_dict())
             self._recipe, self._rebuild = recipe, rebuild
+
+    def _wait_for_warmup(self, config: Config, run: Length) -> None:
+        """An epoch in which the warm-up ends is the scheduler's first."""
+        steps = config.settings.train.warmup_steps
+        if (per_tick := 1 if self._interval == "step" or not steps else run.steps_per_epoch) is None:
+            raise config.error(
+                "train.schedule_after_warmup",
+                "the scheduler counts epochs, and their length is not known; set train.steps_per_epoch",
+            )
+        self._idle_ticks, self._idle_steps = steps // per_tick, steps
 
     def take_over(self, rates: list[float]) -> None:
         """The scheduler goes on from these, and meets any further group as it would in a plain loop."""
@@ -77,21 +100,23 @@ class Schedule:
 
     def after_step(self, step: int) -> None:
         self._steps = step
-        if self.scheduler is not None and self.scheduler.counts_updates:
-            self._advance(self.scheduler.own.step_update, step)
+        if self.scheduler is not None and self.scheduler.counts_updates and step > self._idle_steps:
+            self._advance(self.scheduler.own.step_update, step - self._idle_steps)
         self._tick_if("step")
 
     def after_epoch(self) -> None:
         self._tick_if("epoch")
 
     def after_evaluation(self, monitored: float, afresh: bool) -> None:
-        if (scheduler := self.scheduler) is not None and scheduler.is_plateau:
+        if (scheduler := self.scheduler) is None or 0 < self._steps <= self._idle_steps:
+            return
+        if scheduler.is_plateau:
             if afresh:
                 worst = math.inf if self._mode == "min" else -math.inf
                 vars(scheduler.own).update(best=worst, num_bad_epochs=0, cooldown_counter=0)
             scheduler.own.mode = self._mode  # a checkpoint brings that of its own monitor
             self._advance(scheduler.own.step, monitored)
-        elif scheduler is not None and scheduler.score is not None:
+        elif scheduler.score is not None:
             self._scores[self._ticks + 1] = monitored
             self._tick_if("evaluation")
 
@@ -99,16 +124,20 @@ class Schedule:
         if passed == ((self.scheduler and self.scheduler.interval) or self._interval):
             self._tick()
 
+    def _count(self, scheduler: SchedulerAdapter) -> int:
+        """The ticks that it is told of. Evaluations in the warm-up make none."""
+        return self._ticks - (0 if scheduler.interval == "evaluation" else self._idle_ticks)
+
     def warn_if_past_end(self) -> None:
-        if self.scheduler is not None and self._ticks > self.scheduler.end and not self._warned:
+        if (scheduler := self.scheduler) and self._count(scheduler) > scheduler.end and not self._warned:
             self._warned = True
             self._warn(f"the schedule has ended, and its last rate of {self.rates[0]:.3g} holds from here on")
 
     def _tick(self) -> None:
         self._ticks += 1
         scheduler = self.scheduler
-        if scheduler is not None and not scheduler.is_plateau and self._ticks <= scheduler.end:
-            self._advance(scheduler.tick, self._ticks, self._scores.get(self._ticks))
+        if scheduler and not scheduler.is_plateau and 0 < (count := self._count(scheduler)) <= scheduler.end:
+            self._advance(scheduler.tick, count, self._scores.get(self._ticks))
 
     def _advance(self, move: Callable[..., object], *arguments: object) -> None:
         self._optimizer._opt_called = True  # type: ignore[attr-defined]  # a skipped step moves it on too

@@ -147,7 +147,7 @@ def _doubts(run: RunFolder, base: Config, launches: list[Launched]) -> list[Note
 def _is_beyond_replay(change: Change, base: Config) -> bool:
     if reach(change) is Reach.LIVE:
         # An argument that was left out later: only the defaults of one optimizer class are known.
-        is_opaque = ":" in base.flat["optimizer._target_"] or any(
+        is_opaque = ":" in base.flat.get("optimizer._target_", ":") or any(
             group.optimizer for group in base.settings.groups.values()
         )
         return change.key.startswith("optimizer.") and change.new is None and is_opaque
