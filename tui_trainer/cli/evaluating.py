@@ -87,7 +87,9 @@ def saved_job(weights: Weights, words: Sequence[str]) -> Iterator[Job]:
 
 def training_feed(job: Job) -> Feed:
     """Each sample once, whatever the sampler would draw."""
-    return job.data.train.like(shuffle=False, drop_last=False, repeat=True, sampler=None)
+    return job.data.train.like(
+        shuffle=False, drop_last=False, repeat=True, sampler=None, collate=job.data.collate
+    )
 
 
 def chosen_feeds(job: Job, names: Sequence[str]) -> dict[str, Feed]:

@@ -113,6 +113,8 @@ class Step:
                 result = detached(result)
                 if not again:
                     self.hooks.after_batch(batch, result, context)
+                if result.output is None:
+                    self.metrics.do_without_output(self.env.warn)
                 accumulation.add(result)
         return accumulation
 

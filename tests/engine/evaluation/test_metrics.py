@@ -164,3 +164,27 @@ def test_an_epochs_figures_are_the_same_after_a_resume():
 )
 def test_an_unfit_metric_is_refused(metrics, reason):
     assert reason in refusal(small_job(metrics=metrics))
+
+
+def test_a_step_may_give_its_output_in_evaluation_alone():
+    def step(model, batch, context):
+        if context.training:
+            return cross_entropy(model(batch[0]), batch[1])
+        return {"output": [{"label": row.argmax()} for row in model(batch[0])], "target": list(batch[1])}
+
+    def found(outputs, targets):
+        return np.mean([one["label"] == label for one, label in zip(outputs, targets, strict=True)])
+
+    config, model = plain_job(step=step, metrics=[found], data={"val": VAL})
+    run = train(config | {"monitor": {"name": "val/found", "mode": "max"}, "final_weights": "last"})
+    model.load_state_dict(run.weights())
+    assert run.values("val/found")[18] == near(sk.accuracy_score(LABELS, model(INPUTS).argmax(1)))
+    assert not run.values("train/found") and run.log.count("no `output` in training") == 1
+
+
+@pytest.mark.parametrize("metric", ["accuracy", ours("torchmetrics.MeanSquaredError")])
+def test_an_evaluation_without_output_is_refused(metric):
+    config = small_job(
+        step=lambda model, batch, _: cross_entropy(model(batch[0]), batch[1]), metrics=[metric]
+    )
+    assert "needs the step function to return `output` and `target`" in train(config, code=None).ending.reason

@@ -114,6 +114,8 @@ class Evaluator:
             result = detached(forward.read(forward.forward(batch, context, model), draw, context))
             if model is None:
                 self.after_batch(batch, result, context)
+            if result.output is None:
+                self.metrics.require_output()
             pending.add(result)
             tally.add(result)
         return pending

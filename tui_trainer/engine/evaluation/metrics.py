@@ -39,8 +39,20 @@ class Metrics:
             if (name := next(name for name in names if name not in self.names)) != metric.name:
                 metric.name = name
             self.names.append(name)
+        self._has_warned = False
         self.modes = dict(_MODES_BY_ENDING)
         self.modes.update((metric.name, metric.mode) for metric in every if metric.mode)
+
+    def require_output(self) -> None:
+        """For an evaluation's batch that gave none."""
+        if name := next((one.name for one in (*self.evaluation, *self.stateful) if one.needs_output), None):
+            raise Refusal(f"the metric {name} needs the step function to return `output` and `target`")
+
+    def do_without_output(self, warn: Callable[[str], None]) -> None:
+        """For a training batch that gave none, as a detection model's does."""
+        if not self._has_warned and (names := [one.name for one in self.training if one.needs_output]):
+            self._has_warned = True
+            warn(f"no `output` in training, so only evaluations that give one log {', '.join(names)}")
 
     def mode_of(self, name: str) -> Mode | None:
         known = (self.modes.get(part) for part in reversed(name.split("/")[1:]))
@@ -79,6 +91,8 @@ class FunctionMetric:
 class StatefulMetric:
     """An object with `update`, `compute` and `reset`. Many need a whole set, so only evaluations get it."""
 
+    needs_output = True
+
     def __init__(self, metric: Any) -> None:
         self.metric = metric
         self.name = _name_of(metric)
@@ -106,9 +120,6 @@ class StatefulTally:
 
     def add(self, result: BatchResult | None) -> None:
         """On all ranks. None from one that has no share in this batch."""
-        if self._metrics and result is not None and result.output is None:
-            name = self._metrics[0].name
-            raise Refusal(f"the metric {name} needs the step function to return `output` and `target`")
         if not self._is_sorted:
             self._sort(all(self._ranks.gather(result is not None)))
         if result is not None:

@@ -102,11 +102,7 @@ class Pending:
         for name, mean in result.scalars.items():
             means[name] = hold(mean)
         for metric in self._metrics:
-            if metric.needs_output and result.output is None:
-                raise Refusal(
-                    f"the metric {metric.name} needs the step function to return `output` and `target`"
-                )
-            if metric.needs_output or result.loss is not None:
+            if (result.output if metric.needs_output else result.loss) is not None:
                 tally = metric.tally(result)
                 if getattr(tally[0], "ndim", 0) and not hasattr(metric, "merge"):
                     self._add_histogram(metric, torch.cat(tally))

@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Mapping, Sequence
 
 from tui_trainer.config import Config
-from tui_trainer.config.values import VALUE, is_spec
+from tui_trainer.config.values import VALUE
 from tui_trainer.run import text
 from tui_trainer.run.events import Evaluated
 from tui_trainer.run.files import write_whole
@@ -82,7 +82,7 @@ def _refuse_shared_state(config: Config) -> None:
     for key, part in (
         parts | {f"callbacks.{name}": part for name, part in settings.callbacks.items()}
     ).items():
-        is_named = is_spec(part) and VALUE in part and key not in ("loss", "step")
+        is_named = isinstance(part, dict) and VALUE in part and key not in ("loss", "step")
         is_live = config.is_live(part) and hasattr(part, "state_dict") and (key != "loss" or _learns(part))
         if is_named or is_live:
             raise config.error(key, "each fold builds its own, so give a class or a function, not an object")
