@@ -164,3 +164,27 @@ class Endless(Dataset):
 
 def send(run, words):
     run.send(*words.split())
+
+
+class Letters:
+    def encode(self, text):
+        return ["abc".index(letter) for letter in text]
+
+    def decode(self, ids):
+        return "".join("abc"[index] for index in ids)
+
+
+class Writer(nn.Sequential):
+    """A classifier that also writes, as nanoGPT does, and is careless with its mode."""
+
+    def __init__(self, dropout=0.0, batch_norm=False):
+        norm = nn.BatchNorm1d(8) if batch_norm else nn.Identity()
+        super().__init__(nn.Linear(4, 8), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3))
+
+    def generate(self, idx, max_new_tokens, do_sample=True):
+        for _ in range(max_new_tokens):
+            scores = self(nn.functional.one_hot(idx[:, -1], 4).float())
+            token = torch.multinomial(scores.softmax(1), 1) if do_sample else scores.argmax(1, keepdim=True)
+            idx = torch.cat([idx, token], 1)
+        self.train()
+        return idx

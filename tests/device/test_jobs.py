@@ -10,7 +10,7 @@ from tests.device.tools import here, steady_job
 from tests.support.parts import net
 from tests.support.training import Trained, part, train, write_config
 from tui_trainer import builtin, callbacks
-from tui_trainer.run.events import Confusion
+from tui_trainer.run.events import Confusion, Sample
 
 FEW_STEPS = "train={epochs: 2, steps_per_epoch: 4}"
 EXAMPLES = SHORTENED | {
@@ -111,6 +111,7 @@ CALLBACKS = {
     "Probe": {"layer": "2", "outputs": 3, "retrain_on": {"_ref_": "data.train"}, "retrain_epochs": 2},
     "Curriculum": {"attribute": "level", "initial": 1, "final": 5, "every_steps": 2},
     "Periodic": {"function": own("Counter"), "every_steps": 2, "evaluation_batches": "all"},
+    "Generate": {"prompts": "abc", "tokenizer": own("Letters"), "every_steps": 2, "max_new_tokens": 3},
     "Saved": {"words": ["a", "b"]},
     "Initialise": {"rules": [{"ndim": 2, "init": "orthogonal_"}]},
     "WarmStart": {"path": "start.pt"},
@@ -122,8 +123,10 @@ def test_a_callback(device, name):
     torch.save(net(batch_norm=True).state_dict(), "start.pt")
     config = steady_job(callbacks={"it": ours(name, **CALLBACKS[name])})
     config["data"]["train"] = own("Levelled")
+    config |= {"model": own("Writer")} if name == "Generate" else {}
     draws = name in ("WeightNoise", "GradientNoise", "Initialise", "Probe")
-    device.resumes_exactly(device.as_on_the_cpu(config, draws=draws), config)
+    device.resumes_exactly(run := device.as_on_the_cpu(config, draws=draws), config)
+    assert len(run.events(Sample)) == (9 if name == "Generate" else 0)
 
 
 @pytest.mark.parametrize(

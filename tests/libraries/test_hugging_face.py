@@ -9,6 +9,7 @@ import torch
 from tests.support.training import assert_identical, small_job, train
 from tui_trainer import load
 from tui_trainer.cli.main import run_command
+from tui_trainer.run.events import Sample
 
 pytestmark = [
     pytest.mark.slow,
@@ -139,3 +140,37 @@ def test_distilgpt2_learns_our_docs(cli):
     assert before == pytest.approx(perplexity(), rel=1e-4)
     model.load_state_dict(torch.load("run/model.pt", weights_only=True))
     assert after == pytest.approx(perplexity(), rel=1e-4)
+
+
+class Numbers:
+    def encode(self, text):
+        return list(map(int, text.split()))
+
+    def decode(self, ids):
+        return " ".join(map(str, ids))
+
+
+@pytest.mark.parametrize(
+    ("model", "start"),
+    [
+        ({"kind": "GPT2LMHeadModel", "bos_token_id": 0, "eos_token_id": 0}, ""),
+        (
+            {"kind": "T5ForConditionalGeneration", "num_decoder_layers": 1, "decoder_start_token_id": 0},
+            "3 4 5\n",
+        ),
+    ],
+    ids=["causal", "encoder-decoder"],
+)
+def test_generated_text_is_the_models_own_and_changes_nothing(model, start):
+    data = {"train": {"_target_": sentences}, "batch_size": 2}
+    config = small_job(data=data, model={"_target_": tiny, **model}, loss=None, metrics=[])
+    usual = {"_target_": "Generate", "prompts": "3 4 5", "tokenizer": Numbers(), "max_new_tokens": 6}
+    sampled = usual | {"every_steps": 1, "do_sample": True, "num_return_sequences": 2}
+    run = train(config | {"callbacks": {"sampled": sampled, "greedy": usual | {"every_epochs": 3}}})
+    assert_identical(run, train(config, run_dir="without"))
+    bare = tiny(**model).eval()
+    bare.load_state_dict(run.weights())
+    expected = bare.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=6)[0].tolist()
+    newest = {sample.name: sample.text for sample in run.events(Sample)}
+    assert list(newest) == ["sampled/1.1", "sampled/1.2", "greedy/1"]
+    assert newest["greedy/1"] == start + Numbers().decode(expected)

@@ -6,6 +6,7 @@ _CLASSES = {
     "probe": ["Probe"],
     "curriculum": ["Curriculum"],
     "periodic": ["Periodic"],
+    "generate": ["Generate"],
     "saved": ["Saved"],
     "starting_weights": ["Initialise", "WarmStart"],
 }

@@ -13,6 +13,20 @@ Wholes = int | Sequence[int] | None
 _NAMES_SHOWN = 8
 
 
+class Every:
+    """When a periodic callback acts. If both periods end with one step, it acts once."""
+
+    def __init__(self, steps: int | None, epochs: int | None) -> None:
+        self.steps = None if steps is None else whole_number("every_steps", steps)
+        self.epochs = None if epochs is None else whole_number("every_epochs", epochs)
+
+    def after_step(self, run: Run) -> bool:
+        return self.steps is not None and run.step % self.steps == 0
+
+    def after_epoch(self, run: Run) -> bool:
+        return self.epochs is not None and run.epoch % self.epochs == 0 and not self.after_step(run)
+
+
 def refusal(run: Run, reason: str) -> Refusal:
     return Refusal(f"callbacks.{run.callback_name}: {reason}")
 

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from tui_trainer import BatchResult, Callback, Context, Run
 from tui_trainer.builtin.arguments import whole_number
-from tui_trainer.callbacks.arguments import refusal
+from tui_trainer.callbacks.arguments import Every, refusal
 
 _OF_A_BATCH = ("batch", "output", "target")
 _OFFERED = ("run", "model", "dataset", "split", *_OF_A_BATCH)
@@ -36,8 +36,7 @@ class Periodic(Callback):
         if every_steps is None and every_epochs is None and evaluation_batches is None:
             raise ValueError("give every_steps, every_epochs or evaluation_batches")
         self._function, self._wanted = function, _wanted_arguments(function)
-        self._every_steps = None if every_steps is None else whole_number("every_steps", every_steps)
-        self._every_epochs = None if every_epochs is None else whole_number("every_epochs", every_epochs)
+        self._every = Every(every_steps, every_epochs)
         self._evaluation_batches = math.inf
         if evaluation_batches != "all":
             self._evaluation_batches = whole_number("evaluation_batches", evaluation_batches or 0, minimum=0)
@@ -49,7 +48,7 @@ class Periodic(Callback):
         self._newest: tuple[int, Any, BatchResult] | None = None
 
     def setup(self, run: Run) -> None:
-        if self._every_epochs and self._wants_batch and _is_stream(run.dataset):
+        if self._every.epochs and self._wants_batch and _is_stream(run.dataset):
             raise refusal(run, "a stream has no batch left when its epoch ends; use every_steps")
 
     def start(self, run: Run) -> None:
@@ -59,17 +58,17 @@ class Periodic(Callback):
         if not context.training:
             is_due = context.split != "quick" and context.batch_index < self._evaluation_batches
             return self._call(run, context.split, batch, result) if is_due else None
-        is_due = _is_due(run.step, self._every_steps) or _is_due(run.epoch, self._every_epochs)
+        is_due = self._every.after_step(run) or self._every.after_epoch(run)
         if is_due and self._wants_batch:
             self._newest = run.step, batch, result
         return None
 
     def step_end(self, run: Run, applied: bool) -> None:
-        if _is_due(run.step, self._every_steps):
+        if self._every.after_step(run):
             self._call_between_steps(run)
 
     def epoch_end(self, run: Run) -> None:
-        if _is_due(run.epoch, self._every_epochs) and not _is_due(run.step, self._every_steps):
+        if self._every.after_epoch(run):
             self._call_between_steps(run)
 
     def state_dict(self) -> Any:
@@ -121,10 +120,6 @@ class Periodic(Callback):
 
 def _is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
-
-
-def _is_due(count: int, every: int | None) -> bool:
-    return every is not None and count % every == 0
 
 
 def _wanted_arguments(function: Callable[..., Any]) -> frozenset[str]:

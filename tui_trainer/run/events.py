@@ -1,6 +1,7 @@
 """Everything a run has to say. Each event is one line of the journal and holds plain data only.
 
-Fields may be added with a default. Anything else that changes these classes needs a new `FORMAT`.
+Fields may be added with a default, and so may events: a reader passes over a type that it does not know.
+Anything else that changes these classes needs a new `FORMAT`.
 """
 
 from typing import Any, Literal
@@ -236,6 +237,14 @@ class Image(Event):
     width: int  # of the preview
     height: int
     preview: bytes  # RGB rows, compressed with zlib
+
+
+class Sample(Event):
+    """Generated text. It replaces an earlier one of the same name and step."""
+
+    name: str
+    text: str
+    given: int = 0  # how many of its first characters are the prompt
 
 
 class GpuReading(Struct, frozen=True):

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from tests.callbacks.tools import own
 from tests.launch.distributed.support import assert_alike, part, plain_job
 from tests.support import parts as common
 from tests.support.training import assert_identical, train
 from tui_trainer.callbacks import SHORT_NAMES
+from tui_trainer.run.events import Sample
 
 ARGUMENTS = {
     "EMA": {"decay": 0.8, "final": True},
@@ -19,6 +21,7 @@ ARGUMENTS = {
         "every_steps": 2,
         "evaluation_batches": "all",
     },
+    "Generate": {"prompts": "abc", "tokenizer": own("Letters"), "every_steps": 2, "max_new_tokens": 3},
     "Saved": {"words": ["a", "b"]},
     "Initialise": {"rules": [{"ndim": 2, "init": "orthogonal_"}]},
     "WarmStart": {},
@@ -27,7 +30,8 @@ ARGUMENTS = {
 
 def job(name, batch_size, directory):
     arguments = ARGUMENTS[name] | ({"path": str(directory / "start.pt")} if name == "WarmStart" else {})
-    return plain_job(batch_size, part("Growing"), callbacks={"it": {"_target_": name, **arguments}})
+    model = {"model": own("Writer")} if name == "Generate" else {}
+    return plain_job(batch_size, part("Growing"), callbacks={"it": {"_target_": name, **arguments}}, **model)
 
 
 @pytest.mark.slow
@@ -38,3 +42,11 @@ def test_it_matches_one_rank_and_resumes_exactly(two, tmp_path, name):
     assert_alike(together, train(job(name, 14, tmp_path), run_dir="one"))
     two.train(job(name, 7, tmp_path), run_dir="broken", at={2: "quit"}, code=75)
     assert_identical(two.train(job(name, 7, tmp_path), run_dir="broken"), together)
+
+
+@pytest.mark.slow
+def test_sampling_text_changes_nothing_on_two_ranks(two, tmp_path):
+    config = job("Generate", 7, tmp_path) | {"model": own("Writer", dropout=0.3, batch_norm=True)}
+    run = two.train(config, run_dir="with")
+    assert_identical(run, two.train(config | {"callbacks": {}}, run_dir="without"))
+    assert [sample.step for sample in run.events(Sample)] == list(range(2, run.status.step + 1, 2))

@@ -25,8 +25,12 @@ from tui_trainer.engine.optim.optimizers import Selection, parameters_of
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
 from tui_trainer.run.commands import parse_command, parse_rate
+from tui_trainer.run.events import Sample
+from tui_trainer.run.text import printable
 
 T = TypeVar("T")
+
+_LONGEST_SAMPLE = 100_000  # characters: each reader of the run has to get past its line of the journal
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -148,6 +152,10 @@ class Run:
         with at_eval_point(learners), evaluating(module):
             yield
 
+    def autocast(self) -> AbstractContextManager[Any]:
+        """A context with the run's `precision`, as a forward pass has it."""
+        return self._env.hardware.autocast()
+
     def evaluate(self, batch: Any) -> BatchResult:
         """One batch through the model and the loss, as in evaluation. Nothing is logged."""
         with at_eval_point(self._learners):
@@ -176,6 +184,13 @@ class Run:
 
     def warn(self, text: str) -> None:
         self._env.reporter.say(str(text), "warning")
+
+    def log_sample(self, name: str, text: str, prompt: str = "") -> None:
+        """Record generated text at the current step. A `prompt` is shown before it, dimmed."""
+        whole = f"{prompt}{text}"
+        if (more := len(whole) - _LONGEST_SAMPLE) > 0:
+            whole = f"{whole[:_LONGEST_SAMPLE]}\n[and {more:,} more characters]"
+        self._env.reporter.emit(Sample(name=printable(str(name)), text=whole, given=len(prompt)), self.step)
 
     def log_image(self, name: str, image: Any) -> None:
         """HxW, CxHxW or HxWxC, as floats in 0..1 or as bytes."""
