@@ -1,7 +1,7 @@
 """One training step: forward, backward, one look at the numbers, and the update."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
     rate: float | None  # of the first group
     skipped: SkipCause | None
     applied: bool  # False also for a step that had nothing to count
+    group_rates: Mapping[str, float] = {}  # if there are several
 
 
 @dataclass(eq=False)
@@ -87,7 +88,8 @@ class Step:
         skipped = learner.judge(loss, grad_norm) if totals.count else None
         if skipped or not totals.count:
             self._buffers.restore()
-            return Outcome(window, totals, grad_norm, learner.rate.in_use, skipped, applied=False)
+            rate, rates = learner.rate.in_use, learner.groups.rates()
+            return Outcome(window, totals, grad_norm, rate, skipped, applied=False, group_rates=rates)
 
         if correction != 1:
             learner.scale_gradients(correction)
@@ -96,9 +98,9 @@ class Step:
             self.hooks.before_update()
             gradients = learner.gradients()
             norm = total_norm(gradients, self.env.hardware.device)
-        rate = learner.rate.in_use
+        rate, rates = learner.rate.in_use, learner.groups.rates()
         learner.update(gradients, norm, loss, lambda: self._repeat(learner, window))
-        return Outcome(window, totals, grad_norm, rate, None, applied=True)
+        return Outcome(window, totals, grad_norm, rate, None, applied=True, group_rates=rates)
 
     def _forward_and_backward(self, learner: Learner, window: Window, *, again: bool = False) -> Accumulation:
         learner.zero_grad()

@@ -19,7 +19,7 @@ class Groups:
         self, module: nn.Module, build: Callable[[Collection[int]], Built], warn: Callable[[str], None]
     ) -> None:
         """`build` makes an optimizer over the trainable parameters, and those whose ids it is given."""
-        self.optimizer, self.settings, self._default_decay = build(())
+        self.optimizer, self.settings, self._default_decay, self._names = build(())
         self._build, self._warn = build, warn
         self._by_name: dict[str, Tensor] = dict(module.named_parameters())
         self._as_built = [list(group["params"]) for group in self.optimizer.param_groups]
@@ -38,6 +38,17 @@ class Groups:
         self.parameters: list[Tensor] = list(dict.fromkeys(members))  # a tied weight may be listed twice
         self._size, held = len(members), set(map(id, members))
         self._left_out = [parameter for parameter in frozen if id(parameter) not in held]
+
+    def rates(self) -> dict[str, float]:
+        """Of several groups, each by the config's name for it, or the factory's, or else by its number."""
+        if len(groups := self.optimizer.param_groups) == 1:
+            return {}
+        rates, names = {}, dict(enumerate(self._names))
+        for index, group in enumerate(groups):
+            if group.get("lr") is not None:
+                key = f"lr/{names.get(index) or group.get('name') or index}"
+                rates[f"{key}_{index}" if key in rates else key] = float(group["lr"])
+        return rates
 
     def freeze_for(self, epoch: int) -> None:
         for group, settings in zip(self.optimizer.param_groups, self.settings, strict=False):

@@ -51,6 +51,7 @@ class Built(NamedTuple):
     optimizer: Optimizer
     settings: list[GroupSettings]  # for each of its groups; empty if the config has no `groups`
     default_decay: Any = None  # what the factory takes `weight_decay` to be if the config leaves it out
+    names: Sequence[str] = ()  # of the config's groups, in the order of `settings`
 
 
 class Combined(Optimizer):
@@ -169,7 +170,8 @@ def build_optimizer(
         parts.append(part)
     settings = [group.settings for group in shared + own] if config.settings.groups else []
     decay = arguments_of(builder.resolve(spec, "optimizer")).get("weight_decay")
-    return Built(parts[0] if len(parts) == 1 else Combined(parts), settings, decay and decay.default)
+    optimizer = parts[0] if len(parts) == 1 else Combined(parts)
+    return Built(optimizer, settings, decay and decay.default, [group.name for group in shared + own])
 
 
 def _build(builder: Builder, spec: Any, key: str, groups: list[_Group], can_fuse: bool) -> Any:
