@@ -188,3 +188,13 @@ class Writer(nn.Sequential):
             idx = torch.cat([idx, token], 1)
         self.train()
         return idx
+
+
+ODD_TEXT = (
+    "</pre><script>x</script>\n```\n# [red]*a*[/] <b>&amp;\n\n[a]: b\n| a |\n|---|\r\x1b[2J\x00\ud800 損失"
+)
+
+
+def say_odd_things(run):
+    run.log_sample("../odd \ud800", ODD_TEXT)
+    run.log_sample("train/loss", f"step {run.step} " + "long " * 30_000)

@@ -197,6 +197,10 @@ def eventful_run(path):
     run.emit(
         events.Ranks(ranks=[events.RankReading(n, "gpu-box", 320.0 - 9 * n, 3 * 10**9, None) for n in (0, 1)])
     )
+    story = "Once upon a time there was a small model.\nIt read " + "and read " * 12 + "until it could write."
+    run.emit(
+        events.Sample(name="samples/1", text=story, given=16), events.Sample(name="samples/2", text="Hello")
+    )
     return run.print(
         "2026-12-25 10:00:01 INFO training on cpu, 20 epochs",
         "loading [/data/digits] from my own code",

@@ -1,3 +1,4 @@
+import html
 import shutil
 import signal
 import sys
@@ -8,9 +9,13 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as ServerReader
+from tensorboard.plugin_util import markdown_to_safe_html
 
+from tests.callbacks.parts import ODD_TEXT
+from tests.callbacks.tools import ours, own
 from tests.support.process import wait_for_status
 from tests.support.training import Trained, assert_identical, small_job, train, write_config
+from tui_trainer.run.text import printable
 
 
 def job(tensorboard=True, **keys):
@@ -143,3 +148,17 @@ def test_a_missing_extra_is_named_before_anything_is_built(extra, monkeypatch):
     config = small_job(log={extra: True}, model={"_target_": lambda: pytest.fail("built")})
     assert f"pip install 'tui-trainer[{extra}]'" in train(config, code=2).ending.reason
     assert not Path("runs").exists()
+
+
+def test_samples_stay_text_and_a_rewind_takes_them_out():
+    talk = ours("Periodic", function=own("say_odd_things", _partial_=True), every_steps=4)
+    run = train(job(callbacks={"talk": talk}), at={13: "rewind 4", 14: "quit"}, code=75)
+    assert_equals_history(run)
+    server = ServerReader(str(run.path / "tensorboard"), tensor_size_guidance={"text": 0}).Reload()
+    shown = server.Tensors("../odd \\ud800/text_summary")
+    assert [one.step for one in shown] == [4, 8, 12]
+    page = markdown_to_safe_html(shown[0].tensor_proto.string_val[0])
+    inside = page.removeprefix("<pre><code>").removesuffix("\n</code></pre>")
+    assert "<" not in inside and html.unescape(inside) == printable(ODD_TEXT)
+    (long,) = server.Tensors("train/loss/text_summary")[0].tensor_proto.string_val
+    assert long.endswith(b"[and 50,007 more characters]")

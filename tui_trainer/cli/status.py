@@ -49,7 +49,8 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
     best, skips, detail = status.best, status.skips, status.reason or status.activity
     causes = {"loss": skips.loss, "gradient": skips.gradient, "norm": skips.norm, "overflow": skips.overflow}
     skipped = ", ".join(f"{count} {cause}" for cause, count in causes.items() if count)
-    speed, members = status.samples_per_second, status.members
+    speeds = text.speed(status.samples_per_second, None), text.speed(None, status.tokens_per_second)
+    members = status.members
     numbers = ", ".join(map(str, members.numbers if members else ()))
     return [
         ("run", str(folder)),
@@ -61,10 +62,10 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("epoch", of(status.epoch, status.total_epochs)),
         ("time", text.duration(status.seconds)),
         ("time left", None if status.seconds_left is None else text.duration(status.seconds_left)),
-        ("speed", None if speed is None else f"{speed:,.0f} samples/s"),
+        ("speed", "  ".join(filter(None, speeds))),
         ("lr", text.rate(status.lr)),
         ("rate factor", None if status.lr_factor == 1 else f"{status.lr_factor:.3g}x"),
-        *((name, text.number(value)) for name, value in status.metrics.items() if name != "lr"),
+        *((name, text.spell(name, value)) for name, value in status.metrics.items() if name != "lr"),
         (
             f"best in {status.member}" if status.member else "best",
             None if best is None else f"{best.name} {text.number(best.value)} at step {best.step}",

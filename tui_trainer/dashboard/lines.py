@@ -88,11 +88,6 @@ def as_yaml(value: Any) -> str:
     return {"Infinity": ".inf", "-Infinity": "-.inf", "NaN": ".nan"}.get(text, text)
 
 
-def three_digits(speed: float) -> str:
-    """Further ones only flicker."""
-    return f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else f"{speed:.3g}"
-
-
 def age(seconds: float) -> str:
     """In coarse steps, so that a paused dashboard has next to nothing to send."""
     if seconds < 60:

@@ -15,6 +15,7 @@ SHORT_TITLES = {
     "checkpoints": "Saves",
     "config": "Conf",
     "log": "Log",
+    "samples": "Text",
 }
 VIEWS = tuple(SHORT_TITLES)
 
@@ -69,6 +70,7 @@ SHORTCUTS = (
     Shortcut("chart", "g", "log_scale", "log scale", "Log scale on or off"),
     Shortcut("chart", "m", "smooth", "smoothing", "More smoothing, then none"),
     Shortcut("chart", "a", "axis", "x axis", "Steps, epochs or time on the x axis"),
+    Shortcut("overview", "v", "values", "values", "List the latest value of every name, and chart one"),
     Shortcut("charts", "enter", "enlarge", "enlarge", "Enlarge the chart, or go back to the grid"),
     Shortcut("charts", "slash", "filter", "filter", "Filter the charts by name"),
     Shortcut("charts", "left", "across(-1)", "cursor", "The chart on the left; enlarged, move the cursor"),
@@ -86,6 +88,12 @@ SHORTCUTS = (
     Shortcut("config", "enter", "edit", "change", "Change this setting in the live run", "set"),
     Shortcut("config", "slash", "filter", "filter", "Filter the settings"),
     Shortcut("log", "slash", "filter", "search", "Search the whole log"),
+    Shortcut("samples", "left", "turn(-1)", "step", "The samples before these"),
+    Shortcut("samples", "right", "turn(1)", "step", "The samples after these"),
+    Shortcut("samples", "left_square_bracket", "turn(-10)", "by ten", "Ten times as far back"),
+    Shortcut("samples", "right_square_bracket", "turn(10)", "by ten", "Ten times as far on"),
+    Shortcut("samples", "0", "newest", "", "Follow the newest samples"),
+    Shortcut("samples", "slash", "filter", "filter", "Filter the samples by name"),
     Shortcut("start", "enter", "choose", "open", "Train the config, or look at the run"),
     Shortcut("start", "c", "continue", "continue", "Continue training the run"),
     Shortcut("start", "space", "mark", "compare", "Mark the run; enter then overlays the marked ones"),

@@ -150,7 +150,7 @@ def _build_task(env: Environment, config: Config, builder: Builder, progress: Pr
         raise config.error("model", f"must build a torch.nn.Module, not {type(model).__name__}")
     env.hardware.place_module(model)
     if kept := start_training(model):
-        env.reporter.say(f"left in eval mode, as you built it: {text.some_of(kept) or 'the model'}")
+        env.reporter.say(f"left in eval mode, as you built it: {text.some_of(kept, 2) or 'the model'}")
     env.ranks.prepare(model)
     builder.provide("model", model)
 

@@ -35,7 +35,7 @@ def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
     job.env.reporter.activity = "saving"
     error = checkpointer.save_now()
     job.learner.eval()
-    if job.epochs.after_training():
+    if job.epochs.after_training(job.settings):
         best_step = step
         checkpointer.with_store(lambda store: store.announce_all(step) if store.infos else None)
     if job.settings.ends_with_best and best_step is not None and best_step != step:

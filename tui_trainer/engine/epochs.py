@@ -19,7 +19,7 @@ from tui_trainer.engine.plan import Planner
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.step import Outcome
 from tui_trainer.errors import Refusal
-from tui_trainer.run.events import EpochEnded, Evaluated, NewBest
+from tui_trainer.run.events import EpochEnded, Evaluated, NewBest, Scored
 
 Cause = Literal["schedule", "start", "request", "quick", "end", "test"]
 _ACTIVITIES = {"test": "testing", "quick": ""}
@@ -42,6 +42,8 @@ class Epochs:
         self._due: list[str] = []
         self._totals = Totals()  # of the epoch under way
         self._row: dict[str, float] = {}  # what else its row of the epoch table will hold
+        self._recent, self._recent_seconds = Totals(), 0.0  # since the last evaluation, if those go by steps
+        self._rates_differ = False  # once they have, each group's is logged for good
         self._late_metrics: list[str] = []  # added to the config after it began
         self._evaluated_at: int | None = None  # the step of the last scheduled evaluation
         self._steps_per_epoch = self.planner.first_epoch_steps
@@ -67,17 +69,25 @@ class Epochs:
     def after_step(self, outcome: Outcome, settings: Settings) -> None:
         """Logs the step, and lists what it calls for."""
         progress, metrics, evaluation = self.progress, self.metrics.training, settings.evaluation
+        totals, before, now = outcome.totals, progress.seconds, progress.clock()
         if outcome.skipped != "loss":
-            self._totals.add(outcome.totals, metrics)
-        values = outcome.totals.values("train", metrics)
+            self._totals.add(totals, metrics)
+            if evaluation.every_steps:
+                self._recent.add(totals, metrics)
+                self._recent_seconds += now - before
+        values = totals.values("train", metrics)
         if outcome.rate is not None:
             values["lr"] = self._row["lr"] = outcome.rate
+        if (rates := outcome.group_rates) and (self._rates_differ or len(set(rates.values())) > 1):
+            self._rates_differ = True
+            self._row |= rates
+            values |= rates
         values["grad_norm"] = outcome.grad_norm
         if logged := self.hooks.take_logged():
             self._row |= logged
             values |= logged
         self.env.reporter.log_step(
-            progress.step, progress.epoch + 1, outcome.totals.samples, progress.clock(), values
+            progress.step, progress.epoch + 1, totals.samples, now, values, totals.tokens
         )
         self.rate.after_step(progress.step)
         if is_due(progress.step, evaluation.quick_every_steps) and self.data.val:
@@ -111,7 +121,7 @@ class Epochs:
                 self.evaluate("quick", {"quick": next(iter(self.data.val.values())).preview()})
             case "schedule":
                 self._row |= self.evaluate("schedule", self.data.val)
-                self._consult_monitor(config)
+                self._announce_row(config.settings, self._row, self._consult_monitor(config))
             case "epoch":
                 self._close_epoch(config.settings)
         del self._due[0]
@@ -141,14 +151,15 @@ class Epochs:
             self.env.reporter.emit(Evaluated(epoch=epoch, seconds=seconds, cause=cause, values=values))
         return values
 
-    def after_training(self) -> bool:
+    def after_training(self, settings: Settings) -> bool:
         """Scores the last step, unless that is done, and gives a begun epoch its row. True for a new best."""
         progress, row, is_best = self.progress, self._whole_row(), False
         if self._evaluated_at != progress.step:
-            row |= self.evaluate("end", self.data.val)
+            row |= (scores := self.evaluate("end", self.data.val))
             value = self.env.ranks.share(lambda: row.get(self.monitor.name, float("nan")))
             if is_best := self.monitor.is_better(value):
                 self._announce_best(value)
+            self._announce_row(settings, self._row | scores, is_best)
         if progress.epoch_steps:
             self.env.reporter.emit(
                 EpochEnded(epoch=progress.epoch + 1, values=row, seconds=progress.clock(), complete=False)
@@ -158,11 +169,34 @@ class Epochs:
     def _whole_row(self) -> dict[str, float]:
         """The epoch under way, as the epoch table shows it."""
         metrics = [metric for metric in self.metrics.training if metric.name not in self._late_metrics]
-        first = {name: value for name, value in self._row.items() if name == "lr"}
-        return first | self._totals.values("train", metrics) | self._row
+        return _in_order(self._totals.values("train", metrics), self._row)
 
-    def _consult_monitor(self, config: Config) -> None:
-        monitor, awaited = self.monitor, config.settings.stop.wait_for
+    def _announce_row(self, settings: Settings, rest: dict[str, float], is_best: bool) -> None:
+        """Where evaluations go by epochs, the epoch's row says it all."""
+        recent, seconds = self._recent, self._recent_seconds
+        if settings.evaluation.every_steps:
+            values = _in_order(recent.values("train", self.metrics.training), rest)
+            # A monitored mean of training is the epoch's so far, and the row must show what was judged.
+            values |= {
+                name: value
+                for name, value in self._whole_row().items()
+                if name == self.monitor.name and name not in rest
+            }
+            self.env.reporter.emit(
+                Scored(
+                    epoch=self.progress.current_epoch,
+                    values=values,
+                    seconds=self.progress.clock(),
+                    best=is_best,
+                    samples_per_second=recent.samples / seconds if seconds else None,
+                    tokens_per_second=recent.tokens / seconds if recent.tokens and seconds else None,
+                )
+            )
+        self._recent, self._recent_seconds = Totals(), 0.0
+
+    def _consult_monitor(self, config: Config) -> bool:
+        """True for a new best."""
+        monitor, awaited, is_best = self.monitor, config.settings.stop.wait_for, False
         row, target_counts = self.env.ranks.share(  # what a callback logs may differ by rank
             lambda: (self._whole_row(), awaited is None or bool(self.hooks.callbacks[awaited].done))
         )
@@ -173,9 +207,10 @@ class Epochs:
                 raise missing_monitor(config, monitor.name, row)
             value = row.get(monitor.name, float("nan"))  # every step was skipped
             self.rate.after_evaluation(value, afresh=monitor.replaced is not None)
-            if monitor.record(value, self.progress.step, target_counts=target_counts):
+            if is_best := monitor.record(value, self.progress.step, target_counts=target_counts):
                 self._announce_best(value)
         self._evaluated_at = self.progress.step
+        return is_best
 
     def _announce_best(self, value: float) -> None:
         self.env.reporter.emit(
@@ -199,6 +234,8 @@ class Epochs:
 
     def add_metrics(self, names: set[str]) -> None:
         """A metric that has missed a part of the epoch gives no figure for the whole of it."""
+        for name in names:
+            self._recent.tallies.pop(name, None)
         if self.progress.epoch_steps:
             self._late_metrics = sorted({*self._late_metrics, *names})
             for name in names:
@@ -213,6 +250,8 @@ class Epochs:
             "owed": self._due,
             "totals": self._totals.state_dict(),
             "row": self._row,
+            "recent": [self._recent.state_dict(), self._recent_seconds],
+            "rates_differ": self._rates_differ,
             "late_metrics": self._late_metrics,
             "evaluated_at": self._evaluated_at,
             "surplus_steps": self.planner.surplus_steps,
@@ -223,8 +262,17 @@ class Epochs:
         self._due, self._row, self._evaluated_at = state["owed"], state["row"], state["evaluated_at"]
         self._late_metrics = state.get("late_metrics", [])
         self.planner.surplus_steps = state.get("surplus_steps", 0)
-        self._totals = Totals()
+        self._rates_differ = state.get("rates_differ", False)
+        self._totals, self._recent = Totals(), Totals()
         self._totals.load_state_dict(state["totals"])
+        recent, self._recent_seconds = state.get("recent", (Totals().state_dict(), 0.0))
+        self._recent.load_state_dict(recent)
+
+
+def _in_order(means: dict[str, float], rest: dict[str, float]) -> dict[str, float]:
+    """The rate, training's means, what else was logged, and last the groups' rates."""
+    row = {name: value for name, value in rest.items() if name == "lr"} | means | rest
+    return dict(sorted(row.items(), key=lambda item: item[0].startswith("lr/")))
 
 
 def is_due(count: int, every: int | None) -> bool:

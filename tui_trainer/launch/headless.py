@@ -54,14 +54,14 @@ def run_in_notebook(claim: Claim, signals: SignalHandler) -> Runner:
     out, err = sys.stdout, sys.stderr
     news: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
     printed: queue.SimpleQueue[str] = queue.SimpleQueue()
-    last_line = time.monotonic()
+    last_line, narrator = time.monotonic(), text.Narrator()
 
     def pass_on() -> None:
         nonlocal last_line
         while not printed.empty():
             runner.write_output(printed.get())
         while not news.empty():
-            for level, words in filter(None, map(text.describe, news.get())):
+            for level, words in filter(None, map(narrator.describe, news.get())):
                 line = text.printable(words if level == "info" else f"{level}: {words}")
                 print(line, file=out if level == "info" else err, flush=True)
                 last_line = time.monotonic()

@@ -48,7 +48,13 @@ class Transcript(Reporter):
             self.warn(told[1])
 
     def log_step(
-        self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
+        self,
+        step: int,
+        epoch: int,
+        samples: int,
+        seconds: float,
+        values: Mapping[str, float],
+        tokens: float = 0,
     ) -> None:
         self.steps[step] = values
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import shutil
 from collections.abc import Iterator
 
 from tui_trainer.errors import Refusal
@@ -23,7 +24,9 @@ def _figures(folder: RunFolder, status: Status) -> Iterator[str]:
     if status.best is not None:
         yield f"best     {status.best.name} {text.number(status.best.value)} at step {status.best.step}"
     if tested := {name: value for name, value in status.metrics.items() if name.startswith("test/")}:
-        yield f"test     {text.figures(tested)}"
+        width = shutil.get_terminal_size((text.WIDTH_IN_A_FILE, 0)).columns - len("  test      ")
+        monitored = f"test/{(status.monitor or '').partition('/')[2]}"
+        yield f"test     {text.figures(tested, width, monitored)}"
     if status.skipped_steps:
         yield f"skipped  {text.plural(status.skipped_steps, 'step')}"
     if status.state == "finished":

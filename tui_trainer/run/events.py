@@ -96,6 +96,7 @@ class Scalars(Event):
     ended: float
     columns: dict[str, list[float | None]]  # None where a row lacks the name
     steps: list[int] | None = None  # of the rows, unless each step since the block before has one
+    tokens: float = 0  # if the loss counts them
 
 
 class Evaluated(Event):
@@ -109,6 +110,17 @@ class NewBest(Event):
     epoch: int
     name: str
     value: float
+
+
+class Scored(Event):
+    """An evaluation's row, in a run that evaluates every N steps. Training's means are since the last one."""
+
+    epoch: int
+    values: dict[str, float]
+    seconds: float  # of training along this line
+    best: bool
+    samples_per_second: float | None
+    tokens_per_second: float | None
 
 
 class EpochEnded(Event):

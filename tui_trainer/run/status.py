@@ -78,6 +78,7 @@ class Status(Struct, kw_only=True):
     seconds_left: float | None = None
     steps_per_second: float | None = None
     samples_per_second: float | None = None
+    tokens_per_second: float | None = None  # if the loss counts tokens
 
     lr_factor: float = 1.0
     settings: dict[str, Any] = {}

@@ -3,12 +3,19 @@
 import math
 import re
 import time
+import unicodedata
 from collections.abc import Collection, Mapping
+from itertools import accumulate
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events
 from tui_trainer.run.events import Event, Level
+from tui_trainer.run.names import by_importance, is_rate
 
+WIDTH_IN_A_FILE = 200  # of a line of figures where no terminal sets one
+
+_PACE_FROM_WIDTH = 100  # a narrower terminal has it in its progress bar alone
+_BREAKS = {ord(letter): ascii(letter)[1:-1] for letter in "\n\t\u2028\u2029"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -33,8 +40,44 @@ def rate(value: float | None) -> str:
     return "-" if value is None else re.sub(r"e([+-])0", r"e\1", f"{value:.3g}")
 
 
-def figures(values: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {(rate if name == 'lr' else number)(value)}" for name, value in values.items())
+def spell(name: str, value: float | None) -> str:
+    return rate(value) if is_rate(name) else number(value)
+
+
+def figures(values: Mapping[str, float], width: float = math.inf, monitor: str | None = None) -> str:
+    """If they do not all fit, the most important ones that do, and at least one."""
+    parts = {name: f"{name} {spell(name, value)}" for name, value in values.items()}
+    if len(parts) < 2 or cells("  ".join(parts.values())) <= width:
+        return "  ".join(parts.values())
+    first, *others = (parts[name] for name in by_importance(values, monitor))
+    for index, part in enumerate(others):
+        if cells(f"{first}  {part}  +{len(others) - index - 1}") > width:
+            return f"{first}  +{len(others) - index}"
+        first += f"  {part}"
+    return first
+
+
+def speed(samples_per_second: float | None, tokens_per_second: float | None) -> str:
+    if tokens_per_second:
+        return f"{three_digits(tokens_per_second)} tokens/s"
+    return "" if samples_per_second is None else f"{three_digits(samples_per_second)} samples/s"
+
+
+def three_digits(speed: float) -> str:
+    """Further ones only flicker."""
+    return f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else f"{speed:.3g}"
+
+
+def cells(text: str) -> int:
+    """Its width on a terminal, once it is printable."""
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in printable(text))
+
+
+def cropped(text: str, width: float) -> str:
+    if cells(text) <= width:
+        return text
+    kept = sum(end <= width - 3 for end in accumulate(map(cells, text[: max(int(width), 0)])))
+    return f"{text[:kept]}..."
 
 
 def duration(seconds: float | None) -> str:
@@ -73,8 +116,13 @@ def timestamp(event: Event) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
 
 
-def describe(event: Event) -> tuple[Level, str] | None:
-    """What the log and the console say about an event, if anything."""
+def describe(event: Event, width: float = math.inf, monitor: str | None = None) -> tuple[Level, str] | None:
+    """What the log and the console say about an event, if anything. Figures and samples fit `width`."""
+
+    def row(start: str, values: Mapping[str, float], *ends: str) -> tuple[Level, str]:
+        end = "".join(f"  {words}" for words in ends if words)
+        return "info", f"{start}  {figures(values, width - len(start + end) - 2, monitor)}{end}"
+
     match event:
         case events.Message():
             return event.level, event.text
@@ -84,9 +132,19 @@ def describe(event: Event) -> tuple[Level, str] | None:
             return "info" if event.ok else "warning", f"{event.command} ({event.source}): {event.text}"
         case events.EpochEnded():
             part = "" if event.complete else " (part)"
-            return "info", f"epoch {event.epoch}{part}  step {event.step}  {figures(event.values)}"
+            return row(f"epoch {event.epoch}{part}  step {event.step}", event.values)
         case events.Evaluated(cause="start" | "test"):
-            return "info", f"step {event.step}  {figures(event.values)}"
+            return row(f"step {event.step}", event.values)
+        case events.Scored():
+            pace = (
+                speed(event.samples_per_second, event.tokens_per_second) if width >= _PACE_FROM_WIDTH else ""
+            )
+            # As wide either way, so that all rows have the same figures.
+            level, words = row(f"step {event.step}", event.values, pace, "best" if event.best else "    ")
+            return level, words.rstrip()
+        case events.Sample():  # on one line, so that no text can pass for a line of ours
+            line = f"step {event.step}  {event.name}: {event.text[:WIDTH_IN_A_FILE]}"
+            return "info", cropped(line.translate(_BREAKS), min(width, WIDTH_IN_A_FILE))
         case events.Skipped() if event.cause != "overflow":
             return "warning", f"step {event.step} skipped: {_SKIP_CAUSES[event.cause]}"
         case events.Spike():
@@ -97,9 +155,28 @@ def describe(event: Event) -> tuple[Level, str] | None:
         case events.StateChanged(exit_code=Refusal.exit_code):
             return "error", event.reason
         case events.StateChanged() if event.exit_code is not None:
-            level: Level = "error" if event.state in ("failed", "diverged") else "info"
+            level = "error" if event.state in ("failed", "diverged") else "info"
             return level, f"{event.state} at step {event.step}: {event.reason}"
     return None
+
+
+class Narrator:
+    """Describes a launch's events in order, for a console."""
+
+    def __init__(self) -> None:
+        self._monitor: str | None = None
+        self._requested: Mapping[str, float] = {}  # the evaluation that was last asked for
+
+    def describe(self, event: Event, width: int = WIDTH_IN_A_FILE) -> tuple[Level, str] | None:
+        match event:
+            case events.Plan():
+                self._monitor = event.monitor
+            case events.Evaluated(cause="request"):
+                self._requested = event.values
+            case events.Answered(command="eval", ok=True) if self._requested:
+                start = f"eval ({event.source}): "
+                return "info", start + figures(self._requested, width - len(start), self._monitor)
+        return describe(event, width, self._monitor)
 
 
 _SKIP_CAUSES = {

@@ -9,7 +9,7 @@ from tui_trainer.run import text
 from tui_trainer.run.events import Event
 from tui_trainer.run.nonblocking import BackgroundWriter
 from tui_trainer.run.status import Status
-from tui_trainer.run.text import describe, timestamp
+from tui_trainer.run.text import timestamp
 
 _BACKLOG_BYTES = 8 << 20
 _QUIET_SECONDS = 30.0  # after which a log file gets a line of progress
@@ -29,10 +29,12 @@ class Console:
         self._mid_line = False  # the user's code has begun a line, such as a debugger's prompt
         self._last_line = time.monotonic()
         self._last_step: int | None = None
+        self._narrator = text.Narrator()
 
     def write_events(self, batch: list[Event]) -> None:
+        width = (self._columns() - 1 if os.isatty(self._out) else text.WIDTH_IN_A_FILE) - len("00:00:00 ")
         for event in batch:
-            if (told := describe(event)) is not None:
+            if (told := self._narrator.describe(event, width)) is not None:
                 level, words = told
                 label = "" if level == "info" else f"{level}: "
                 self.write_line(f"{timestamp(event)[11:]} {label}{words}", error=level != "info")
@@ -55,7 +57,8 @@ class Console:
             if status.state == "running" and time.monotonic() - self._last_line >= _QUIET_SECONDS:
                 self.write_line(f"{time.strftime('%H:%M:%S')} {_progress(status)}")
             return
-        bar = text.printable(f"{_meter(status)}{_progress(status)}")[: self._columns() - 1]
+        words, width = text.printable(_progress(status)), self._columns() - 1
+        bar = f"{_meter(status, min(_BAR_CELLS, width - len(words) - 3))}{words}"[:width]
         with self._lock:
             is_stuck = status.step == self._last_step and self._bar is None and status.state == "running"
             if bar != self._bar and not (self._mid_line or is_stuck or self._writer.backlog):
@@ -84,11 +87,12 @@ def _encoded(words: str) -> bytes:
     return words.encode(locale.getpreferredencoding(False), errors="backslashreplace")
 
 
-def _meter(status: Status) -> str:
-    if not status.total_steps or status.state == "starting":
+def _meter(status: Status, room: int) -> str:
+    """It gives way to the words, in jumps, so that it does not flutter."""
+    if not status.total_steps or status.state == "starting" or (cells := room // 10 * 10) <= 0:
         return ""
-    filled = min(_BAR_CELLS, _BAR_CELLS * status.step // status.total_steps)
-    return f"[{'#' * filled}{'.' * (_BAR_CELLS - filled)}] "
+    filled = min(cells, cells * status.step // status.total_steps)
+    return f"[{'#' * filled}{'.' * (cells - filled)}] "
 
 
 def _progress(status: Status) -> str:
@@ -100,6 +104,5 @@ def _progress(status: Status) -> str:
     parts.append(f"loss {text.number(status.metrics.get('train/loss'))}")
     if status.seconds_left is not None:
         parts.append(f"{text.duration(status.seconds_left)} left")
-    if status.samples_per_second is not None:
-        parts.append(f"{status.samples_per_second:,.0f} samples/s")
-    return "  ".join(parts)
+    parts.append(text.speed(status.samples_per_second, status.tokens_per_second))
+    return "  ".join(filter(None, parts))

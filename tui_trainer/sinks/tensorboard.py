@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
-from tui_trainer.run.events import Evaluated, Event, Histograms, Image, Scalars, Segment
+from tui_trainer.run.events import Evaluated, Event, Histograms, Image, Sample, Scalars, Segment
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, Lineage, read_events
@@ -23,7 +23,7 @@ try:
 except ImportError:  # TensorBoard's own is pure Python, and takes longer than all the rest
     from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c  # type: ignore[no-redef]
 
-_SHOWN = (Scalars, Evaluated, Image, Histograms)
+_SHOWN = (Scalars, Evaluated, Image, Histograms, Sample)
 _CURSOR = "written.json"
 _FLUSH_BYTES = 1 << 20
 _Value = dict[str, Any]  # the fields of a `Summary.Value`
@@ -95,6 +95,8 @@ class TensorBoard(Sink):
         if isinstance(event, Histograms):
             values = {name: _histogram(edges, event.counts[name]) for name, edges in event.edges.items()}
             self._add(event.step, event.time, values)
+        elif isinstance(event, Sample):  # tagged as torch does it, so that it cannot meet a scalar's name
+            self._add(event.step, event.time, {f"{event.name}/text_summary": _text(event.text)})
         elif isinstance(event, Image):
             with contextlib.suppress(OSError, struct.error):  # a fork has its parent's events, not files
                 image = _image((self._folder.path / event.file).read_bytes())

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from tui_trainer.run.events import Event, Image, Segment, StateChanged
+from tui_trainer.run.events import Event, Image, Sample, Segment, StateChanged
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.history import values_by_step
 from tui_trainer.sinks.base import RunInfo, Sink
@@ -13,6 +13,7 @@ METHODS = {
     "start": ("run",),
     "log": ("step", "values"),
     "log_image": ("step", "name", "path"),
+    "log_sample": ("step", "name", "text"),
     "finish": ("state",),
 }
 
@@ -29,6 +30,8 @@ class UserSink(Sink):
                 self._call("start", run | {"cause": event.cause, "config": copy.deepcopy(info.config)})
             case Image():
                 self._call("log_image", event.step, event.name, self._folder.path / event.file)
+            case Sample():
+                self._call("log_sample", event.step, event.name, event.text)
             case StateChanged() if event.exit_code is not None:
                 self._call("finish", event.state)
             case _:

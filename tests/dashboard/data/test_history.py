@@ -8,10 +8,10 @@ import pytest
 from tests.dashboard.fakes import FakeRun
 from tui_trainer.dashboard.chart.curves import XAxis
 from tui_trainer.dashboard.data import series
-from tui_trainer.dashboard.data.facts import main_metric
 from tui_trainer.dashboard.data.history import Detail, History, nearest_value
 from tui_trainer.dashboard.data.series import CAPACITY, COUNT, FIRST, HIGH, LAST, LOW, TOTAL, Series
 from tui_trainer.run.events import Scalars
+from tui_trainer.run.names import main_metric
 from tui_trainer.run.read.history import history as exported
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from tests.dashboard.fakes import CONFIG, FakeRun, dashboard, eventful_run, piloted
@@ -232,6 +233,7 @@ async def test_odd_text_and_numbers_draw_at_any_size(tmp_path):
         )
     run.emit(
         events.Message(text=odd),
+        events.Sample(name=odd, text=odd * 400 + "\ud800", given=7),
         events.Alert(key="a", text=odd),
         events.ModelSummary(modules=[events.ModuleInfo(odd, odd, 1, 0)]),
         events.LayerStats(layers=[events.LayerReading(odd, math.nan, math.inf, 1e38, zero_share=math.nan)]),
@@ -242,7 +244,7 @@ async def test_odd_text_and_numbers_draw_at_any_size(tmp_path):
         await user.sees("10,000")
         for size in [(200, 50), (60, 16), (12, 5)]:
             await user.pilot.resize_terminal(*size)
-            for key in [*"1234vvv5678"]:
+            for key in [*"1234vvv56798"]:
                 await user.press(key)
                 text = await user.settled()
                 assert not re.search("[\x1b\x07\t]", text)
@@ -254,7 +256,7 @@ async def test_odd_text_and_numbers_draw_at_any_size(tmp_path):
 @piloted
 async def test_ascii_mode_is_ascii_throughout(tmp_path):
     async with dashboard(eventful_run(tmp_path / "run"), ascii_only=True) as user:
-        for key in [*"1234vv5678", "x", "escape", "r"]:
+        for key in [*"1234vv56789", "x", "escape", "r"]:
             await user.press(key)
             text = await user.settled()
             assert text.isascii() and "?" not in text.replace("? help", "").replace("early?", "")
@@ -310,3 +312,54 @@ def test_the_first_frame_needs_no_heavy_import():
     heavy = "{'numpy', 'torch', 'pydantic'} & sys.modules.keys()"
     code = f"import sys, tui_trainer.dashboard.app; print({heavy})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@piloted
+async def test_samples_are_stepped_through_and_undone_by_a_rewind(run):
+    async with dashboard(run) as user:
+        await user.press("9")
+        await user.sees("no generated text yet")
+        for number in range(12):
+            run.train(1).emit(*(events.Sample(name=name, text=f"{name}: try {number}.") for name in "ab"))
+        await user.sees("b: try 11.")
+        await user.press("left", "left", "right")
+        await user.sees("samples at step 1,400")
+        run.train(1).emit(events.Sample(name="a", text="replaced"), events.Sample(name="a", text="newest"))
+        await user.sees("11 of 13")
+        await user.press("left_square_bracket", "left", "slash", "b", "enter")
+        await user.sees("b: try 0.")
+        assert "a: try" not in user.text
+        await user.press("escape", "0")
+        await user.sees("newest")
+        assert "replaced" not in user.text
+        run.rewind(700)  # saved before that step's samples
+        await user.sees("a: try 2.")
+        run.train(1).emit(events.Sample(name="a", text="anew"))
+        await user.sees("anew")
+        assert "4 of 4" in user.text and "try" not in user.text
+
+
+@piloted
+async def test_among_hundreds_of_names_the_monitored_one_leads_and_the_rest_are_a_key_away(tmp_path):
+    run = FakeRun(tmp_path / "run").start()
+    run.emit(replace(run.events([events.Plan]).read()[0], monitor="val/zeta"))
+    rates = {"lr": 1e-5} | {f"lr/{number}": 1e-5 * (number + 1) for number in range(20)}
+    scores = {f"val/{number}/loss": number / 8 for number in range(300)} | {"val/zeta": 0.4321}
+    run.log({name: [value] * 50 for name, value in (rates | {"train/loss": 2.0}).items()}).evaluate(scores)
+    run.emit(events.NewBest(epoch=1, name="val/zeta", value=0.4321))
+    speeds = {"samples_per_second": 1, "tokens_per_second": 2}
+    run.emit(
+        events.Scored(epoch=1, values=rates | scores | {"train/loss": 2.0}, seconds=5, best=True, **speeds)
+    )
+    run.snapshot.samples_per_second, run.snapshot.tokens_per_second = 10, 1280
+    async with dashboard(run) as user:
+        text = await user.settled()
+        assert re.search(r"★ 50 +2\.000 +0\.4321", text) and "1e-5–0.0002" in text
+        assert "tokens/s" in text and "1,280" in text
+        await user.click("all 323")
+        await user.press(*"val/299")
+        await user.sees("37.38")
+        await user.press("enter")
+        await user.sees("╭─ val/299/loss")
+        await user.press("enter", "home")
+        await user.sees("╭─ val/zeta")

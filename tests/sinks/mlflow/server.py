@@ -63,6 +63,10 @@ class Server:
         )
         return sorted((int(one["step"]), float(one["value"])) for one in found.get("metrics", []))
 
+    def files(self, run):
+        (root,) = self._directory.glob(f"mlartifacts/*/{run['info']['run_id']}/artifacts")
+        return {str(file.relative_to(root)): file.read_text(encoding="utf-8") for file in root.rglob("*.txt")}
+
     def _answers(self):
         assert self._process.poll() is None, (self._directory / "server.log").read_text()
         try:

@@ -7,9 +7,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.callbacks.parts import ODD_TEXT
+from tests.callbacks.tools import ours, own
 from tests.sinks.mlflow.server import Server
 from tests.support.process import wait_for, wait_for_status
 from tests.support.training import Trained, assert_identical, small_job, train, write_config
+from tui_trainer.run.text import printable
 from tui_trainer.sinks.mlflow import sink
 
 pytestmark = [
@@ -135,3 +138,18 @@ def test_a_dead_server_is_named_without_its_password(tmp_path, patient, cli):
     run = train(job(uri, "dead"), run_dir="run")
     assert "MLflow does not have all of this run: Connection refused" in run.log and "s3cr3t" not in run.log
     assert "Connection refused" in cli.run("sync", "run", code=1).stderr
+
+
+def test_samples_become_text_files(server, patient):
+    talk = ours("Periodic", function=own("say_odd_things", _partial_=True), every_steps=6)
+    config = job(server.uri, "talking", callbacks={"talk": talk})
+    train(config, run_dir="run", at={8: "quit"}, code=75)
+    assert "MLflow" not in train(config, run_dir="run").log
+    (remote,) = server.runs("talking")
+    files = server.files(remote)
+    assert [files[f"samples/train/loss/step-{step:08d}.txt"].split()[1] for step in (6, 12, 18)] == [
+        "6",
+        "12",
+        "18",
+    ]
+    assert list(files.values()).count(printable(ODD_TEXT)) == 3 and len(files) == 6

@@ -76,9 +76,15 @@ class Rehearsal(Transcript):
         return ending
 
     def log_step(
-        self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
+        self,
+        step: int,
+        epoch: int,
+        samples: int,
+        seconds: float,
+        values: Mapping[str, float],
+        tokens: float = 0,
     ) -> None:
-        super().log_step(step, epoch, samples, seconds, values)
+        super().log_step(step, epoch, samples, seconds, values, tokens)
         self._clock.append(seconds)
         is_slow = not self._patient and seconds - self._clock[0] > _PATIENCE_SECONDS / 2
         if not self._saved_at and is_slow and 2 * step >= _FEWEST_STEPS:

@@ -7,13 +7,13 @@ import numpy as np
 
 from tui_trainer.dashboard.chart.draw import Chart, Curve
 from tui_trainer.dashboard.chart.scale import round_up
-from tui_trainer.dashboard.data.facts import metric_of, split_of
 from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.series import FIRST, HIGH, LAST, LOW, Floats, buckets_of
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.theme import CURVE_COLOURS, overlay_role
 from tui_trainer.run.events import Plan
-from tui_trainer.run.text import number, rate
+from tui_trainer.run.names import is_rate, metric_of, split_of
+from tui_trainer.run.text import spell
 
 AXES = ("step", "epoch", "time")
 SMOOTHING = {"light": 2, "medium": 5, "heavy": 12, "off": 0}
@@ -51,10 +51,6 @@ class XAxis:
         return moved
 
 
-def spell(name: str, value: float | None) -> str:
-    return rate(value) if name == "lr" else number(value)
-
-
 def is_log(session: Session, metric: str) -> bool:
     """Unless chosen: for a loss that is never negative, whose late progress a linear scale would hide."""
     if metric in session.options.log or metric != "loss":
@@ -70,7 +66,7 @@ def build_chart(session: Session, title: str, *names: str, detail: Mapping[Histo
 
     def curve_of(source: History, name: str, axis: XAxis, role: str, label: str) -> Curve:
         buckets = axis.placed(detail.get(source, source.buckets(name)))
-        is_exact = name == "lr" or name in source.evaluated
+        is_exact = is_rate(name) or name in source.evaluated
         return Curve(buckets, role, label, kind="exact" if is_exact else "noisy")
 
     curves = [

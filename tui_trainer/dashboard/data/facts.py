@@ -1,26 +1,24 @@
-"""All that the views show of a journal, apart from its curves, and what the names of scalars tell."""
+"""All that the views show of a journal, apart from its curves."""
 
 from collections import deque
-from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from tui_trainer.run import events
 from tui_trainer.run.journal import Lineage
+from tui_trainer.run.names import by_importance, is_rate, outer_rates
 from tui_trainer.run.text import number
 
 E = TypeVar("E", bound=events.Event)
 
-_EPOCHS_KEPT = 50_000
-_EPOCH_COLUMNS = 12
+_ROWS_KEPT = 50_000
+_MOST_COLUMNS = 12
 _READINGS_KEPT = 240
 _PICTURES_KEPT = 32
 _RECENT_TIMINGS = 10
 _LOADER_BOUND = 0.3
 _ROLES = {"info": "", "warning": "warning", "error": "bad"}
-_SPLITS = ("train", "val", "quick")
-_LEADING = {"loss": 0, "accuracy": 1, "lr": 3, "grad_norm": 4}  # 2 is for a split's other metrics
 
 
 class EventLine(NamedTuple):
@@ -30,10 +28,24 @@ class EventLine(NamedTuple):
     kind: str = ""  # of several in a row that have the same kind, only the last is kept
 
 
+class TableRow(NamedTuple):
+    """Of an epoch, or of an evaluation in a run that has those every N steps, or of both."""
+
+    step: int
+    epoch: int | None  # that ends here
+    seconds: float
+    values: dict[str, float]  # of the table's columns only
+    place: tuple[int, int]  # the segment and seq of its first event
+
+
 class Facts:
     def __init__(self) -> None:
-        self.epochs: deque[events.EpochEnded] = deque(maxlen=_EPOCHS_KEPT)  # with these columns only
-        self.epoch_columns: list[str] = []
+        self.epochs: deque[events.EpochEnded] = deque(maxlen=_ROWS_KEPT)  # without their values
+        self.rows: deque[TableRow] = deque(maxlen=_ROWS_KEPT)
+        self.columns: list[str] = []
+        self.by_steps = False  # whether evaluations have rows of their own
+        self._scored: set[str] = set()  # the names that they have given
+        self._seen: dict[str, float] = {}  # all that rows have had
         self.event_lines: deque[EventLine] = deque(maxlen=100)
         self.checkpoints: dict[int, events.CheckpointInfo] = {}
         self.pictures: dict[str, events.Confusion | events.Image] = {}
@@ -67,6 +79,14 @@ class Facts:
                 self.system.append(event)
             case events.Timing():
                 self.timings.append(event)
+            case events.Launched(config=settings) | events.Steered(settings=settings):
+                self.by_steps = self.by_steps or bool(settings.get("evaluation.every_steps"))
+            case events.Evaluated(cause="start" | "schedule" | "end") if self.by_steps:
+                self._scored.update(event.values)
+                self._add_row(event, event.values)  # older runs have no `Scored` to complete it
+            case events.Scored():
+                self.by_steps = True
+                self._add_row(event, event.values)
             case events.EpochEnded():
                 self._add_epoch(event)
             case events.Confusion() | events.Image():
@@ -91,17 +111,36 @@ class Facts:
         }
         while self.epochs and not lineage.survives(self.epochs[-1].segment, self.epochs[-1].seq):
             self.epochs.pop()
+        while self.rows and not lineage.survives(*self.rows[-1].place):
+            self.rows.pop()
 
     def _add_epoch(self, event: events.EpochEnded) -> None:
-        columns, plan = self.epoch_columns, self.latest(events.Plan)
-        if plan and plan.monitor in event.values and plan.monitor not in columns:
-            columns.append(plan.monitor)
-        if len(columns) < _EPOCH_COLUMNS:
-            columns += in_reading_order(event.values.keys() - columns)[: _EPOCH_COLUMNS - len(columns)]
         if self.epochs and self.epochs[-1].epoch == event.epoch:
             self.epochs.pop()
-        values = {name: event.values[name] for name in columns if name in event.values}
-        self.epochs.append(replace(event, values=values))
+        self.epochs.append(replace(event, values={}))
+        # Its scores may be from the middle of the epoch, and have had their row.
+        self._add_row(
+            event, {name: value for name, value in event.values.items() if name not in self._scored}
+        )
+
+    def _add_row(
+        self, event: events.Evaluated | events.Scored | events.EpochEnded, values: dict[str, float]
+    ) -> None:
+        monitor = plan.monitor if (plan := self.latest(events.Plan)) else None
+        if values.keys() - self._seen.keys() or (monitor in values and monitor not in self.columns):
+            self._seen |= values
+            rates = [*(outer_rates(self._seen)[:1] or ["lr"]), monitor]  # of several groups, the highest
+            names = (
+                name for name in by_importance(self._seen, monitor) if name in rates or not is_rate(name)
+            )
+            self.columns = list(names)[:_MOST_COLUMNS]
+        ends = isinstance(event, events.EpochEnded) and (event.complete or not self.by_steps)
+        epoch = event.epoch if ends else None
+        kept = {name: values[name] for name in self.columns if name in values}
+        row = TableRow(event.step, epoch, event.seconds, kept, (event.segment, event.seq))
+        if self.rows and (last := self.rows[-1]).step == row.step and last.epoch in (None, epoch):
+            row = row._replace(values=kept | last.values, place=self.rows.pop().place)
+        self.rows.append(row)
 
 
 def _event_line(event: events.Event) -> EventLine | None:
@@ -126,31 +165,3 @@ def _event_line(event: events.Event) -> EventLine | None:
             role = {"finished": "good", "interrupted": "warning"}.get(event.state, "bad")
             return EventLine(step, f"{event.state}: {event.reason}".removesuffix(": "), role)
     return None
-
-
-def metric_of(name: str) -> str:
-    """`val/ema/loss` is the metric `loss` of the split `val/ema`."""
-    return name.rpartition("/")[2]
-
-
-def split_of(name: str) -> str:
-    return name.rpartition("/")[0]
-
-
-def in_reading_order(names: Iterable[str]) -> list[str]:
-    """Loss and accuracy lead, a metric's splits stand together, and one-off test scores come last."""
-
-    def place(name: str) -> tuple[bool, int, str, int, int, str]:
-        metric, split = metric_of(name), name.partition("/")[0]
-        leading = _LEADING.get(metric, 2 if split in _SPLITS else 5)
-        order = _SPLITS.index(split) if split in _SPLITS else len(_SPLITS)
-        return split == "test", leading, metric, order, name.count("/"), name
-
-    return sorted(names, key=place)
-
-
-def main_metric(names: Iterable[str], monitor: str | None) -> str | None:
-    """What stands beside the loss: accuracy, else what is monitored, else whatever else is scored."""
-    metrics = {metric_of(name): None for name in names if name.partition("/")[0] in _SPLITS}
-    choices = ("accuracy", metric_of(monitor or ""), *metrics)
-    return next((metric for metric in choices if metric in metrics and metric != "loss"), None)

@@ -45,6 +45,15 @@ class _Chunk(NamedTuple):
     last_seq: int
 
 
+class SampleRound(NamedTuple):
+    """The samples of one step. Their texts stay in the journal until they are looked at."""
+
+    step: int
+    offset: int  # at or before the first
+    place: tuple[int, int]  # the segment and seq of the first
+    last_seq: int
+
+
 class History:
     def __init__(self, run: RunReader) -> None:
         self.facts = Facts()
@@ -54,6 +63,7 @@ class History:
         self.marks: dict[str, Series] = defaultdict(Series)
         self.seconds = Series()
         self.layers: dict[str, dict[str, Series]] = {reading: defaultdict(Series) for reading in LAYER_TRENDS}
+        self.rounds: list[SampleRound] = []
         self.last_step = 0
         self.revision = 0  # rises when a chart may have changed
         self.line = 0  # rises when steps were undone
@@ -76,7 +86,7 @@ class History:
                     self._add_blocks(cast(Iterator[Scalars], run))
                 else:
                     for event in run:
-                        self._apply(event)
+                        self._apply(event, start)
             self.caught_up = self._reader.offset - start < _CHUNK_BYTES // 2
             if self.caught_up or time.monotonic() > deadline:
                 return not self.caught_up
@@ -103,7 +113,16 @@ class History:
                     if is_wanted and self._lineage.survives(event.segment, event.seq):
                         yield cast(Numbers, event)
 
-    def _apply(self, event: Event) -> None:
+    def samples(self, wanted: SampleRound) -> list[events.Sample]:
+        found: dict[str, events.Sample] = {}
+        for event in cast(Iterator[events.Sample], self._run.events([events.Sample], wanted.offset)):
+            if event.step == wanted.step and self._lineage.survives(event.segment, event.seq):
+                found[event.name] = event
+            if event.seq >= wanted.last_seq:
+                break
+        return list(found.values())
+
+    def _apply(self, event: Event, offset: int) -> None:
         self.facts.apply(event)
         if not isinstance(event, _UNCHARTED):
             self.revision += 1
@@ -123,6 +142,10 @@ class History:
             case events.Steered() if event.factors[-1] != self._rate_factor:
                 self._rate_factor = event.factors[-1]
                 self.marks["rate"].add(event.step, 1)
+            case events.Sample():
+                if not self.rounds or self.rounds[-1].step != event.step:
+                    self.rounds.append(SampleRound(event.step, offset, (event.segment, event.seq), 0))
+                self.rounds[-1] = self.rounds[-1]._replace(last_seq=event.seq)
             case events.LayerStats():
                 self._follow_layers(event)
 
@@ -173,6 +196,7 @@ class History:
         if self.series and not (on_this_line and self._lineage.survives(*self._last_numbers)):
             self._go_back(segment, shared_until=segment.step if on_this_line else 0)
         self.facts.keep_line(self._lineage)
+        self.rounds = [one for one in self.rounds if self._lineage.survives(*one.place)]
         for group in (self.marks, *self.layers.values()):
             for series in group.values():
                 series.drop_from(segment.step + 1)

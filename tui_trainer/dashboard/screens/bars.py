@@ -68,16 +68,22 @@ def _time(status: Status) -> Line:
 
 
 def tabs_line(current: str, width: int) -> Line:
-    def tabs(titles: Iterable[str], ending: str) -> Line:
+    def tabs(titles: Iterable[str], ending: str, between: str = " ") -> Line:
         line = []
         for number, (name, title) in enumerate(zip(VIEWS, titles, strict=True), 1):
             key, text = ("bold accent selected",) * 2 if name == current else ("accent", "muted")
-            line += [Span(f" {number}", key, str(number)), Span(f" {title}{ending}", text, str(number))]
+            line += [
+                Span(f" {number}", key, str(number)),
+                Span(f"{between}{title}{ending}", text, str(number)),
+            ]
         return line
 
     full = [name.capitalize() for name in VIEWS]
     shorter = [title.replace("Checkpoints", "Saves") for title in full]
-    return first_fitting([tabs(full, " "), tabs(shorter, " "), tabs(SHORT_TITLES.values(), "")], width)
+    short = SHORT_TITLES.values()
+    return first_fitting(
+        [tabs(full, " "), tabs(shorter, " "), tabs(shorter, ""), tabs(short, ""), tabs(short, "", "")], width
+    )
 
 
 def banner_lines(session: Session, width: int, most: int, *, diagnosis: bool) -> list[Line]:

@@ -10,7 +10,6 @@ from textual.dom import DOMNode
 
 from tui_trainer.dashboard.chart.curves import XAxis, build_chart, whole_range
 from tui_trainer.dashboard.chart.draw import MARKS, Chart
-from tui_trainer.dashboard.data.facts import in_reading_order, metric_of
 from tui_trainer.dashboard.data.history import Detail, History, nearest_value
 from tui_trainer.dashboard.lines import Line, Span, first_fitting, gap, joined, muted, note, spread
 from tui_trainer.dashboard.session import Session
@@ -18,6 +17,7 @@ from tui_trainer.dashboard.shortcuts import Shortcut, relabelled
 from tui_trainer.dashboard.theme import overlay_role
 from tui_trainer.dashboard.views.base import ChartPanel, ChartView, set_height, show
 from tui_trainer.dashboard.widgets import Panel
+from tui_trainer.run.names import in_reading_order, metric_of
 from tui_trainer.run.text import duration, plural
 
 _MOST_ACROSS = _MOST_DOWN = 3
@@ -61,7 +61,7 @@ class ChartsView(ChartView):
     def prepare(self) -> None:
         words = self.query_text.lower().split()
         found = (name for name in self.session.names if all(word in name.lower() for word in words))
-        if (names := in_reading_order(found)) != self._names:
+        if (names := in_reading_order(found, self.session.status.monitor)) != self._names:
             self._names = names
             self._edits += 1
         self._select(0)

@@ -3,8 +3,7 @@
 import numpy as np
 from textual.app import ComposeResult
 
-from tui_trainer.dashboard.chart.curves import build_chart, spell
-from tui_trainer.dashboard.data.facts import in_reading_order, metric_of
+from tui_trainer.dashboard.chart.curves import build_chart
 from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.series import HIGH, LOW
 from tui_trainer.dashboard.lines import Span, as_yaml, key_hint, muted, tail
@@ -14,6 +13,8 @@ from tui_trainer.dashboard.views.base import ChartPanel, ChartView, set_height
 from tui_trainer.dashboard.widgets import Column, Row, Rows, Table
 from tui_trainer.run.events import Plan
 from tui_trainer.run.folder import differing_keys
+from tui_trainer.run.names import in_reading_order, metric_of
+from tui_trainer.run.text import spell
 
 _MOST_METRICS = 40
 

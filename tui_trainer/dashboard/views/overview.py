@@ -1,4 +1,4 @@
-"""The first view: a row of numbers, three charts, the epoch table and recent events."""
+"""The first view: a row of numbers, three charts, the table of epochs or evaluations, and recent events."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,9 +7,9 @@ from textual import events
 from textual.app import ComposeResult
 from textual.containers import Container
 
-from tui_trainer.dashboard.chart.curves import build_chart, spell
+from tui_trainer.dashboard.chart.curves import build_chart
 from tui_trainer.dashboard.chart.draw import Chart
-from tui_trainer.dashboard.data.facts import in_reading_order, main_metric, metric_of
+from tui_trainer.dashboard.dialogs import Picker
 from tui_trainer.dashboard.lines import (
     Line,
     Span,
@@ -20,21 +20,24 @@ from tui_trainer.dashboard.lines import (
     fit,
     gap,
     joined,
+    key_hint,
     muted,
     note,
     shares,
     tail,
-    three_digits,
     width_of,
     wrapped,
 )
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.views.base import ChartPanel, ChartView
 from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
+from tui_trainer.run.events import Scalars
+from tui_trainer.run.names import by_importance, in_reading_order, main_metric, metric_of, outer_rates
 from tui_trainer.run.status import Status
-from tui_trainer.run.text import duration, number, plural, rate
+from tui_trainer.run.text import duration, number, plural, rate, spell, three_digits
 
 _MOST_CURVES = 4
+_MANY_NAMES = 12
 _RATE_KEYS = ("optimizer.lr", "scheduler.", "train.warmup_steps")
 
 
@@ -45,7 +48,7 @@ class OverviewView(ChartView):
             yield ChartPanel(lambda: self._chart("loss"), id="loss")
             yield ChartPanel(lambda: self._chart(self._main()), id="main")
         with Container(id="lower"):
-            yield Table(self._epochs, follows=True)
+            yield Table(self._table, follows=True)
             with Container(id="side"):
                 yield ChartPanel(lambda: self._chart("lr"), id="lr")
                 yield Panel(self._events, id="event_lines")
@@ -60,6 +63,8 @@ class OverviewView(ChartView):
 
     def _names(self, metric: str) -> list[str]:
         """Training's own and the monitored one lead, as a narrow legend has room for two."""
+        if metric == "lr" and (rates := outer_rates(self.session.status.metrics, _MOST_CURVES)):
+            return [rates[0], *rates[:0:-1]]  # likewise the highest and the lowest
         names = in_reading_order(name for name in self._logged() if metric_of(name) == metric)
         names.sort(key=lambda name: name not in (f"train/{metric}", self.session.status.monitor))
         return [name for name in names if not name.startswith("test/")][:_MOST_CURVES]
@@ -81,30 +86,44 @@ class OverviewView(ChartView):
             if names and panel.region.contains_point(event.screen_offset):
                 await self.screen.run_action(f"enlarge({names[0]!r})")
 
-    def _epochs(self, width: int) -> Rows:
+    async def action_values(self) -> None:
+        status = self.session.status
+        names = by_importance(status.metrics, status.monitor)
+        rows: dict[str, Row] = {name: [name, spell(name, status.metrics[name])] for name in names}
+        if name := await Picker("Latest values", [Column(least=10), Column(right=True)], lambda: rows).ask():
+            await self.screen.run_action(f"enlarge({name!r})")
+
+    def _table(self, width: int) -> Rows:
         facts, status = self.session.history.facts, self.session.status
-        names, main = in_reading_order(facts.epoch_columns), self._main()
+        names, main, by_steps = in_reading_order(facts.columns, status.monitor), self._main(), facts.by_steps
         short = width < 12 * len(names) + 12
 
         def column(name: str) -> Column:
-            need = 0 if name == status.monitor else 1 if metric_of(name) in ("loss", main) else 5
+            is_main = metric_of(name) in ("loss", main)
+            need = 0 if name == status.monitor else 1 + (name == f"train/{main}") if is_main else 5
             title = name.replace("accuracy", "acc").replace("train/", "" if short else "train/")
-            return Column(tail(title, 18), True, need + (need == 1 and name == f"train/{main}"))
+            return Column(tail(title, 18), True, need)
 
         def cells(index: int) -> Row:
-            entry, best = facts.epochs[index], status.best
-            is_best = best is not None and best.epoch == entry.epoch
+            row, best = facts.rows[index], status.best
+            is_best = best is not None and (best.step == row.step if by_steps else best.epoch == row.epoch)
             role = "bold good" if is_best else ""
-            took = entry.seconds - (facts.epochs[index - 1].seconds if index else 0)
+            took = row.seconds - (facts.rows[index - 1].seconds if index else 0)
+            counts = [f"{row.step:,}"] * by_steps + ["" if row.epoch is None else f"{row.epoch:,}"]
+            counts[0] = f"★ {counts[0]}" if is_best else counts[0]
             return [
-                Span(f"★ {entry.epoch:,}" if is_best else f"{entry.epoch:,}", role or "muted"),
-                *(Span(number(entry.values.get(name)), role) for name in names),
+                *(Span(count, role or "muted") for count in counts[: len(first)]),
+                *(Span(number(row.values.get(name)), role) for name in names),
                 Span(f"{took:.1f}s" if took < 10 else duration(took), role or "muted"),
             ]
 
-        columns = [Column("epoch", True), *map(column, names), Column("time", True, 6)]
-        empty = "a row appears after each epoch"
-        return Rows("epochs", columns, range(len(facts.epochs)), cells, empty, airy=3)
+        first = [Column("step" if by_steps else "epoch", True)]
+        first += [Column("epoch", True, 1)] if by_steps and status.epoch else []
+        columns = [*first, *map(column, names), Column("time", True, 6)]
+        noun = "evaluation" if by_steps else "epoch"
+        more = key_hint("v", f"all {len(status.metrics):,}") if len(status.metrics) > _MANY_NAMES else ""
+        empty = f"a row appears after each {noun}"
+        return Rows(f"{noun}s", columns, range(len(facts.rows)), cells, empty, more, airy=3)
 
     def _events(self, width: int, height: int) -> list[Line]:
         recent = list(self.session.history.facts.event_lines)[2 - height :]
@@ -130,7 +149,7 @@ class Tile(NamedTuple):
 def draw_tiles(session: Session, width: int, height: int) -> list[Line]:
     """In a box each, in one box with the titles along its upper edge, or bare, as the height allows."""
     status = session.status
-    tiles = [_best(status), _rate(status), _speed(session), _health(status), _saved(status)]
+    tiles = [_best(session), _rate(status), _speed(session), _health(status), _saved(status)]
     if height >= 4:
         needs = [max(len(t.titles[-1]) + 2, width_of(t.value), width_of(t.detail), 16) + 4 for t in tiles]
         sized = zip(tiles, shares(width, needs), strict=True)
@@ -158,12 +177,14 @@ def _columns(tiles: list[Tile], width: int, spacing: int) -> Iterator[tuple[Span
         yield tile.title(room), first_fitting([[*tile.value, tile.extra], tile.value], room), size
 
 
-def _best(status: Status) -> Tile:
+def _best(session: Session) -> Tile:
+    status = session.status
     titles = (f"best {(status.monitor or '')[-28:]}".strip(), "best")
     if (best := status.best) is None:
         return Tile(titles, [muted("-")], [muted("not evaluated yet")])
     when = muted(f"epoch {best.epoch:,}, step {best.step:,}")
-    return Tile(titles, [Span(number(best.value), "bold good")], [when], muted(f" ep {best.epoch:,}"))
+    brief = f" at {best.step:,}" if session.history.facts.by_steps else f" ep {best.epoch:,}"
+    return Tile(titles, [Span(number(best.value), "bold good")], [when], muted(brief))
 
 
 def _has_no_rate(status: Status) -> bool:
@@ -177,6 +198,9 @@ def _rate(status: Status) -> Tile:
         return Tile(titles, [muted("none")], [muted("up to the optimizer")])
     # A finished run has no next step, for which a schedule would often give 0.
     value = [Span(rate(status.metrics.get("lr") if status.state == "finished" else status.lr), "bold")]
+    if rates := outer_rates(status.metrics):  # as the last step had them
+        ends = dict.fromkeys(rate(float(f"{status.metrics[name]:.2g}")) for name in reversed(rates))
+        value = [Span("–".join(ends), "bold")]
     if status.lr_factor == 1:
         was_set = any(key.startswith(_RATE_KEYS) for key in status.settings)
         return Tile(titles, value, [muted("set live" if was_set else "as configured")])
@@ -186,10 +210,12 @@ def _rate(status: Status) -> Tile:
 
 
 def _speed(session: Session) -> Tile:
-    status, titles = session.status, ("samples/s",)
+    status = session.status
+    block = session.history.facts.latest(Scalars)  # which also tells during a pause
+    titles = ("tokens/s" if status.tokens_per_second or (block and block.tokens) else "samples/s",)
     if status.state != "running" or status.samples_per_second is None:
         return Tile(titles, [muted("-")], [muted(status.activity or f"{duration(status.seconds)} trained")])
-    value = [Span(three_digits(status.samples_per_second), "bold")]
+    value = [Span(three_digits(status.tokens_per_second or status.samples_per_second), "bold")]
     if activity := status.activity:
         return Tile(titles, value, [Span(activity, "accent")], Span(f" {activity.split()[0]}", "accent"))
     if share := session.history.facts.loader_share:

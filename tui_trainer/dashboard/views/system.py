@@ -21,13 +21,12 @@ from tui_trainer.dashboard.lines import (
     meter,
     muted,
     shares,
-    three_digits,
     wrapped,
 )
 from tui_trainer.dashboard.views.base import View, set_height
 from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
 from tui_trainer.run.events import Ranks, System, Timing
-from tui_trainer.run.text import plural, size
+from tui_trainer.run.text import plural, size, three_digits
 
 _PHASES = {"data": "curve1", "compute": "curve0", "evaluation": "curve2", "saving": "curve3"}
 _MISSING = muted("not available")

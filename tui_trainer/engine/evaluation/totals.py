@@ -17,11 +17,12 @@ Held = float | None  # None stands for a tensor
 
 
 class Totals:
-    __slots__ = ("count", "means", "samples", "tallies")
+    __slots__ = ("count", "means", "samples", "tallies", "tokens")
 
     def __init__(self) -> None:
         self.count = 0.0
         self.samples = 0
+        self.tokens = 0.0  # the part of `count` that is of tokens
         self.means: dict[str, tuple[float, float]] = {}  # by name: the mean, and the count behind it
         self.tallies: dict[str, list[float]] = {}  # by metric
 
@@ -32,6 +33,7 @@ class Totals:
     def add(self, other: "Totals", metrics: Sequence[Any]) -> None:
         self.count += other.count
         self.samples += other.samples
+        self.tokens += other.tokens
         for name, (mean, count) in other.means.items():
             self.add_mean(name, mean, count)
         for metric in metrics:
@@ -71,7 +73,7 @@ class Totals:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self.__slots__:
-            setattr(self, name, state[name])
+            setattr(self, name, state.get(name, 0.0))  # older ones lack `tokens`
 
 
 def combined(parts: Sequence[Totals], metrics: Sequence[Any]) -> Totals:
@@ -88,7 +90,7 @@ class Pending:
 
     def __init__(self, metrics: Sequence[Any]) -> None:
         self._metrics = metrics
-        self._batches: list[tuple[int, Held, dict[str, Held], list[tuple[Any, list[Held]]]]] = []
+        self._batches: list[tuple[int, Held, bool, dict[str, Held], list[tuple[Any, list[Held]]]]] = []
         self._tensors: list[Tensor] = []  # those that the batches stand for, in their order
         self._histograms: dict[Any, Tensor] = {}  # by metric; too large to keep one for each batch
 
@@ -108,7 +110,8 @@ class Pending:
                     self._add_histogram(metric, torch.cat(tally))
                 else:
                     tallies.append((metric, list(map(hold, tally))))
-        self._batches.append((result.samples, count, means, tallies))
+        of_tokens = result.count is not result.samples and _may_count_tokens(result)
+        self._batches.append((result.samples, count, of_tokens, means, tallies))
         if len(self._tensors) > _MOST_TENSORS:
             self._tensors = [joined(self._tensors)]
 
@@ -130,10 +133,12 @@ class Pending:
     def totals(self, numbers: Iterator[float]) -> Totals:
         """`numbers` are the elements of `tensors`."""
         totals = Totals()
-        for samples, count, means, tallies in self._batches:
+        for samples, count, of_tokens, means, tallies in self._batches:
             count = next(numbers) if count is None else count
             totals.count += count
             totals.samples += samples
+            if of_tokens and count != samples:
+                totals.tokens += count
             for name, mean in means.items():
                 totals.add_mean(name, next(numbers) if mean is None else mean, count)
             for metric, tally in tallies:
@@ -141,6 +146,12 @@ class Pending:
         for metric, counts in self._histograms.items():
             totals.add_tally(metric, list(islice(numbers, len(counts))))
         return totals
+
+
+def _may_count_tokens(result: BatchResult) -> bool:
+    """With a label for each sample or each pixel, `count` is of classes' weights or of pixels."""
+    target = result.target
+    return not isinstance(target, Tensor) or (target.ndim < 3 and target.numel() != result.samples)
 
 
 def _other_classes(metric: Any) -> Refusal:

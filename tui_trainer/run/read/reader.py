@@ -71,6 +71,7 @@ class FolderReader:
             status.apply(StateChanged(state="lost", reason=reason, ended_by="lost"))
             status.activity = ""
             status.seconds_left = status.steps_per_second = status.samples_per_second = None
+            status.tokens_per_second = None
         return status
 
     def events(self, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> JournalReader:

@@ -15,6 +15,9 @@ from tui_trainer.run.status import Status
 _SPEED_SECONDS = 10.0
 _OUTLOOK_SECONDS = 1800.0  # long enough to take in evaluations and saves
 
+Speed = tuple[float | None, float | None, float | None]  # steps, samples and tokens a second
+_UNKNOWN: Speed = None, None, None
+
 
 class Reporter:
     """Keeps nothing, as suits a rank that does not write the run folder. `RunWriter` keeps everything.
@@ -31,7 +34,13 @@ class Reporter:
         """`step` is for news of an earlier step than the current one."""
 
     def log_step(
-        self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
+        self,
+        step: int,
+        epoch: int,
+        samples: int,
+        seconds: float,
+        values: Mapping[str, float],
+        tokens: float = 0,
     ) -> None:
         """Takes over `values`."""
 
@@ -61,6 +70,7 @@ class _Point(NamedTuple):
     seconds: float
     steps: int
     samples: int
+    tokens: float
 
 
 class Pace:
@@ -70,21 +80,24 @@ class Pace:
         self._points: list[_Point] = []
 
     def add(self, block: Scalars) -> None:
-        samples = self._points[-1].samples + block.samples if self._points else 0
-        self._points.append(_Point(block.ended, block.step, samples))
+        *_, samples, tokens = self._points[-1] if self._points else _Point(0, 0, 0, 0)
+        self._points.append(_Point(block.ended, block.step, samples + block.samples, tokens + block.tokens))
         del self._points[: self._start_of(_OUTLOOK_SECONDS)]
 
-    def speed(self, span: float = _SPEED_SECONDS) -> tuple[float | None, float | None]:
-        """Steps and samples a second, over the last `span` seconds."""
+    def speed(self, span: float = _SPEED_SECONDS) -> Speed:
+        """Over the last `span` seconds."""
         if not self._points:
-            return None, None
+            return _UNKNOWN
         first, last = self._points[self._start_of(span)], self._points[-1]
         if (seconds := last.seconds - first.seconds) <= 0:
-            return None, None
-        return (last.steps - first.steps) / seconds, (last.samples - first.samples) / seconds
+            return _UNKNOWN
+        steps, samples, tokens = (
+            (now - then) / seconds for now, then in zip(last[1:], first[1:], strict=True)
+        )
+        return steps, samples, tokens or None
 
     def seconds_left(self, total_steps: int | None) -> float | None:
-        speed, _ = self.speed(_OUTLOOK_SECONDS)
+        speed = self.speed(_OUTLOOK_SECONDS)[0]
         if speed is None or speed <= 0 or total_steps is None:
             return None
         return max(0, total_steps - self._points[-1].steps) / speed
@@ -109,9 +122,9 @@ class Recorder(Reporter):
         self._pace = Pace()
         self._seq, self._segment = (last.seq, last.segment) if last else (0, 0)
         self._step, self._epoch, self._seconds = status.step, 0, status.seconds
-        self._steps: list[int] = []  # these three are of the block that is being filled
+        self._steps: list[int] = []  # these four are of the block that is being filled
         self._rows: list[Mapping[str, float]] = []
-        self._samples = 0
+        self._samples, self._tokens = 0, 0.0
 
     def emit(self, event: Event, step: int | None = None) -> None:
         for name in ("text", "reason"):
@@ -124,7 +137,13 @@ class Recorder(Reporter):
             self._add(event, self._step if step is None else step)
 
     def log_step(
-        self, step: int, epoch: int, samples: int, seconds: float, values: Mapping[str, float]
+        self,
+        step: int,
+        epoch: int,
+        samples: int,
+        seconds: float,
+        values: Mapping[str, float],
+        tokens: float = 0,
     ) -> None:
         with self._lock:
             if epoch != self._epoch or step < self._step:
@@ -132,6 +151,7 @@ class Recorder(Reporter):
             self._steps.append(step)
             self._rows.append(values)
             self._samples += samples
+            self._tokens += tokens
             self._step, self._epoch, self._seconds = step, epoch, seconds
 
     def mark(self) -> tuple[int, int]:
@@ -149,8 +169,8 @@ class Recorder(Reporter):
             status = copy.copy(self._status)
             status.metrics, status.alerts = dict(status.metrics), dict(status.alerts)
             status.skips = copy.copy(status.skips)
-            speed = self._pace.speed() if status.state == "running" else (None, None)
-            status.steps_per_second, status.samples_per_second = speed
+            speed = self._pace.speed() if status.state == "running" else _UNKNOWN
+            status.steps_per_second, status.samples_per_second, status.tokens_per_second = speed
             status.seconds_left = self._pace.seconds_left(status.total_steps) if status.live else None
         status.lr = status.lr if self.next_lr is None else self.next_lr
         status.activity = self.activity if status.live else ""
@@ -193,10 +213,11 @@ class Recorder(Reporter):
             steps=None if is_dense else self._steps,
             epoch=self._epoch,
             samples=self._samples,
+            tokens=self._tokens,
             started=min(self._status.seconds, self._seconds),
             ended=self._seconds,
             columns={name: [row.get(name) for row in rows] for name in names},
         )
-        self._steps, self._rows, self._samples = [], [], 0
+        self._steps, self._rows, self._samples, self._tokens = [], [], 0, 0.0
         self._add(block, self._step)
         self._pace.add(block)

@@ -1,4 +1,4 @@
-"""Which of a run's numbers the server lacks."""
+"""Which of a run's numbers and samples the server lacks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tui_trainer.run.events import Evaluated, Event, Scalars, Segment
+from tui_trainer.run.events import Evaluated, Event, Sample, Scalars, Segment
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, Lineage, read_events
@@ -27,6 +27,7 @@ class UploadState(msgspec.Struct):
 
     run_id: str = ""
     sent: dict[int, int] = {}  # by segment, the last of its events that the server has
+    last_sample: int = 0  # the seq of the newest that it has
 
 
 def read_state(folder: RunFolder) -> UploadState:
@@ -62,10 +63,24 @@ class Backlog:
                 self._state.sent |= {event.segment: event.seq for event in unsent}
                 write_state(self._folder, self._state)
 
+    def samples(self) -> Iterator[Sample]:
+        """After `batches`, and confirmed in the same way."""
+        for event in self._sample_reader:
+            is_ahead = event.segment not in self._lineage.segments  # of what `batches` has seen
+            if (
+                isinstance(event, Sample)
+                and event.seq > self._state.last_sample
+                and (is_ahead or self._survives(event))
+            ):
+                yield event
+                self._state.last_sample = event.seq
+                write_state(self._folder, self._state)
+
     def _start_over(self) -> None:
         journal = self._folder.journal
         self._lineage = Lineage(read_events(journal, Segment))
         self._reader = JournalReader(self._folder, [Segment, Scalars, Evaluated])
+        self._sample_reader = JournalReader(self._folder, [Sample])
         self._may_recur: set[tuple[int, str, str]] = set()
         undone: set[int] = set()
         for event in filter(self._was_sent, JournalReader(journal, [Scalars, Evaluated])):

@@ -28,6 +28,7 @@ _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "lost": "KILLED"}
 # The server's limits.
 _MOST_IN_A_REQUEST = {"metrics": 1000, "params": 100, "tags": 100}
 _LONGEST_KEY, _LONGEST_VALUE, _LONGEST_TAG = 250, 500, 5000
+_LONGEST_FOLDER = 60  # characters, of up to four bytes each
 
 
 class RemoteRun:
@@ -55,6 +56,12 @@ class RemoteRun:
         if (undone := textwrap.shorten(self._backlog.undone_steps, _LONGEST_TAG)) != self._undone_steps:
             self._send("tags", [RunTag(_UNDONE_TAG, undone)])
             self._undone_steps = undone
+
+    def send_samples(self) -> None:
+        for sample in self._backlog.samples():
+            file = f"samples/{_key(sample.name, _LONGEST_FOLDER)}/step-{sample.step:08d}.txt"
+            self._client.log_text(self._id, printable(sample.text), file)
+            self._answered()
 
     def end(self, state: str) -> None:
         self._client.set_terminated(self._id, _STATUSES.get(state, "FAILED"))
@@ -101,13 +108,13 @@ class RemoteRun:
             self._answered()
 
 
-def _key(name: str) -> str:
+def _key(name: str, longest: int = _LONGEST_KEY) -> str:
     """A name that MLflow accepts. One that had to be changed gets a mark, lest two become the same."""
     parts = re.sub(r"[^\w\-. /]", "_", name).split("/")
     key = "/".join(part if part.strip(".") and not part.startswith("..") else "_" for part in parts)
-    if key == name and len(key) <= _LONGEST_KEY:
+    if key == name and len(key) <= longest:
         return key
-    return f"{key[: _LONGEST_KEY - 5]}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:4]}"
+    return f"{key[: longest - 5]}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:4]}"
 
 
 def _value(value: Any) -> str:
@@ -149,6 +156,7 @@ def main(link: Connection) -> None:
             remote.catch_up()
             if is_last:
                 remote.end(ending.result())
+            remote.send_samples()  # last, as files go to another store, which may be out of reach
             link.send(Report("done" if is_last else "working"))
             pause = _ROUND_SECONDS
         except Exception as error:

@@ -1,0 +1,60 @@
+"""What the names of scalars tell, and which of them people look for first."""
+
+from collections.abc import Iterable, Mapping
+
+_SPLITS = ("train", "val", "quick")
+_LEADING = {"loss": 0, "accuracy": 1, "lr": 4, "grad_norm": 5}  # 2 and 3 are for a split's other metrics
+
+
+def is_rate(name: str) -> bool:
+    return name.partition("/")[0] == "lr"
+
+
+def metric_of(name: str) -> str:
+    """`val/ema/loss` is the metric `loss` of the split `val/ema`. A group's rate is the metric `lr`."""
+    return "lr" if is_rate(name) else name.rpartition("/")[2]
+
+
+def split_of(name: str) -> str:
+    return name if is_rate(name) else name.rpartition("/")[0]
+
+
+def in_reading_order(names: Iterable[str], monitor: str | None = None) -> list[str]:
+    """Loss, accuracy and what is monitored lead, a metric's splits stand together, and test scores come last.
+
+    A long name, such as that of one class's score or one group's rate, follows the short ones.
+    """
+    main = ("loss", "accuracy", metric_of(monitor or ""))
+
+    def place(name: str) -> tuple[object, ...]:
+        metric, split, depth = metric_of(name), name.partition("/")[0], name.count("/")
+        is_detail = depth > (0 if is_rate(name) else 1) and name != monitor
+        is_main = name == monitor or (metric in main and not is_detail)
+        leading = _LEADING.get(metric, 2 if is_main else 3 if split in _SPLITS else 6)
+        order = _SPLITS.index(split) if split in _SPLITS else len(_SPLITS)
+        return split == "test", not is_main, is_detail, leading, metric, order, depth, len(name), name
+
+    return sorted(names, key=place)
+
+
+def by_importance(values: Mapping[str, float], monitor: str | None) -> list[str]:
+    """For where only a few fit: what is monitored, the losses, the highest rate, and the rest."""
+    rates = outer_rates(values)
+    highest = rates[:1] if rates and values[rates[0]] != values.get("lr") else []
+    first = [name for name in (monitor, "train/loss", "val/loss", *highest, "lr") if name and name in values]
+    return list(dict.fromkeys([*first, *in_reading_order(values, monitor)]))
+
+
+def outer_rates(values: Mapping[str, float], most: int = 2) -> list[str]:
+    """The names of a few groups' rates, evenly spread from the highest to the lowest."""
+    names = sorted((name for name in values if name.startswith("lr/")), key=lambda name: -values[name])
+    if len(names) <= most:
+        return names
+    return [names[round(index * (len(names) - 1) / (most - 1))] for index in range(most)]
+
+
+def main_metric(names: Iterable[str], monitor: str | None) -> str | None:
+    """What stands beside the loss: accuracy, else what is monitored, else whatever else is scored."""
+    metrics = {metric_of(name): None for name in names if name.partition("/")[0] in _SPLITS}
+    choices = ("accuracy", metric_of(monitor or ""), *metrics)
+    return next((metric for metric in choices if metric in metrics and metric != "loss"), None)
