@@ -40,7 +40,7 @@ def test_the_readmes_make_targets_exist(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/porting.md"])
 def test_following_the_page_in_an_empty_folder(cli, page):
     """An example that begins with a file's name as a comment is that file."""
     for language, text in blocks(page, "sh", "python", "yaml"):
@@ -54,6 +54,19 @@ def test_following_the_page_in_an_empty_folder(cli, page):
                 if program == "tui-trainer":  # test_install.py installs, and runs what `make demo` runs
                     assert "NOT EXACT" not in cli.run(*words).stdout
     assert list(Path("runs").glob("*/001/model.pt"))
+
+
+@pytest.mark.slow
+def test_the_ported_config_trains_as_its_script_does(cli):
+    (_, script), (_, config), _ = blocks("docs/porting.md", "python", "yaml")
+    Path("train.py").write_text(script, encoding="utf-8")
+    Path("job.yaml").write_text(config, encoding="utf-8")
+    lines = cli.run("train.py", program=[sys.executable]).stdout.splitlines()
+    steps, rates, accuracies = zip(*(map(float, line.split()) for line in lines), strict=True)
+    run = train("job.yaml")
+    assert tuple(run.values("val/accuracy")) == steps
+    assert [run.values("lr")[step] for step in steps] == pytest.approx(rates)
+    assert run.values("val/accuracy")[300] == pytest.approx(accuracies[-1], abs=0.02)
 
 
 @pytest.mark.slow
