@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 INSTALLED_FOR_SLOW := .venv/.installed-for-slow-tests
 OLDEST_TORCH := $(shell sed -n 's/^ *"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-device test-oldest-torch gpu check screenshots bench
+.PHONY: demo test test-slow test-recipes test-device test-oldest-torch gpu check screenshots bench
 
 demo: $(INSTALLED)  ## Train on the bundled digits. Leaving early (exit code 75) is no error.
 	$(BIN)/tui-trainer demo || [ $$? -eq 75 ]
@@ -13,7 +13,10 @@ test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal
 
 test-slow: $(INSTALLED_FOR_SLOW)  ## Downloads distilgpt2.
-	$(BIN)/pytest -m slow -n 2 --dist worksteal
+	$(BIN)/pytest -m slow -n 2 --dist worksteal --ignore tests/recipes
+
+test-recipes: .venv-recipes/.installed  ## Downloads three models.
+	.venv-recipes/bin/pytest tests/recipes -n 2 --dist worksteal
 
 test-device: $(INSTALLED_FOR_SLOW)  ## The GPU's path, on a stand-in for one.
 	$(BIN)/pytest tests/device --device standin -n 2 --dist worksteal
@@ -46,6 +49,11 @@ bench: .venv-bench/.installed  ## Or some of them: make bench ONLY="small save -
 	$(PYTHON) -m venv .venv-oldest-torch
 	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' constraints.txt > .venv-oldest-torch/constraints.txt
 	.venv-oldest-torch/bin/pip install --quiet --constraint .venv-oldest-torch/constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv-recipes/.installed: pyproject.toml tests/recipes/requirements.txt
+	$(PYTHON) -m venv .venv-recipes
+	.venv-recipes/bin/pip install --quiet --editable ".[dev]" --requirement tests/recipes/requirements.txt
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
