@@ -36,7 +36,17 @@ class AtStep(Callback):
 
 
 def test_the_public_names():
-    names = ["BatchResult", "Callback", "Context", "FitResult", "Refusal", "Run", "TrainingFailed", "fit"]
+    names = [
+        "BatchResult",
+        "Callback",
+        "Context",
+        "FitResult",
+        "Refusal",
+        "Run",
+        "TrainingFailed",
+        "fit",
+        "load",
+    ]
     assert tui_trainer.__all__ == names
     assert [getattr(tui_trainer, name).__name__ for name in names] == names
     assert not hasattr(tui_trainer, "Launch")

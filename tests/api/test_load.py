@@ -101,6 +101,13 @@ def test_a_run_of_other_devices_comes_to_the_cpu():
     assert_scores_as_in(run, load("run"))
 
 
+@pytest.mark.slow
+def test_a_compiled_run_gives_the_bare_model():
+    run = trained(compile=True)
+    assert type(load("run")) is torch.nn.Sequential
+    assert_scores_as_in(run, load("run"))
+
+
 def test_it_warns_of_edited_code():
     Path("nets.py").write_text("import torch\ndef net(): return torch.nn.Linear(4, 3)\n")
     trained(model="nets.py:net")

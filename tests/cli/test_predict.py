@@ -81,7 +81,12 @@ def test_it_equals_calling_the_loaded_model_and_changes_nothing(tensors, table):
 
 
 def test_test_comes_before_val_and_the_training_set_is_in_its_order(tensors):
-    trained({"test": part("points", count=5, seed=2), "sampler": {"_target_": "Balanced"}, "drop_last": True})
+    in_training = {
+        "sampler": {"_target_": "Balanced"},
+        "drop_last": True,
+        "train_collate": form("without_the_first"),
+    }
+    trained({"test": part("points", count=5, seed=2)} | in_training)
     assert_same(tensors()["output"], called(points(5, 2)[0]))
     assert_same(tensors("--set", "val")["output"], called())
     assert_same(tensors("--set", "train")["output"], called(parts.points().tensors[0]))

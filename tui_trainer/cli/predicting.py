@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import csv
 import errno
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -40,14 +41,12 @@ def predict_command(
     with saved_job(weights, words) as job:
         split, feed = _chosen_set(job, name)
         feed = _whole(job, feed, words)
-        batches = tracked(
-            Predictor(job.task, job.settings.model_input, feed, split), split, feed.batches_per_pass()
-        )
+        predictor = Predictor(job.task, job.settings.model_input, feed, split)
+        batches = tracked(predictor, split, feed.batches_per_pass())
+        write = functools.partial(_write_table, job=job) if ending == ".csv" else _write_tensors
         try:
             with contextlib.closing(feed), contextlib.closing(batches):
-                count = (
-                    _write_table(file, batches, job) if ending == ".csv" else _write_tensors(file, batches)
-                )
+                count = write(file, batches)
         except OSError as error:
             if error.errno not in _NO_ROOM:  # any other is more likely the data set's
                 raise
