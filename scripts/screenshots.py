@@ -1,4 +1,4 @@
-"""Remakes screenshots/ from real runs on the digits, which it trains and steers in a temporary folder."""
+"""Remakes screenshots/ from real runs, which it trains and steers in a temporary folder."""
 
 import asyncio
 import contextlib
@@ -111,6 +111,9 @@ async def main() -> None:
         await camera.shoot("diagnosis", "4")
     async with dashboard(size=(80, 16)) as camera:
         await camera.shoot("start", "down")
+    writer = trained("train.steps=1000", "model.layers=2", config=ROOT / "configs/gpt.yaml")
+    async with dashboard(FolderLink(writer.folder), size=SMALL) as camera:
+        await camera.shoot("samples", "9", "left")
 
 
 if __name__ == "__main__":
