@@ -39,10 +39,9 @@ class LearningRate:
         self._by_callbacks = 1.0
         self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
         self._lr_scales = {index: scale for index, scale in enumerate(lr_scales) if scale is not None}
-        # What an omitted `optimizer.lr` stands for. A factory may not use the optimizer's default.
-        has_default = lr_scales or self._default_rate() in schedule.rates
-        self._unstated = self._default_rate() if has_default else next(filter(None, schedule.rates), 1.0)
-        self.configured = self._unstated  # `optimizer.lr`
+        self._first_as_built = next(filter(None, schedule.rates), 1.0)
+        self._uses_default = bool(lr_scales) or optimizer.defaults.get("lr") in schedule.rates
+        self.configured = self._unstated_rate()  # `optimizer.lr`
         self._configured_at_start: float | None = None
         self._warmup_steps = 0
         self._written = self._in_optimizer()
@@ -121,13 +120,14 @@ class LearningRate:
         self._schedule.configure(config, length)
         self._written = self._in_optimizer()
         stated = settings.optimizer.get("lr") if isinstance(settings.optimizer, Mapping) else None
-        self.configured = float(stated) if isinstance(stated, int | float) else self._unstated
+        self.configured = float(stated) if isinstance(stated, int | float) else self._unstated_rate()
         if self._configured_at_start is None:
             self._configured_at_start = self.configured
         self._warmup_steps = settings.train.warmup_steps
 
-    def _default_rate(self) -> float:
-        default = self._optimizer.defaults.get("lr")
+    def _unstated_rate(self) -> float:
+        """What an omitted `optimizer.lr` stands for. A factory may not use the optimizer's default."""
+        default = self._optimizer.defaults.get("lr") if self._uses_default else self._first_as_built
         return 1.0 if default is None else float(default)
 
     def follow_change(self, before: Mapping[str, Any], after: Mapping[str, Any], was: float | None) -> None:
@@ -186,7 +186,7 @@ class LearningRate:
         self.notice()
         own = {
             "configured_at_start": self._configured_at_start,
-            "unstated": self._unstated,
+            "uses_default": self._uses_default,
             "scripted": self._by_callbacks,
             "aim": self._aim,
         }
@@ -196,7 +196,7 @@ class LearningRate:
         """After the optimizer's."""
         own = state["rate"]
         self._configured_at_start, self._by_callbacks = own["configured_at_start"], own["scripted"]
-        self._aim, self._unstated = own["aim"], own.get("unstated", self._default_rate())
+        self._aim, self._uses_default = own["aim"], own.get("uses_default", True)
         self._schedule.load_state_dict(state["schedule"])
         self._written = self._in_optimizer()
 
