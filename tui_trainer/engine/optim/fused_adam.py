@@ -1,7 +1,6 @@
 """Fused Adam without `Optimizer.step`, whose bookkeeping takes a small model longer than the update."""
 
 import functools
-from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -9,24 +8,19 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim import optimizer as all_optimizers
 
-_GRADIENT, _KIND = attrgetter("grad"), attrgetter("dtype", "device", "layout")
-_STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
-
 
 def step_directly(optimizer: Optimizer) -> bool:
     """Calls the kernel that `step` would, with the same arguments. False, with nothing done, if in doubt."""
     if type(optimizer) not in (Adam, AdamW) or _is_watched(optimizer):
         return False
-    calls = [
-        (group, _arguments(optimizer, group, parameters))
-        for group in optimizer.param_groups
-        if (parameters := [parameter for parameter in group["params"] if parameter.grad is not None])
-    ]
-    if not all(map(itemgetter(1), calls)):
-        return False
+    calls = []
+    for group in optimizer.param_groups:
+        if (tensors := _arguments(optimizer, group)) is None:
+            return False
+        if tensors[0]:
+            calls.append((group, tensors))
     with torch.set_grad_enabled(False):  # `no_grad` takes twice as long
         for group, tensors in calls:
-            assert tensors is not None
             is_decoupled = group.get("decoupled_weight_decay", type(optimizer) is AdamW)
             steps = tensors[-1]
             torch._foreach_add_(steps, [_one(steps[0].device)] * len(steps))
@@ -62,14 +56,21 @@ def _is_watched(optimizer: Optimizer) -> bool:
     )
 
 
-def _arguments(
-    optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]
-) -> tuple[list[Tensor], ...] | None:
+def _arguments(optimizer: Optimizer, group: dict[str, Any]) -> tuple[list[Tensor], ...] | None:
+    """None unless one call of the kernel serves all its parameters that have a gradient."""
     if not group["fused"] or group["amsgrad"] or isinstance(group["betas"][0], Tensor):
         return None
-    gradients = list(map(_GRADIENT, parameters))
-    states: list[Any] = list(map(optimizer.state.get, parameters))
-    if not all(states) or len(set(map(_KIND, gradients))) != 1 or gradients[0].is_sparse:
-        return None
-    means, squares, steps = map(list, zip(*map(_STATE, states), strict=True))
+    parameters, gradients, means, squares, steps, first_kind = [], [], [], [], [], None
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is None:
+            continue
+        kind = gradient.dtype, gradient.get_device()
+        state, first_kind = optimizer.state.get(parameter), first_kind or kind
+        if not state or kind != first_kind or gradient.layout is not torch.strided:
+            return None
+        parameters.append(parameter)
+        gradients.append(gradient)
+        means.append(state["exp_avg"])
+        squares.append(state["exp_avg_sq"])
+        steps.append(state["step"])
     return parameters, gradients, means, squares, [], steps

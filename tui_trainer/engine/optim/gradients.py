@@ -34,7 +34,7 @@ def total_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     if not gradients:
         return torch.zeros((), device=device)
     norms = torch._foreach_norm(gradients)
-    if norms[0].device != norms[-1].device:  # a model that spreads itself over several GPUs
+    if norms[0].get_device() != norms[-1].get_device():  # a model that spreads itself over several GPUs
         norms = tuple(norm.to(device) for norm in norms)
     norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
     return norm
