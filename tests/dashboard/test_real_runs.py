@@ -71,6 +71,14 @@ async def test_pause_save_halve_evaluate_and_stop_take_effect(host):
 
 
 @piloted
+async def test_a_run_of_less_than_an_epoch_is_counted_in_steps(host):
+    async with training(host, small_job(train={"steps": 4})) as (user, _, _):
+        await user.sees(" finished ")
+        header = (await user.settled()).split("\n")[0]
+        assert "step 4/4" in header and "epoch" not in header
+
+
+@piloted
 async def test_a_rate_is_set_and_a_rewind_leaves_a_dimmed_curve(host):
     async with training(host) as (user, launch, run):
         saved = (await answered(user, launch, "s")).step

@@ -53,7 +53,8 @@ def _count(noun: str, done: int, total: int | None) -> Line:
 
 
 def _epoch(status: Status) -> Line:
-    if not (status.total_epochs or status.epoch):
+    ends_within_one = status.total_steps and status.total_steps < (status.steps_per_epoch or 0)
+    if not status.epoch and (ends_within_one or not status.total_epochs):
         return []
     under_way = status.epoch + (status.live and status.state != "starting")
     return _count("epoch", min(under_way, status.total_epochs or under_way), status.total_epochs)
