@@ -130,3 +130,10 @@ def test_rates_that_meet_are_still_logged_also_after_a_resume():
         small_job(groups={"head": {"match": "4.*", "lr": 0.1}}, scheduler=scheduler), stops=[13]
     )
     assert run.values("lr/head")[18] == run.values("lr/0")[18] == 0
+
+
+def test_the_last_row_has_its_rates_also_where_an_epoch_ends_with_the_run():
+    config = small_job(train={"steps": 6}, evaluation={"every_steps": 4})
+    run = train(config | {"groups": {"bias": {"ndim": 1, "lr_scale": 0.5}}})
+    step, values, _ = scored(run)[-1]
+    assert (step, values["lr"], values["lr/bias"]) == (6, run.values("lr")[6], run.values("lr/bias")[6])

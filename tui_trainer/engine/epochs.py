@@ -43,7 +43,7 @@ class Epochs:
         self._totals = Totals()  # of the epoch under way
         self._row: dict[str, float] = {}  # what else its row of the epoch table will hold
         self._recent, self._recent_seconds = Totals(), 0.0  # since the last evaluation, if those go by steps
-        self._rates_differ = False  # once they have, each group's is logged for good
+        self._rates: dict[str, float] = {}  # the last step's; once groups have differed, each one's for good
         self._late_metrics: list[str] = []  # added to the config after it began
         self._evaluated_at: int | None = None  # the step of the last scheduled evaluation
         self._steps_per_epoch = self.planner.first_epoch_steps
@@ -76,12 +76,11 @@ class Epochs:
                 self._recent.add(totals, metrics)
                 self._recent_seconds += now - before
         values = totals.values("train", metrics)
-        if outcome.rate is not None:
-            values["lr"] = self._row["lr"] = outcome.rate
-        if (rates := outcome.group_rates) and (self._rates_differ or len(set(rates.values())) > 1):
-            self._rates_differ = True
-            self._row |= rates
-            values |= rates
+        differ = self._rates.keys() - {"lr"} or len(set(outcome.group_rates.values())) > 1
+        self._rates = {} if outcome.rate is None else {"lr": outcome.rate}
+        self._rates |= outcome.group_rates if differ else {}
+        self._row |= self._rates
+        values |= self._rates
         values["grad_norm"] = outcome.grad_norm
         if logged := self.hooks.take_logged():
             self._row |= logged
@@ -159,7 +158,7 @@ class Epochs:
             value = self.env.ranks.share(lambda: row.get(self.monitor.name, float("nan")))
             if is_best := self.monitor.is_better(value):
                 self._announce_best(value)
-            self._announce_row(settings, self._row | scores, is_best)
+            self._announce_row(settings, self._rates | self._row | scores, is_best)
         if progress.epoch_steps:
             self.env.reporter.emit(
                 EpochEnded(epoch=progress.epoch + 1, values=row, seconds=progress.clock(), complete=False)
@@ -251,7 +250,7 @@ class Epochs:
             "totals": self._totals.state_dict(),
             "row": self._row,
             "recent": [self._recent.state_dict(), self._recent_seconds],
-            "rates_differ": self._rates_differ,
+            "rates": self._rates,
             "late_metrics": self._late_metrics,
             "evaluated_at": self._evaluated_at,
             "surplus_steps": self.planner.surplus_steps,
@@ -262,7 +261,7 @@ class Epochs:
         self._due, self._row, self._evaluated_at = state["owed"], state["row"], state["evaluated_at"]
         self._late_metrics = state.get("late_metrics", [])
         self.planner.surplus_steps = state.get("surplus_steps", 0)
-        self._rates_differ = state.get("rates_differ", False)
+        self._rates = state.get("rates", {})
         self._totals, self._recent = Totals(), Totals()
         self._totals.load_state_dict(state["totals"])
         recent, self._recent_seconds = state.get("recent", (Totals().state_dict(), 0.0))
