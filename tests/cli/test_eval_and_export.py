@@ -176,3 +176,7 @@ def test_a_cross_validation_is_scored_fold_by_fold(command, scores):
     assert f"mean/val/loss {mean:#.4g}" in command("ls", ".").stdout
     status = json.loads(command("status", "run/fold-2", "--json").stdout)
     assert scores("run/fold-2")["metrics"]["val/loss"] == status["metrics"]["val/loss"]
+
+
+def test_eval_may_take_longer_than_a_launch_of_the_run_may(run, scores):
+    assert scores("run", "quit_after_minutes=1e-9") == scores("run")

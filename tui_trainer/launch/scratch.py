@@ -64,6 +64,7 @@ def scratch_setup(
     config: Config, reporter: Reporter | None = None, source_copies: Path | None = None
 ) -> Iterator[Setup]:
     """`source_copies` is a run's `source` folder, for the user's files that are gone."""
+    config = config.with_values({"quit_after_minutes": None})  # there is nothing to save and come back to
     with tempfile.TemporaryDirectory(prefix="tui-trainer-", ignore_cleanup_errors=True) as directory:
         yield Setup(
             config=config,
