@@ -107,3 +107,36 @@ def test_the_command(cli):
     config = write_config(DIGITS)
     assert "optimizer.lr=" in cli.run("find-lr", config, "--min", "1e-5", "--max", 1, "--steps", 60).stdout
     assert "Traceback" not in cli.run("find-lr", config, "model.inputs=-1", code=2).stderr
+
+
+def slow_start(parameters, lr=None, learning_rate=None):
+    first, *others = parameters
+    rate = lr or learning_rate
+    return torch.optim.SGD([{"params": [first], "lr": rate / 4}, {"params": others}], lr=rate)
+
+
+def decaying_by_layer(optimizer):
+    """As timm's schedulers apply its layer decay."""
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _: 0.25, lambda _: 1.0])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"optimizer": {"_target_": slow_start, "lr": 0.1}},
+        {"groups": {"first": {"match": "0.*", "lr_scale": 0.25}, "others": {"match": "*"}}},
+        {"groups": {"bias": {"ndim": 1}}, "scheduler": {"_target_": decaying_by_layer}},
+    ],
+    ids=["factory", "groups", "scheduler"],
+)
+def test_the_rate_is_what_the_config_would_say_also_where_the_first_group_is_slower(keys):
+    with scratch_job(load_config([small_job(train={"scheduler_interval": "step"}, **keys)])) as job:
+        point = next(sweep(job, 1e-3, 1.0, 10))
+        rates = [group["lr"] for group in job.learner.optimizer.param_groups]
+    assert rates == pytest.approx([point.rate / 4, point.rate])
+
+
+def test_the_suggestion_names_the_rate_as_the_optimizer_does(capsys):
+    optimizer = {"_target_": f"{__file__}:slow_start", "learning_rate": 0.1}
+    assert find_lr(DIGITS | {"optimizer": optimizer}, low=1e-3, steps=60) == 0
+    assert "optimizer.learning_rate=" in capsys.readouterr().out

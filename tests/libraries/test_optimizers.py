@@ -79,6 +79,13 @@ def test_timms_schedulers(schedulers, name, arguments):
     assert_resumes_exactly(small_job(scheduler=spec))
 
 
+def test_timms_factory_which_returns_the_number_of_epochs_too(schedulers):
+    made = ours("timm.scheduler.create_scheduler_v2", sched="cosine", num_epochs=3)
+    named = ours("timm.scheduler.CosineLRScheduler", t_initial=3)
+    rates = train(small_job(scheduler=made), "train.scheduler_interval=epoch").values("lr")
+    assert rates == train(small_job(scheduler=named), run_dir="named").values("lr")
+
+
 @pytest.mark.filterwarnings("ignore:PlateauLRScheduler is deprecated")
 def test_timms_plateau_scheduler_gets_the_score_and_keeps_its_patience_over_a_resume(schedulers):
     scores = [0.5, 0.4, 0.4, 0.6, 0.5, 0.5, 0.5]

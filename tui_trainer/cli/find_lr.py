@@ -23,6 +23,7 @@ from tui_trainer.run import text
 from tui_trainer.run.outcome import FAILED
 
 _FEWEST_STEPS = 10
+_OTHER_RATE_KEYS = ("scheduler.max_lr", "optimizer.learning_rate")
 _HEIGHT, _WIDTHS = 18, (40, 110)
 
 
@@ -48,7 +49,7 @@ def find_lr_command(words: Sequence[str], *, low: float, high: float, steps: int
 
 def _advice(config: Config, suggestion: Suggestion) -> str:
     lowest, rate = suggestion.lowest, text.rate(suggestion.rate)
-    key = "scheduler.max_lr" if "scheduler.max_lr" in config.flat else "optimizer.lr"
+    key = next((key for key in _OTHER_RATE_KEYS if key in config.flat), "optimizer.lr")
     lines = [f"the loss is lowest, at {text.number(lowest.loss)}, near a rate of {text.rate(lowest.rate)}"]
     if suggestion.at_end:
         lines.append("it was still falling at the end, so a higher --max may find a better rate")

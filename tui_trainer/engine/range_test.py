@@ -29,7 +29,7 @@ class Suggestion(NamedTuple):
 
 
 def sweep(job: Job, low: float, high: float, steps: int) -> Iterator[Point]:
-    """The rate is the first group's. Schedule and warm-up are left out, and so are skipped steps."""
+    """The rate is `optimizer.lr`. Schedule and warm-up are left out, and so are skipped steps."""
     if not job.learner.rate.exists:
         raise Refusal(f"{NO_RATE} to find")
     settings = job.settings

@@ -79,3 +79,8 @@ def test_parameters_by_name_are_the_only_ones_that_train_and_the_log_says_so():
 )
 def test_refusals(keys, message):
     assert message in refusal(small_job(model=Configuring, optimizer=METHOD) | keys)
+
+
+def test_a_scheduler_that_is_named_as_a_value_gets_the_optimizer():
+    rates = train(small_job(scheduler={"_value_": "torch.optim.lr_scheduler.ConstantLR"})).values("lr")
+    assert rates == train(small_job(scheduler="ConstantLR"), run_dir="built").values("lr")

@@ -35,7 +35,7 @@ class LearningRate:
         # These two outlive a rewind, so the journal keeps them and not the checkpoint.
         self.manual_factors = [1.0]  # the last holds, and `undo` goes back to the others
         self.in_scheduler = 1.0  # how much of the config's change the scheduler's own arguments have made
-        self.fixed: float | None = None  # in place of all else, for the range test
+        self.fixed: float | None = None  # for the range test: `optimizer.lr`, without a schedule
         self._by_callbacks = 1.0
         self._aim: float | None = None  # a callback's rate for the next step, without the manual factor
         self._lr_scales = {index: scale for index, scale in enumerate(lr_scales) if scale is not None}
@@ -72,7 +72,8 @@ class LearningRate:
         factor, scales = self._factor(step), self._lr_scales
         rates = [rate * scales.get(index, 1.0) * factor for index, rate in enumerate(self._schedule.rates)]
         if self.fixed is not None:
-            rates = [self.fixed * (rate / rates[0] if rates[0] else 1.0) for rate in rates]
+            whole = self._schedule.made_of(self.configured)  # under layer decay, not the first group's
+            rates = [self.fixed * (rate / whole if whole else 1.0) for rate in rates]
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
         self._written = rates

@@ -82,6 +82,11 @@ class Schedule:
             )
         self._idle_ticks, self._idle_steps = steps // per_tick, steps
 
+    def made_of(self, initial: float) -> float:
+        """What that rate has become: the highest of the groups that started with it, or else the first."""
+        pairs = zip(self.rates, self._initial, strict=True)
+        return max((rate for rate, start in pairs if start == initial), default=self.rates[0])
+
     def take_over(self, rates: list[float]) -> None:
         """The scheduler goes on from these, and meets any further group as it would in a plain loop."""
         for index in range(len(self.rates), len(rates)):
@@ -199,8 +204,10 @@ class Schedule:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of|The epoch parameter")
             built = builder.build(spec, "scheduler") if isinstance(spec, Mapping) else spec
-        if callable(built) and not hasattr(built, "step"):
+        if isinstance(built, type) or (callable(built) and not hasattr(built, "step")):
             built = built(self._optimizer)
+        if isinstance(built, tuple) and built:  # timm's factory gives the number of epochs besides
+            built = built[0]
         return SchedulerAdapter(built, self._mode, config)
 
     def state_dict(self) -> dict[str, Any]:
