@@ -9,6 +9,8 @@ import torch
 from tests.support.training import assert_identical, small_job, train
 from tui_trainer import load
 from tui_trainer.cli.main import run_command
+from tui_trainer.config import load_config
+from tui_trainer.launch.builders import make_builder
 from tui_trainer.run.events import Sample
 
 pytestmark = [
@@ -174,3 +176,10 @@ def test_generated_text_is_the_models_own_and_changes_nothing(model, start):
     newest = {sample.name: sample.text for sample in run.events(Sample)}
     assert list(newest) == ["sampled/1.1", "sampled/1.2", "greedy/1"]
     assert newest["greedy/1"] == start + Numbers().decode(expected)
+
+
+def test_a_config_takes_the_keywords_that_its_signature_does_not_show():
+    spec = {"_target_": "transformers.BertConfig", "num_labels": 3}
+    builder = make_builder(load_config([small_job(vars={"bert": spec})]), None)
+    builder.check_targets()
+    assert builder.build_vars()["bert"].num_labels == 3

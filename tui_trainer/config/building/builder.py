@@ -235,6 +235,9 @@ class _Call:
         except (TypeError, ValueError):
             parameters = inspect.signature(lambda *_, **__: None).parameters.values()
         self._kinds = {p.kind for p in parameters}
+        # Hugging Face's configs show only their fields, and hand other keywords on to this.
+        if inspect.isfunction(later := getattr(target, "__post_init__", None)):
+            self._kinds |= {Parameter.VAR_KEYWORD} if inspect.getfullargspec(later).varkw else set()
         plain = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._named = {p.name: p for p in plain if p.kind is not p.POSITIONAL_ONLY}
         self._placed = [p.name for p in plain if p.kind is not p.KEYWORD_ONLY][: len(args)]  # given in `args`
