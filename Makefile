@@ -17,6 +17,7 @@ test-slow: $(INSTALLED_FOR_SLOW)  ## Downloads distilgpt2.
 
 test-recipes: .venv-recipes/.installed  ## Downloads three models.
 	.venv-recipes/bin/pytest tests/recipes -n 2 --dist worksteal
+	.venv-recipes/bin/pytest tests/device --device standin -n 2 -k "lora or timm or detection"  # test-device skips these
 
 test-device: $(INSTALLED_FOR_SLOW)  ## The GPU's path, on a stand-in for one.
 	$(BIN)/pytest tests/device --device standin -n 2 --dist worksteal

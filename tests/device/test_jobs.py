@@ -26,6 +26,29 @@ EXAMPLES = SHORTENED | {
         "checkpoint.every_epochs=9",
     ],
 }
+BRIEF = ["train.steps=8", "data.batch_size=2", "evaluation={every_steps: 4, max_batches: 1, batch_size: 2}"]
+SAMPLES = "callbacks.samples={every_steps: 4, max_new_tokens: 2}"
+EXAMPLES |= {
+    "gpt": [*BRIEF, SAMPLES, "model.layers=1"],
+    "t5": [*BRIEF, SAMPLES, "data.train.count=100", "model={num_layers: 1, num_decoder_layers: 1}"],
+    "lora": [
+        *(*BRIEF, SAMPLES, "vars.corpus.block_size=8", "precision=fp32"),
+        "model.model={n_layer: 1, dtype: {_value_: torch.float32}}",
+    ],
+    "timm_finetune": [
+        *BRIEF,
+        "vars.size=32",
+        *(f"data.{one}.source={{_target_: Digits}}" for one in ("train", "val")),
+    ],
+    "detection": BRIEF,
+}
+NEEDS = {
+    "finetune_lm": ["transformers"],
+    "t5": ["transformers"],
+    "lora": ["transformers", "peft"],
+    "timm_finetune": ["torchvision", "timm"],
+    "detection": ["torchvision", "pycocotools"],
+}
 
 
 def test_no_example_is_left_out():
@@ -34,8 +57,9 @@ def test_no_example_is_left_out():
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example(device, name, monkeypatch):
-    if name == "finetune_lm":
-        models = pytest.importorskip("transformers").PreTrainedModel
+    libraries = {library: pytest.importorskip(library) for library in NEEDS.get(name, ())}
+    if "transformers" in libraries:
+        models = libraries["transformers"].PreTrainedModel
         # Its choice of kernels refuses a kind of device that it has not heard of.
         monkeypatch.setattr(models, "set_use_kernels", lambda *_, **__: None, raising=False)
     job = (CONFIGS / f"{name}.yaml", "log.system=false", *EXAMPLES[name])
