@@ -127,12 +127,17 @@ class DefaultStep:
         if isinstance(batch, list | tuple):
             target = batch[1] if len(batch) > 1 else batch[0]
         elif isinstance(batch, Mapping):
-            keys = [key for key in TARGET_KEYS if key in batch][:1]
+            keys = target_keys(batch)
             target = batch[keys[0]] if keys else None
         if self._loss is None:
             return _with_own_loss(self._call(model, batch), target, context.module)
         scores = scores_of(self._call(model, batch, hidden=keys))
         return {"output": scores, "target": target} | self._loss(scores, target, batch, context)
+
+
+def target_keys(batch: Any) -> list[str]:
+    """The key that holds a dict's target, if it has one."""
+    return [key for key in TARGET_KEYS if key in batch][:1] if isinstance(batch, Mapping) else []
 
 
 def scores_of(output: Any) -> Any:

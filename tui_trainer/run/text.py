@@ -3,9 +3,10 @@
 import math
 import re
 import time
-import unicodedata
 from collections.abc import Collection, Mapping
 from itertools import accumulate
+
+from rich.cells import cell_len
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events
@@ -70,7 +71,7 @@ def three_digits(speed: float) -> str:
 
 def cells(text: str) -> int:
     """Its width on a terminal, once it is printable."""
-    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in printable(text))
+    return cell_len(printable(text))
 
 
 def cropped(text: str, width: float) -> str:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.data.feed import Draw, Feed, size_of
 from tui_trainer.engine.evaluation.samples import indices_of
-from tui_trainer.engine.forward import scores_of
+from tui_trainer.engine.forward import scores_of, target_keys
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
-from tui_trainer.losses import TARGET_KEYS, ModelCall
+from tui_trainer.losses import ModelCall
 from tui_trainer.nested import batch_length, is_graph, items_of, map_tensors
 
 Keys = tuple[Any, ...]  # the way to a part of an output
@@ -72,7 +72,7 @@ class Predictor:
             returned = task.forward.forward(batch, context, task.model)
             return scores_of(returned.get("output")), returned.get("target", target)
         # A model that gives its own loss may need the labels, as a decoder does for its input.
-        hidden = () if task.loss is None else _target_keys(batch)
+        hidden = () if task.loss is None else target_keys(batch)
         with hardware.autocast(), hardware.default_device():
             return scores_of(self._call(task.model, batch, hidden)), target
 
@@ -126,10 +126,6 @@ def class_picker(
     return functools.partial(torch.argmax, dim=1)
 
 
-def _target_keys(batch: Any) -> list[str]:
-    return [key for key in TARGET_KEYS if key in batch][:1] if isinstance(batch, Mapping) else []
-
-
 def _target_of(batch: Any) -> Any:
     """None without labels, where training would take the input itself."""
     if isinstance(batch, list | tuple):
@@ -137,7 +133,7 @@ def _target_of(batch: Any) -> Any:
         return list(target) if type(target) is tuple else target  # as `zip` collates samples
     if is_graph(batch):
         return getattr(batch, "y", None)
-    return next((batch[key] for key in _target_keys(batch)), None)
+    return next((batch[key] for key in target_keys(batch)), None)
 
 
 def _count(draw: Draw, output: Any) -> int:
