@@ -8,7 +8,7 @@ import tempfile
 
 import torch
 
-from benchmarks import accelerated, dashboard, long_runs, saving, starting, throughput
+from benchmarks import accelerated, dashboard, long_runs, saving, starting, tensorboard_folder, throughput
 from benchmarks.jobs import DEVICE
 
 BENCHMARKS = {
@@ -21,6 +21,7 @@ BENCHMARKS = {
     "attached": dashboard.attached,
     "start": starting.commands,
     "history": long_runs.attaching,
+    "tensorboard": tensorboard_folder.attaching,
     "save": saving.pause,
     "flat": long_runs.a_million_steps,  # last, as it leaves torch one thread
 }

@@ -2,17 +2,19 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tui_trainer.cli.output import complain, show
+from tui_trainer.cli.status import one_run
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 from tui_trainer.run.files import replacing, write_whole
 from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
-from tui_trainer.run.read.history import gap_warnings, write_history
+from tui_trainer.run.read.history import gap_warnings, history, write_history
 from tui_trainer.run.read.reader import FolderReader
+from tui_trainer.run.read.sources import tensorboard_reader
 
 _WEIGHT_ENDINGS = (".pt", ".pth", ".safetensors")
 
@@ -50,15 +52,22 @@ def destination(file: Path, source: Path) -> Path:
 
 
 def _export_history(run: Path, file: Path) -> str:
-    folder = RunFolder.existing(run).single()
-    folder.read_identity()  # refuses a newer format
+    folder = one_run(run).single()
+    rows: Iterable[tuple[int, int | None, str, float]]
+    if folder.foreign:
+        reader = tensorboard_reader(folder)
+        rows = ((step, None, name, value) for step, name, value in reader.points())
+        warnings: Iterable[str] = reader.status().alerts.values()
+    else:
+        folder.read_identity()  # refuses a newer format
+        rows, warnings = history(FolderReader(folder)), gap_warnings(folder)
     with replacing(file) as raw:
         lines = io.TextIOWrapper(raw, encoding="utf-8", newline="")
-        rows = write_history(FolderReader(folder), lines)
+        count = write_history(rows, lines)
         lines.detach()
-    for words in gap_warnings(folder):
+    for words in warnings:
         complain(f"warning: {words}")
-    return text.plural(rows, "row")
+    return text.plural(count, "row")
 
 
 def _export_weights(source: Path, file: Path, which: str | None) -> str:

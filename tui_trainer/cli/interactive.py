@@ -23,6 +23,7 @@ from tui_trainer.run import garbage
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import left_by
 from tui_trainer.run.read.reader import FolderLink, Link
+from tui_trainer.run.read.sources import link_to, runs_at
 
 # What only training needs is imported where it is used, so that `attach` starts sooner.
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _ROUND_SECONDS = 0.1
 _FIRST_FRAME_SECONDS = 1.0
 _STARTING_SECONDS = 3.0
+_MOST_FROM_A_FOLDER = 6
 
 
 class LocalHost:
@@ -96,8 +98,8 @@ class _WatchedDashboard(Dashboard):
 
 
 def attach_command(runs: Sequence[Path], *, read_only: bool, ascii_only: bool) -> int:
-    first, *others = map(RunFolder.existing, runs)
-    link = FolderLink(first, read_only=read_only)
+    first, *others = (folder for path in runs for folder in runs_at(path)[:_MOST_FROM_A_FOLDER])
+    link = link_to(first, read_only=read_only)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise Refusal("attach needs a terminal; `tui-trainer status` works without one")
     tether = Tether()  # `o` may start a run here
@@ -109,7 +111,7 @@ def attach_command(runs: Sequence[Path], *, read_only: bool, ascii_only: bool) -
 
 
 def run_dashboard(
-    subject: Claim | FolderLink | None,
+    subject: Claim | Link | None,
     signals: SignalHandler,
     tether: Tether | None,
     others: Sequence[RunFolder] = (),
@@ -122,7 +124,7 @@ def run_dashboard(
     host = LocalHost(capture, signals, tether)
     ascii_only |= "utf" not in locale.getpreferredencoding(False).lower()
     with capture, _no_debugger():
-        link = subject if isinstance(subject, FolderLink | None) else host.start(subject)
+        link = subject if isinstance(subject, Link | None) else host.start(subject)
         choice, crash = _show(_WatchedDashboard(host, terminal, link, others, ascii_only=ascii_only))
         runner = host.current
         if not terminal.close():

@@ -22,6 +22,10 @@ def complain(text: str) -> None:
     _write(sys.stderr, text)
 
 
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split("\n"))
+
+
 def table(rows: Sequence[Sequence[str]], right: int | None = None) -> list[str]:
     """Lines of aligned columns. `right` is a column of numbers."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

@@ -6,13 +6,15 @@ from typing import Any
 
 import msgspec
 
-from tui_trainer.cli.output import complain, show, table
+from tui_trainer.cli.output import complain, one_line, show, table
 from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json, text
 from tui_trainer.run.folder import Identity, RunFolder, differing_keys, find_runs
 from tui_trainer.run.journal import require_readable
 from tui_trainer.run.read.history import gap_warnings, missing_steps
 from tui_trainer.run.read.reader import read_status, read_statuses
+from tui_trainer.run.read.sources import runs_at, tensorboard_reader
+from tui_trainer.run.read.tensorboard.folders import find_folders
 from tui_trainer.run.status import Status, read_snapshot
 
 _INTERNAL = ("answers", "heartbeat", "locked", "journal_bytes")
@@ -20,16 +22,26 @@ _KEYS_SHOWN = 8
 
 
 def status_command(run: Path, *, as_json: bool) -> int:
-    folder = RunFolder.existing(run)
-    require_readable(folder)
-    status = read_status(folder)
-    status.missing_steps = [] if status.members else missing_steps(folder)
-    status.alerts |= {f"gap {index}": words for index, words in enumerate(gap_warnings(folder), 1)}
+    folder = one_run(run)
+    if folder.foreign:
+        status = tensorboard_reader(folder).read_all().status()
+    else:
+        require_readable(folder)
+        status = read_status(folder)
+        status.missing_steps = [] if status.members else missing_steps(folder)
+        status.alerts |= {f"gap {index}": words for index, words in enumerate(gap_warnings(folder), 1)}
     if as_json:
         _print_json(_as_object(folder, status))
     else:
         show("\n".join(table([(label, value) for label, value in _rows(folder, status) if value])))
     return 0
+
+
+def one_run(path: Path) -> RunFolder:
+    folder, *others = runs_at(path)
+    if others:
+        complain(f"{path} holds {len(others) + 1} runs, which ls lists. This is the newest, {folder}")
+    return folder
 
 
 def _as_object(folder: RunFolder, status: Status) -> dict[str, Any]:
@@ -52,10 +64,16 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
     speeds = text.speed(status.samples_per_second, None), text.speed(None, status.tokens_per_second)
     members = status.members
     numbers = ", ".join(map(str, members.numbers if members else ()))
-    return [
+    first: list[tuple[str, str | None]] = [
         ("run", str(folder)),
         ("state", f"{status.state}: {detail}" if detail else status.state),
         *(("warning", words) for words in status.alerts.values()),
+    ]
+    if folder.foreign:
+        values = ((one_line(name), text.spell(name, value)) for name, value in status.metrics.items())
+        return [*first, ("step", str(status.step)), ("time", text.duration(status.seconds)), *values]
+    return [
+        *first,
         ("process", f"{status.pid} on {status.host}" if status.live else None),
         *([(members.kind, f"{members.current} of {numbers}")] if members and members.current else []),
         ("step", of(status.step, status.total_steps)),
@@ -82,14 +100,18 @@ def ls_command(directory: Path | None, *, as_json: bool) -> int:
     if directory is not None and not directory.expanduser().is_dir():
         raise Refusal(f"{directory} is not a folder")
     identities: dict[RunFolder, Identity] = {}
-    for folder in find_runs((directory or Path("runs")).expanduser()):
+    for folder in find_runs(root := (directory or Path("runs")).expanduser()):
         try:
             read_snapshot(folder)
             identities[folder] = folder.read_identity()
         except Refusal as refusal:
             complain(f"warning: {refusal}")
     runs = list(zip(identities, read_statuses(list(identities)), strict=True))
-    differences = {
+    try:
+        runs += [(folder, tensorboard_reader(folder).read_all().status()) for folder in find_folders(root)]
+    except Refusal as refusal:
+        complain(f"warning: {refusal}")
+    differences: dict[RunFolder, dict[str, object]] = {folder: {} for folder, _ in runs} | {
         folder: _differences(identity, list(identities.values())) for folder, identity in identities.items()
     }
     if as_json:
@@ -115,11 +137,9 @@ def _differences(identity: Identity, everyone: list[Identity]) -> dict[str, obje
 def _run_row(folder: RunFolder, status: Status, differences: dict[str, object]) -> list[str]:
     pairs = [f"{key}={'null' if value is None else value}" for key, value in differences.items()]
     more = [f"(+{len(pairs) - _KEYS_SHOWN})"] if len(pairs) > _KEYS_SHOWN else []
-    cells = [folder, status.state, status.step, status.epoch, _best(status), text.duration(status.seconds)]
-    return [
-        " ".join(text.printable(str(cell)).split("\n"))
-        for cell in (*cells, " ".join(pairs[:_KEYS_SHOWN] + more))
-    ]
+    epoch = "-" if folder.foreign else status.epoch
+    cells = [folder, status.state, status.step, epoch, _best(status), text.duration(status.seconds)]
+    return [one_line(str(cell)) for cell in (*cells, " ".join(pairs[:_KEYS_SHOWN] + more))]
 
 
 def _best(status: Status) -> str:

@@ -18,7 +18,8 @@ from tui_trainer.dashboard.screens.start import StartScreen
 from tui_trainer.dashboard.session import Session
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.reader import FolderLink, Link
+from tui_trainer.run.read.reader import Link
+from tui_trainer.run.read.sources import link_to
 
 PATIENCE_SECONDS = 5.0  # after which a further Ctrl+C leaves without waiting for the save
 _POLL_SECONDS = 0.05  # between looks at a run that is saving before it leaves
@@ -96,7 +97,7 @@ class Dashboard(KeyboardApp):
 
     async def _look_at(self, first: RunFolder, *others: RunFolder) -> None:
         try:
-            await self.show(FolderLink(first), others)
+            await self.show(link_to(first), others)
         except Refusal as error:
             self.notices.refuse(str(error))
 

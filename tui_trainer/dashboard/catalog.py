@@ -13,8 +13,9 @@ from tui_trainer.dashboard.theme import STATE_ROLES
 from tui_trainer.dashboard.widgets import Column, Row
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
-from tui_trainer.run.folder import RunFolder
-from tui_trainer.run.read.reader import FolderReader
+from tui_trainer.run.folder import RunFolder, is_event_file
+from tui_trainer.run.read.sources import reader_of
+from tui_trainer.run.read.tensorboard.folders import TensorBoardFolder, owner_of
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import number
 
@@ -32,7 +33,7 @@ def shown(path: Path) -> str:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    """Run folders and YAML files, nearest first."""
+    """Run folders, YAML files and TensorBoard's event files, nearest first."""
     queue = [(root, 0)]
     for directory, depth in islice(queue, _MOST_FOLDERS):
         with contextlib.suppress(OSError), os.scandir(directory) as entries:
@@ -42,7 +43,7 @@ def _walk(root: Path) -> Iterator[Path]:
             for entry in sorted(islice(entries, _MOST_ENTRIES), key=lambda entry: entry.name):
                 if entry.name.startswith((".", "__")) or entry.name in ("site-packages", "node_modules"):
                     continue
-                if entry.name.endswith(CONFIG_ENDINGS) and entry.is_file():
+                if (entry.name.endswith(CONFIG_ENDINGS) and entry.is_file()) or is_event_file(entry):
                     yield Path(entry.path)
                 elif depth < _DEPTH and entry.is_dir():
                     queue.append((Path(entry.path), depth + 1))
@@ -51,18 +52,22 @@ def _walk(root: Path) -> Iterator[Path]:
 def configs() -> Iterator[Path]:
     for path in _walk(Path.cwd()):
         with contextlib.suppress(OSError), path.open("rb") as file:  # a run's folder cannot be opened
-            if _CONFIG_KEY.search(file.read(1 << 16)):
+            if path.suffix in CONFIG_ENDINGS and _CONFIG_KEY.search(file.read(1 << 16)):
                 yield path
 
 
 def runs(also: Sequence[RunFolder] = (), beside: RunFolder | None = None) -> list[Run]:
     """Live ones first, then the newest. Those that cannot be read are left out."""
     roots = [Path.cwd(), *([beside.path.parent] if beside else [])]
-    folders = [RunFolder(path) for root in roots for path in _walk(root) if path.is_dir()]
+    paths = [path for root in roots for path in _walk(root)]
+    folders = [RunFolder(path) for path in paths if path.is_dir()]
+    with contextlib.suppress(Refusal):  # without the extra
+        parts = dict.fromkeys(path.parent for path in paths if is_event_file(path))
+        folders += [TensorBoardFolder(owner_of(part)) for part in parts]
     found = []
     for folder in dict.fromkeys([*also, *folders]):
         with contextlib.suppress(Refusal, OSError):
-            run = Run(FolderReader(folder))
+            run = Run(reader_of(folder))
             run.status = run.reader.status()
             found.append(run)
     return sorted(found, key=lambda run: (not run.status.live, 0 if run.status.live else -run.status.updated))
@@ -87,6 +92,13 @@ def _can_be_opened(path: Path) -> bool:
 
 def run_cells(run: Run) -> Row:
     status, best = run.status, run.status.best
+    if run.folder.foreign:  # its steps would take reading all of it
+        return [
+            tail(str(run.folder), 40),
+            Span(status.state, STATE_ROLES[status.state]),
+            "",
+            muted("TensorBoard"),
+        ]
     return [
         tail(str(run.folder), 40),
         Span(status.state, STATE_ROLES[status.state]),

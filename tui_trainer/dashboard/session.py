@@ -13,6 +13,7 @@ from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import Launched
 from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
 from tui_trainer.run.read.reader import FolderReader, Link, RunReader
+from tui_trainer.run.read.sources import reader_of
 from tui_trainer.run.status import Status
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class Run:
         return self.reader.folder
 
     def poll(self) -> None:
-        if self.status.live:
+        if self.status.live or self.folder.foreign:
             with contextlib.suppress(Refusal, OSError):
                 self.status = self.reader.status()
 
@@ -123,7 +124,7 @@ class Session(Run):
     def __init__(self, link: Link, others: Sequence[RunFolder] = ()) -> None:
         super().__init__(link)
         self.link = link
-        self.overlays = [Run(FolderReader(one)) for one in dict.fromkeys(others) if one != link.folder]
+        self.overlays = [Run(reader_of(one)) for one in dict.fromkeys(others) if one != link.folder]
         self.notices, self.options = Notices(), ChartOptions()
         self.problems: dict[str, str] = {}  # why the status or the history cannot be read
         self.poll()
@@ -134,8 +135,13 @@ class Session(Run):
 
     @property
     def names(self) -> set[str]:
-        """Of the scalars that any of the runs has logged."""
-        return {name for history in self.histories for name in history.series}
+        """Of the scalars that any of the runs has logged, each as the first such run calls it."""
+        names: set[str] = set()
+        meanings: set[str] = set()
+        for history in self.histories:
+            names |= {name for name in history.series if history.meaning(name) not in meanings}
+            meanings.update(map(history.meaning, history.series))
+        return names
 
     @property
     def trains_here(self) -> bool:
@@ -176,7 +182,7 @@ class Session(Run):
 
     def toggle_overlay(self, folder: RunFolder) -> None:
         kept = [overlay for overlay in self.overlays if overlay.folder != folder]
-        self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Run(FolderReader(folder))]
+        self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Run(reader_of(folder))]
 
     def refusal(self, command: str) -> str | None:
         """Why the run cannot be asked for this, if it cannot."""

@@ -48,6 +48,8 @@ STATE_ROLES = {
     "diverged": "bad",
     "failed": "bad",
     "lost": "bad",
+    "active": "good",
+    "idle": "accent",
 }
 _STAND_INS = str.maketrans(
     "╭╮╰╯┌┐└┘├┤┬┼✓─▔▁–━│┊▏▕▎▊▌…·●•★◆▲↑┴▼↓←◀→▶▸✗×█▀▄°\xa0○",

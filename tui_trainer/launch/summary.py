@@ -46,6 +46,8 @@ def _group_figures(folder: RunFolder, status: Status, kind: str) -> Iterator[str
 
 
 def _advice(folder: RunFolder, status: Status, in_python: bool) -> Iterator[str]:
+    if folder.foreign:
+        return
     if status.live:
         yield f"Watch it with: {attach_hint(folder)}"
     elif failed_untrained(folder, status):

@@ -10,7 +10,18 @@ from msgspec import Struct
 
 from tui_trainer.run.commands import ACTIONS, Action
 
-State = Literal["starting", "running", "paused", "finished", "interrupted", "diverged", "failed", "lost"]
+State = Literal[
+    "starting",
+    "running",
+    "paused",
+    "finished",
+    "interrupted",
+    "diverged",
+    "failed",
+    "lost",
+    "active",  # this and the next are of TensorBoard's folders: written to lately, or not
+    "idle",
+]
 EndedBy = Literal[
     "limit",  # of steps or epochs
     "target",  # this and the next two are keys of `stop`
@@ -97,6 +108,12 @@ class Scalars(Event):
     columns: dict[str, list[float | None]]  # None where a row lacks the name
     steps: list[int] | None = None  # of the rows, unless each step since the block before has one
     tokens: float = 0  # if the loss counts them
+
+
+class Withdrawn(Event):
+    """The name's values so far no longer count. TensorBoard's files can cause it; no journal has it."""
+
+    name: str
 
 
 class Evaluated(Event):

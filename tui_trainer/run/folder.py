@@ -75,6 +75,8 @@ class _Place:
 class RunFolder:
     """At a fixed path. `TrackedFolder` and `OwnedFolder` follow a live run."""
 
+    foreign = False  # whether another program wrote it, so that it has scalars and nothing else
+
     identity_file = _Place("run.json")
     status_file = _Place("status.json")
     lock_file = _Place(".lock")
@@ -120,6 +122,11 @@ class RunFolder:
             return folder
         if numbered := [run for run in numbered_runs(folder.path) if run.holds_run()]:
             return numbered[-1]
+        if any(is_event_file(file) for top in ("", "*/") for file in folder.path.glob(f"{top}*tfevents*")):
+            raise Refusal(
+                f"{path} is not a run folder: it holds TensorBoard's files, which have no weights and take "
+                "no commands. They work with attach, status, ls and export to a .csv file"
+            )
         raise Refusal(f"{path} is not a run folder" if folder.path.exists() else f"{path} does not exist")
 
     @classmethod
@@ -286,6 +293,11 @@ def require_known_format(number: int, file: Path) -> None:
             f"{file} has format {number}, and this tui-trainer reads formats up to {FORMAT}: "
             "it was written by a newer version, so upgrade to open it"
         )
+
+
+def is_event_file(file: "Path | os.DirEntry[str]") -> bool:
+    """By TensorBoard's own rule."""
+    return "tfevents" in file.name and not file.name.endswith(".profile-empty") and file.is_file()
 
 
 def numbered_runs(directory: Path) -> list[RunFolder]:

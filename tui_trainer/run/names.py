@@ -1,9 +1,18 @@
 """What the names of scalars tell, and which of them people look for first."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 
 _SPLITS = ("train", "val", "quick")
 _LEADING = {"loss": 0, "accuracy": 1, "lr": 4, "grad_norm": 5}  # 2 and 3 are for a split's other metrics
+_OTHER_WORDS = {
+    **dict.fromkeys(("validation", "valid", "eval", "evaluation", "dev"), "val"),
+    **dict.fromkeys(("epoch", "batch", "step", "iter", "vs", "iterations", "metrics", "charts"), ""),
+    "training": "train",
+    "losses": "loss",
+    "acc": "accuracy",
+}
 
 
 def is_rate(name: str) -> bool:
@@ -19,7 +28,25 @@ def split_of(name: str) -> str:
     return name if is_rate(name) else name.rpartition("/")[0]
 
 
-def in_reading_order(names: Iterable[str], monitor: str | None = None) -> list[str]:
+@cache
+def in_our_words(tag: str) -> str:
+    """What we would call another program's scalar: `Loss/train` and `epoch_loss` are `train/loss`."""
+    spelled = re.findall(r"[^\W_]+", re.sub(r"learning.?rate", "lr", tag.lower()))
+    words = list(dict.fromkeys(filter(None, (_OTHER_WORDS.get(word, word) for word in spelled))))
+    split = next((word for word in words if word in (*_SPLITS, "test")), "")
+    metric = "_".join(word for word in words if word != split)
+    if tag.startswith("lr-"):  # Lightning's `lr-Adam`
+        return "lr"
+    if metric in ("lr", "grad_norm"):
+        return metric
+    if metric and (split or metric in ("loss", "accuracy")):
+        return f"{split or 'train'}/{metric}"
+    return tag
+
+
+def in_reading_order(
+    names: Iterable[str], monitor: str | None = None, meaning: Callable[[str], str] = str
+) -> list[str]:
     """Loss, accuracy and what is monitored lead, a metric's splits stand together, and test scores come last.
 
     A long name, such as that of one class's score or one group's rate, follows the short ones.
@@ -34,7 +61,7 @@ def in_reading_order(names: Iterable[str], monitor: str | None = None) -> list[s
         order = _SPLITS.index(split) if split in _SPLITS else len(_SPLITS)
         return split == "test", not is_main, is_detail, leading, metric, order, depth, len(name), name
 
-    return sorted(names, key=place)
+    return sorted(names, key=lambda name: (place(meaning(name)), name))
 
 
 def by_importance(values: Mapping[str, float], monitor: str | None) -> list[str]:

@@ -176,12 +176,13 @@ class Status(Struct, kw_only=True):
         self.checkpoint_step = self.checkpoint_time = None
 
 
-def _ended_by_in_words(state: State, reason: str) -> EndedBy:
+def _ended_by_in_words(state: State, reason: str) -> EndedBy | None:
     """For runs of the first release, which recorded only a sentence."""
     if state in ("finished", "interrupted"):
         usual: EndedBy = "limit" if state == "finished" else "quit"
         return next((cause for words, cause in _FIRST_RELEASE.items() if words in reason), usual)
-    return "divergence" if state == "diverged" else "error" if state == "failed" else "lost"
+    causes: dict[State, EndedBy] = {"diverged": "divergence", "failed": "error", "lost": "lost"}
+    return causes.get(state)
 
 
 def write_status(folder: RunFolder, status: Status) -> None:

@@ -16,12 +16,8 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, Lineage, read_events
 from tui_trainer.run.read.history import values_by_step
 from tui_trainer.run.text import printable
+from tui_trainer.run.tfrecord import framed
 from tui_trainer.sinks.base import RunInfo, Sink
-
-try:
-    from google_crc32c import value as crc32c
-except ImportError:  # TensorBoard's own is pure Python, and takes longer than all the rest
-    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c  # type: ignore[no-redef]
 
 _SHOWN = (Scalars, Evaluated, Image, Histograms, Sample)
 _CURSOR = "written.json"
@@ -124,15 +120,7 @@ class TensorBoard(Sink):
         self._write(wall_time=time.time(), step=step, session_log={"status": event_pb2.SessionLog.START})
 
     def _write(self, **fields: Any) -> None:
-        data = event_pb2.Event(**fields).SerializeToString()
-        length = struct.pack("<Q", len(data))
-        self._records += length + _checksum(length) + data + _checksum(data)
-
-
-def _checksum(data: bytes) -> bytes:
-    """As the TFRecord format masks it."""
-    crc = crc32c(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+        self._records += framed(event_pb2.Event(**fields).SerializeToString())
 
 
 def _text(text: str) -> _Value:

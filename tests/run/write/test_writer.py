@@ -35,7 +35,7 @@ def test_the_snapshot_and_the_export_tell_what_the_journal_holds(folder):
             2,
             repr({"loss": 0.1 + 0.2, "=sum": 1.0, "val/loss": math.nan}),
         )
-    write_history(folder.journal, file := io.StringIO())
+    write_history(history(folder.journal), file := io.StringIO())
     assert file.getvalue().split() == [
         "step,epoch,name,value",
         "1,1,'=sum,1.0",

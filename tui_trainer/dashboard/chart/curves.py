@@ -55,7 +55,7 @@ def is_log(session: Session, metric: str) -> bool:
     """Unless chosen: for a loss that is never negative, whose late progress a linear scale would hide."""
     if metric in session.options.log or metric != "loss":
         return session.options.log.get(metric, False)
-    buckets = session.history.buckets("train/loss")
+    buckets = session.history.buckets(session.history.own_name("train/loss") or "")
     return bool((buckets[HIGH] > 0).any() and not (buckets[LOW] < 0).any())
 
 
@@ -66,7 +66,7 @@ def build_chart(session: Session, title: str, *names: str, detail: Mapping[Histo
 
     def curve_of(source: History, name: str, axis: XAxis, role: str, label: str) -> Curve:
         buckets = axis.placed(detail.get(source, source.buckets(name)))
-        is_exact = is_rate(name) or name in source.evaluated
+        is_exact = is_rate(source.meaning(name)) or name in source.evaluated
         return Curve(buckets, role, label, kind="exact" if is_exact else "noisy")
 
     curves = [
@@ -75,8 +75,10 @@ def build_chart(session: Session, title: str, *names: str, detail: Mapping[Histo
         for name in names
         if name in line and line[name].size
     ]
+    splits = [split_of(history.meaning(name)) for name in names]
+    labels = splits if len(set(splits)) == len(names) else names
     for index, name in enumerate(names):
-        label = split_of(name) if len(names) > 1 else session.label if session.overlays else ""
+        label = labels[index] if len(names) > 1 else session.label if session.overlays else ""
         role = f"curve{index % CURVE_COLOURS}"
         if len(names) == 1 and name in history.evaluated and not session.overlays:
             role = "curve1"
@@ -84,12 +86,12 @@ def build_chart(session: Session, title: str, *names: str, detail: Mapping[Histo
         curves.append(replace(curve_of(history, name, x_axis, role, label), value=value))
     for index, overlay in enumerate(session.overlays):
         theirs = overlay.history
-        if known := [name for name in names if name in theirs.series]:
+        if known := list(filter(None, (theirs.own_name(name) for name in names))):
             name = next((name for name in known if name in theirs.evaluated), known[0])
             curve = curve_of(theirs, name, XAxis(theirs, options.axis), overlay_role(index), overlay.label)
             curves.append(replace(curve, overlaid=True))
-    x_range, marks = whole_range(session, options.axis), _marks(history, x_axis)
-    log = bool(names) and is_log(session, metric_of(names[0]))
+    x_range, marks = whole_range(session, options.axis, *names), _marks(history, x_axis)
+    log = bool(names) and is_log(session, metric_of(history.meaning(names[0])))
     return Chart(title, curves, x_range, options.axis, marks, log, SMOOTHING[options.smoothing])
 
 
@@ -102,12 +104,13 @@ def _marks(history: History, x_axis: XAxis) -> dict[str, Floats]:
     return {kind: x_axis.placed(buckets)[FIRST] for kind, buckets in marks.items()}
 
 
-def whole_range(session: Session, axis: str) -> tuple[float, float]:
+def whole_range(session: Session, axis: str, *names: str) -> tuple[float, float]:
     """While a run grows the axis grows in jumps, so that between them only the end of a curve is sent."""
     end = 0.0
     for history in session.histories:
         abandoned = (one[LAST, -1] for line in history.abandoned for one in line.values() if one.size)
-        end = max(end, XAxis(history, axis).at(max(history.last_step, *abandoned, 1)))
+        last = history.end_of(*(history.own_name(name) or name for name in names))
+        end = max(end, XAxis(history, axis).at(max(last, *abandoned, 1)))
     if not session.status.live:
         return 0.0, end or 1.0
     roomy = round_up(end or 1.0, (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10))

@@ -19,6 +19,7 @@ from tui_trainer.dashboard.data.series import COUNT, FIRST, LAST, NO_BUCKETS, Fl
 from tui_trainer.run import events
 from tui_trainer.run.events import Evaluated, Event, Scalars
 from tui_trainer.run.journal import Lineage
+from tui_trainer.run.names import in_our_words
 from tui_trainer.run.read.reader import RunReader
 
 LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}
@@ -57,6 +58,7 @@ class SampleRound(NamedTuple):
 class History:
     def __init__(self, run: RunReader) -> None:
         self.facts = Facts()
+        self.foreign = run.folder.foreign  # then names are spelled in any way, and each counts its own steps
         self.series: dict[str, Series] = defaultdict(Series)
         self.evaluated: set[str] = set()  # the names that evaluations log, as against steps
         self.abandoned: deque[dict[str, Floats]] = deque(maxlen=_ABANDONED_LINES)
@@ -93,6 +95,22 @@ class History:
 
     def buckets(self, name: str) -> Floats:
         return self.series[name].buckets if name in self.series else NO_BUCKETS
+
+    def meaning(self, name: str) -> str:
+        return in_our_words(name) if self.foreign else name
+
+    def own_name(self, name: str) -> str | None:
+        """What this run calls the scalar that another calls `name`. Of several, the one with most steps."""
+        if name in self.series:
+            return name
+        alike = (own for own in self.series if self.meaning(own) == in_our_words(name))
+        return max(alike, key=self.end_of, default=None)
+
+    def end_of(self, *names: str) -> int:
+        """The step that a chart of these names goes up to."""
+        if not (self.foreign and names):
+            return self.last_step
+        return int(max(self.buckets(name)[LAST].max(initial=0) for name in names))
 
     def _index(self, start: int, end: int, numbers: list[Numbers]) -> None:
         if not numbers:
@@ -131,6 +149,11 @@ class History:
                 self._add_numbers(event)
             case events.Segment():
                 self._open_segment(event)
+            case events.Withdrawn():
+                self.series.pop(event.name, None)
+                self.seconds.drop_from(event.step + 1)
+                self.last_step = min(self.last_step, event.step)
+                self.line += 1
             case events.Checkpoints():
                 marked = self.marks["save"].buckets[LAST].max(initial=0)  # a pin sends an old one again
                 for step in sorted(info.step for info in event.saved if info.step > marked):
@@ -162,7 +185,7 @@ class History:
         self._add_numbers(_as_one_block(alike))
 
     def _add_numbers(self, event: Numbers, from_step: int = 0) -> None:
-        for name, (steps, values) in _columns_of(event).items():
+        for name, (steps, values) in (columns := _columns_of(event)).items():
             if from_step:
                 start = bisect_left(steps, from_step)
                 steps, values = steps[start:], values[start:]
@@ -170,9 +193,13 @@ class History:
             self._unfolded += len(steps)
         if isinstance(event, Evaluated):
             self.evaluated.update(event.values)
-        elif event.step >= from_step:
+        elif event.step >= (self.last_step if self.foreign else from_step):
             self.seconds.add(event.step, event.ended)
-        self.last_step = event.step
+        if self.foreign:
+            self.evaluated.update(
+                name for name in columns if in_our_words(name).startswith(("val/", "test/"))
+            )
+        self.last_step = max(event.step, self.last_step) if self.foreign else event.step
         self._last_numbers = (event.segment, event.seq)
         self.revision += 1
         if self._unfolded > _FOLD_AFTER_VALUES:

@@ -126,6 +126,8 @@ class RunScreen(HomeScreen):
             view.display = other == name
         if name not in self._views:
             kind = getattr(import_module(f"tui_trainer.dashboard.views.{name}"), f"{name.capitalize()}View")
+            if self.session.folder.foreign:
+                kind = import_module("tui_trainer.dashboard.views.foreign").foreign_view(name) or kind
             self._views[name] = kind(self.session)
             await self.query_one("#body").mount(self._views[name])
         self.view_name, self.view = name, self._views[name]

@@ -86,6 +86,7 @@ class StartScreen(HomeScreen):
         labels = {"enter": "train", "c": "", "space": ""}
         if isinstance(entry := self.table.selected, Run):
             labels = {"enter": "attach", "c": ""} if entry.status.live else {"enter": "look at it"}
+            labels |= {"c": ""} if entry.folder.foreign else {}
             labels |= {"enter": "compare the marked", "space": "mark"} if self._marked else {}
         *own, leave = relabelled(shortcuts_in("start"), labels)
         notice, keys = self.notices.line(), keys_line(own, width, [leave])

@@ -61,7 +61,8 @@ class ChartsView(ChartView):
     def prepare(self) -> None:
         words = self.query_text.lower().split()
         found = (name for name in self.session.names if all(word in name.lower() for word in words))
-        if (names := in_reading_order(found, self.session.status.monitor)) != self._names:
+        names = in_reading_order(found, self.session.status.monitor, self.session.history.meaning)
+        if names != self._names:
             self._names = names
             self._edits += 1
         self._select(0)
@@ -111,7 +112,7 @@ class ChartsView(ChartView):
     def _select(self, offset: int) -> None:
         if self._names:
             self.closeup.scalar = self._names[min(max(self._index + offset, 0), len(self._names) - 1)]
-            self.metric = metric_of(self.closeup.scalar)
+            self.metric = metric_of(self.session.history.meaning(self.closeup.scalar))
 
     def action_show(self, name: str) -> None:
         self.query_text, self.closeup.scalar, self.closeup.is_open = "", name, True
@@ -174,7 +175,7 @@ class EnlargedChart(ChartPanel):
     def action_zoom(self, factor: float) -> None:
         self.is_open = True
         first, last = self.window or self._whole()
-        centre = min(self._session.history.last_step, last) if self.cursor is None else self.cursor
+        centre = min(self._session.history.end_of(self.scalar), last) if self.cursor is None else self.cursor
         span = max((last - first) * factor, _FEWEST_STEPS)
         self._set_window(centre - (centre - first) / (last - first) * span, span)
 
@@ -206,10 +207,14 @@ class EnlargedChart(ChartPanel):
         return XAxis(history or self._session.history, self._session.options.axis)
 
     def _end(self) -> int:
-        return max(history.last_step for history in self._session.histories)
+        return max(one.end_of(self._name_in(one)) for one in self._session.histories)
 
     def _whole(self) -> tuple[int, int]:
-        return 0, max(self._x_axis().step_at(whole_range(self._session, self._session.options.axis)[1]), 1)
+        _, end = whole_range(self._session, self._session.options.axis, self.scalar)
+        return 0, max(self._x_axis().step_at(end), 1)
+
+    def _name_in(self, history: History) -> str:
+        return history.own_name(self.scalar) or self.scalar
 
     def _outdated(self) -> None:
         self.look = None
@@ -221,10 +226,10 @@ class EnlargedChart(ChartPanel):
         details = {}
         for history in self._session.histories if edges else ():
             first, last = map(self._x_axis(history).step_at, edges)
-            series = history.series.get(self.scalar)
+            series = history.series.get(name := self._name_in(history))
             if series is not None and series.stride > 1 and (last - first) / series.stride < _ENOUGH_BUCKETS:
-                margin = series.stride if self.scalar in history.evaluated else 1
-                fresh = Detail(history, self.scalar, first - margin, last + margin)
+                margin = series.stride if name in history.evaluated else 1
+                fresh = Detail(history, name, first - margin, last + margin)
                 old = self._details.get(history)
                 details[history] = old if old and old.stretch == fresh.stretch else fresh
         self._details = details
@@ -238,7 +243,7 @@ class EnlargedChart(ChartPanel):
         read = {
             history: detail.series.buckets
             for history, detail in self._details.items()
-            if detail.complete and detail.stretch[0] == name and detail.series.buckets.size
+            if detail.complete and detail.stretch[0] == self._name_in(history) and detail.series.buckets.size
         }
         chart = build_chart(self._session, name, name, detail=read)
         if self.window and (edges := (x_axis.at(self.window[0]), x_axis.at(self.window[1])))[0] < edges[1]:
@@ -269,7 +274,7 @@ class EnlargedChart(ChartPanel):
         x = self._x_axis().at(cursor)
         for index, overlay in enumerate(session.overlays):
             at = self._x_axis(overlay.history).step_at(x)
-            if found := nearest_value(overlay.history, self.scalar, at):
+            if found := nearest_value(overlay.history, self._name_in(overlay.history), at):
                 where = muted(f" at {found[0]:,}" if found[0] != step else "")
                 parts.append([Span(f"{overlay.label} {found[1]:.7g}", overlay_role(index)), where])
         parts.append([muted(f"epoch {max(math.ceil(epoch - 1e-9), 1):,}, {duration(seconds)} in")])

@@ -31,29 +31,32 @@ class CompareView(ChartView):
         overlay = [row for row in shortcuts_in("run") if row.call == "compare"]
         return relabelled(overlay, {"c": "add or remove a run"}) + super().hints()
 
+    def _names(self) -> list[str]:
+        return in_reading_order(self.session.names, meaning=self.session.history.meaning)
+
     def action_metric(self, offset: int) -> None:
-        if self._shown in (names := in_reading_order(self.session.names)):
+        if self._shown in (names := self._names()):
             self._chosen = neighbour(names, self._shown, offset)
 
     def prepare(self) -> None:
         for overlay in self.session.overlays:
             overlay.poll()
-        names = in_reading_order(self.session.names)
+        names = self._names()
         choices = (self._chosen, self.session.status.monitor or "", *names)
         self._shown = next((name for name in choices if name in names), "")
-        self.metric, self._entries = metric_of(self._shown), self._tabulate()
+        self.metric, self._entries = metric_of(self.session.history.meaning(self._shown)), self._tabulate()
         set_height(self.table, min(len(self._entries) + 3, max(self.size.height // 2, 5)))
 
     def _tabulate(self) -> list[Row]:
         """A column for each run. The config's differences come right after the monitored value."""
         runs, histories = [self.session, *self.session.overlays], self.session.histories
-        scores = in_reading_order({name for history in histories for name in history.evaluated})
+        scores = in_reading_order({name for one in histories for name in one.evaluated} & self.session.names)
         names = sorted(scores[:_MOST_METRICS], key=lambda name: name != self.session.status.monitor)
         bests = [_bests(histories, name) for name in names if not name.startswith("quick/")]
         configs = [run.config for run in runs]
         differences: list[Row] = [
             [Span(key, "curve1"), *(as_yaml(one[key]) if key in one else "-" for one in configs)]
-            for key in differing_keys(configs)
+            for key in differing_keys([run.config for run in runs if not run.folder.foreign])
         ]
         states = [muted("state"), *(Span(run.status.state, STATE_ROLES[run.status.state]) for run in runs)]
         steps = [muted("steps"), *(Span(f"{run.status.step:,}") for run in runs)]
@@ -75,7 +78,7 @@ def _bests(histories: list[History], name: str) -> Row:
     best = min if mode == "min" else max
     values: list[float | None] = []
     for history in histories:
-        row = history.buckets(name)[LOW if mode == "min" else HIGH]
+        row = history.buckets(history.own_name(name) or name)[LOW if mode == "min" else HIGH]
         finite = row[np.isfinite(row)].tolist()
         values.append(best(finite if mode else finite[-1:], default=None))
     known = [value for value in values if value is not None]

@@ -80,9 +80,12 @@ class OverviewView(ChartView):
             chart.empty = "the optimizer has none"
         return chart
 
+    def _names_in(self, panel: str) -> list[str]:
+        return self._names(self._main() if panel == "main" else panel)
+
     async def on_click(self, event: events.Click) -> None:
         for panel in self.query(ChartPanel):
-            names = self._names(self._main() if panel.id == "main" else str(panel.id))
+            names = self._names_in(str(panel.id))
             if names and panel.region.contains_point(event.screen_offset):
                 await self.screen.run_action(f"enlarge({names[0]!r})")
 

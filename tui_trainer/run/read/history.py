@@ -51,12 +51,12 @@ def history(run: Path | RunReader) -> Iterator[Row]:
         yield from sorted({row.name: row for row in same_step}.values())
 
 
-def write_history(run: Path | RunReader, file: TextIO) -> int:
+def write_history(rows: Iterable[tuple[int, int | None, str, float]], file: TextIO) -> int:
     """Returns the number of rows."""
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(Row._fields)
     count = 0
-    for step, epoch, name, value in history(run):
+    for step, epoch, name, value in rows:
         writer.writerow((step, epoch, csv_text(name), value))
         count += 1
     return count

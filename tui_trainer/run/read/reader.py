@@ -3,7 +3,7 @@
 import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command, post, withdraw
@@ -38,6 +38,7 @@ class RunReader(Protocol):
         """Of these kinds only, from where another stream's `offset` once stood."""
 
 
+@runtime_checkable
 class Link(RunReader, Protocol):
     """A run that can also be steered. A command's answer appears in `status().answers`, under its id."""
 

@@ -1,0 +1,1 @@
+"""Reads the scalars in other programs' TensorBoard folders, and never writes there."""
