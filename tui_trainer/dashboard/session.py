@@ -178,6 +178,8 @@ class Session(Run):
                 behind |= history.read(deadline)
             except Refusal as error:
                 self.problems["history"] = str(error)
+        if self.folder.foreign:  # its status is of what has been read
+            self.poll()
         return behind
 
     def toggle_overlay(self, folder: RunFolder) -> None:

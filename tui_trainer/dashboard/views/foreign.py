@@ -46,15 +46,18 @@ class ForeignOverview(OverviewView):
             self._edits += 1
 
     def _go_together(self, first: str, tag: str) -> bool:
-        if metric_of(in_our_words(first)) != metric_of(in_our_words(tag)):
+        if _metric(first) != _metric(tag):
             return False
         fewer, more = sorted(self.session.history.end_of(one) + 1 for one in (first, tag))
         return more <= _SAME_SCALE * fewer
 
     def _panel(self, panel: str) -> ChartPanel:
         def chart() -> Chart:
-            tags = self._groups.get(panel, [])
-            title = tags[0] if len(tags) == 1 else metric_of(in_our_words(tags[0])) if tags else "scalars"
+            tags = self._names_in(panel)
+            metrics = [_metric(group[0]) for group in self._groups.values() if group]
+            title = tags[0] if tags else "scalars"
+            if len(tags) > 1 and metrics.count(_metric(title)) == 1:
+                title = _metric(title)
             return build_chart(self.session, title, *tags)
 
         return ChartPanel(chart, id=panel)
@@ -72,6 +75,10 @@ class ForeignOverview(OverviewView):
         columns = [Column("tag", least=10), Column("value", True), Column("step", True, 1)]
         caption = muted(f"written {age(time.time() - status.updated)}" if history.caught_up else "reading …")
         return Rows("latest values", columns, self._tags, cells, "no scalars yet", caption)
+
+
+def _metric(tag: str) -> str:
+    return metric_of(in_our_words(tag))
 
 
 class EmptyView(View):
