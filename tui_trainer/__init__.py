@@ -14,11 +14,14 @@ __all__ = [
     "TrainingFailed",
     "fit",
     "load",
+    "log",
+    "watch",
 ]
 
 if TYPE_CHECKING:
     from tui_trainer.api.fitting import FitResult, TrainingFailed, fit
     from tui_trainer.api.loading import load
+    from tui_trainer.api.watching import log, watch
     from tui_trainer.engine.callbacks.protocol import Callback, Run
     from tui_trainer.engine.forward import BatchResult, Context
     from tui_trainer.errors import Refusal
@@ -34,6 +37,8 @@ else:
         "TrainingFailed": "api.fitting",
         "fit": "api.fitting",
         "load": "api.loading",
+        "log": "api.watching",
+        "watch": "api.watching",
     }
 
     def __getattr__(name: str) -> object:

@@ -144,7 +144,8 @@ def _train(claim: Claim, signals: SignalHandler, headless: bool) -> Runner | Non
     # The dashboard takes standard input and these signals for good, as suits a command.
     keyboard, handlers = os.dup(0), {number: signal.getsignal(number) for number in _TERMINAL_SIGNALS}
     try:
-        return run_dashboard(claim, signals, None)
+        last = run_dashboard(claim, signals, None)
+        return last if isinstance(last, Runner) else None
     finally:
         os.dup2(keyboard, 0)
         os.close(keyboard)

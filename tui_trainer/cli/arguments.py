@@ -38,6 +38,26 @@ class TrainFlags:
     ascii: Ascii = False
 
 
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class WatchFlags:
+    headless: Annotated[bool, Parameter(help="Show the script's output in place of the dashboard.")] = False
+    detach: Annotated[bool, Parameter(help="Run it in the background.")] = False
+    run_dir: Annotated[Path | None, Parameter(help="Use exactly this folder, which holds no run yet.")] = None
+    name: Annotated[str | None, Parameter(help="Of the run; by default the script's.")] = None
+    save_every: Annotated[float | None, Parameter(help="Save a checkpoint after this many minutes.")] = None
+    ascii: Ascii = False
+
+
+def mark_command(words: list[str]) -> list[str]:
+    """Puts `--` before the command that follows `run` and its flags, whose own flags are not ours."""
+    index = 1
+    while index < len(words) and words[index].startswith("-") and words[index] != "--":
+        index += 2 if words[index].replace("_", "-")[2:] in ("run-dir", "name", "save-every") else 1
+    is_unmarked = words[:1] == ["run"] and index < len(words) and words[index] != "--"
+    return [*words[:index], "--", *words[index:]] if is_unmarked else words
+
+
 def split_words(words: Sequence[str], *, needs_file: bool = False) -> tuple[list[Path], list[str]]:
     """Config files and overrides. A file may have `=` in its name, as sweeps write them."""
     # os.path answers False for text that cannot be a path, where Path raises.

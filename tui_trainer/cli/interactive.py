@@ -15,6 +15,7 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.dashboard.terminal.driver import Terminal
 from tui_trainer.errors import Refusal
+from tui_trainer.launch.local import LocalRun
 from tui_trainer.launch.process.background import Tether
 from tui_trainer.launch.process.capture import OutputCapture, keep_copy, point_at_nothing
 from tui_trainer.launch.process.signals import SignalHandler
@@ -40,7 +41,7 @@ class LocalHost:
     """Launches runs in this process, for the dashboard."""
 
     def __init__(self, capture: OutputCapture, signals: SignalHandler, tether: Tether | None) -> None:
-        self.current: Runner | None = None
+        self.current: LocalRun | None = None
         self.earlier: dict[RunFolder, str] = {}  # the summaries of runs that gave way to another
         self.signals, self.tether = signals, tether
         self.drawn = threading.Event()
@@ -66,9 +67,12 @@ class LocalHost:
         from tui_trainer.launch.groups.group import start_runner
 
         # Loading torch holds the GIL so much that the first frame would take twice as long.
-        self.current = start_runner(claim, before_torch=lambda: self.drawn.wait(_FIRST_FRAME_SECONDS))
-        self.current.connect(self.signals, self._capture)
-        return self.current
+        self.current = runner = start_runner(
+            claim, before_torch=lambda: self.drawn.wait(_FIRST_FRAME_SECONDS)
+        )
+        self.signals.pass_to(None)
+        runner.connect(self.signals, self._capture)
+        return runner
 
     def detach_refusal(self) -> str | None:
         return (
@@ -117,11 +121,12 @@ def run_dashboard(
     others: Sequence[RunFolder] = (),
     *,
     ascii_only: bool = False,
-) -> Runner | None:
+) -> LocalRun | None:
     """Returns the last run that trained in this process, once it is over."""
     terminal, capture = Terminal(keep_copy(0), keep_copy(1)), OutputCapture()
     point_at_nothing(0)  # the user's code must not take the dashboard's keys
     host = LocalHost(capture, signals, tether)
+    host.current = subject if isinstance(subject, LocalRun) else None
     ascii_only |= "utf" not in locale.getpreferredencoding(False).lower()
     with capture, _no_debugger():
         link = subject if isinstance(subject, Link | None) else host.start(subject)
@@ -153,7 +158,7 @@ def _show(app: Dashboard) -> tuple[str | None, str | None]:
 
 
 def _go_on_without(
-    runner: Runner, host: LocalHost, capture: OutputCapture, choice: str | None, crash: str | None
+    runner: LocalRun, host: LocalHost, capture: OutputCapture, choice: str | None, crash: str | None
 ) -> None:
     attach = attach_hint(runner.folder)
     if crash is not None:
@@ -172,7 +177,7 @@ def _go_on_without(
     runner.supervise(host.signals)
 
 
-def report(runner: Runner | None, signals: SignalHandler) -> int:
+def report(runner: LocalRun | None, signals: SignalHandler) -> int:
     """What the closed dashboard no longer shows. Returns the exit code."""
     if runner is None or runner.ending is None:
         return 0 if signals.leave is None else left_by(signals.leave).exit_code

@@ -12,7 +12,18 @@ from cyclopts import App, CycloptsError, Parameter
 
 import tui_trainer
 from tui_trainer.cli import starting
-from tui_trainer.cli.arguments import Ascii, Json, Overrides, Run, Saved, TrainFlags, Weights, Words
+from tui_trainer.cli.arguments import (
+    Ascii,
+    Json,
+    Overrides,
+    Run,
+    Saved,
+    TrainFlags,
+    WatchFlags,
+    Weights,
+    Words,
+    mark_command,
+)
 from tui_trainer.cli.output import complain
 from tui_trainer.errors import Exit, Refusal
 from tui_trainer.run import garbage
@@ -43,6 +54,17 @@ def demo(*overrides: Overrides, flags: TrainFlags | None = None) -> int:
     return demo_command(overrides, flags or TrainFlags())
 
 
+@app.command(name="run")
+def watch(
+    *command: Annotated[str, Parameter(help="Such as python train.py --lr 3e-4, or torchrun ... train.py.")],
+    flags: WatchFlags | None = None,
+) -> int:
+    """Watch and steer any training script, with no line changed."""
+    from tui_trainer.cli import watching
+
+    return watching.run_command(command, flags or WatchFlags())
+
+
 @app.command
 def attach(
     run: Run,
@@ -65,7 +87,7 @@ def ctl(
         str,
         Parameter(
             help="save, lr 1e-4, lr 0.5x, lr undo, pause, continue, eval, stop, quit, rewind STEP, "
-            "set KEY=VALUE, pin STEP or unpin STEP.",
+            "set KEY=VALUE, pin STEP, unpin STEP, or for a watched script input TEXT.",
             allow_leading_hyphen=True,
         ),
     ],
@@ -220,7 +242,7 @@ def replay(
 
 def run_command(words: list[str]) -> int:
     try:
-        return int(app(words, exit_on_error=False, print_error=False) or 0)
+        return int(app(mark_command(words), exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
         complain(f"error: {error}\nSee tui-trainer --help.")
         return Refusal.exit_code

@@ -62,6 +62,8 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
     causes = {"loss": skips.loss, "gradient": skips.gradient, "norm": skips.norm, "overflow": skips.overflow}
     skipped = ", ".join(f"{count} {cause}" for cause, count in causes.items() if count)
     speeds = text.speed(status.samples_per_second, None), text.speed(None, status.tokens_per_second)
+    if status.watched and status.steps_per_second:
+        speeds = f"{text.three_digits(status.steps_per_second)} steps/s", ""
     members = status.members
     numbers = ", ".join(map(str, members.numbers if members else ()))
     first: list[tuple[str, str | None]] = [
@@ -77,18 +79,24 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("process", f"{status.pid} on {status.host}" if status.live else None),
         *([(members.kind, f"{members.current} of {numbers}")] if members and members.current else []),
         ("step", of(status.step, status.total_steps)),
-        ("epoch", of(status.epoch, status.total_epochs)),
+        ("epoch", None if status.watched else of(status.epoch, status.total_epochs)),
         ("time", text.duration(status.seconds)),
         ("time left", None if status.seconds_left is None else text.duration(status.seconds_left)),
         ("speed", "  ".join(filter(None, speeds))),
         ("lr", text.rate(status.lr)),
         ("rate factor", None if status.lr_factor == 1 else f"{status.lr_factor:.3g}x"),
-        *((name, text.spell(name, value)) for name, value in status.metrics.items() if name != "lr"),
+        *(
+            (one_line(name), text.spell(name, value))
+            for name, value in status.metrics.items()
+            if name != "lr"
+        ),
         (
             f"best in {status.member}" if status.member else "best",
             None if best is None else f"{best.name} {text.number(best.value)} at step {best.step}",
         ),
-        ("skipped steps", f"{status.skipped_steps} ({skipped})" if skipped else "0"),
+        ("non-finite steps", skipped or "0")
+        if status.watched
+        else ("skipped steps", f"{status.skipped_steps} ({skipped})" if skipped else "0"),
         ("diagnosis", None if status.diagnosis is None else status.diagnosis.text),
         ("rollbacks", str(status.rollbacks or "")),
         ("set live", " ".join(f"{key}={value}" for key, value in status.settings.items())),
@@ -137,7 +145,7 @@ def _differences(identity: Identity, everyone: list[Identity]) -> dict[str, obje
 def _run_row(folder: RunFolder, status: Status, differences: dict[str, object]) -> list[str]:
     pairs = [f"{key}={'null' if value is None else value}" for key, value in differences.items()]
     more = [f"(+{len(pairs) - _KEYS_SHOWN})"] if len(pairs) > _KEYS_SHOWN else []
-    epoch = "-" if folder.foreign else status.epoch
+    epoch = "-" if folder.foreign or status.watched else status.epoch
     cells = [folder, status.state, status.step, epoch, _best(status), text.duration(status.seconds)]
     return [one_line(str(cell)) for cell in (*cells, " ".join(pairs[:_KEYS_SHOWN] + more))]
 

@@ -17,7 +17,7 @@ def sync_command(run: Path, overrides: tuple[str, ...]) -> int:
     folder = RunFolder.existing(run)
     if foreign := [override for override in overrides if not override.startswith("log.mlflow")]:
         raise Refusal(f"only log.mlflow can be overridden here, not {foreign[0]}")
-    config = load_config([folder.config], overrides)
+    config = load_config([folder.own_config()], overrides)
     if (order := mlflow_upload(config, folder)) is None:
         raise Refusal(f"{folder} does not log to MLflow; name a server, as in log.mlflow.uri=URL")
     require_extra(config, "mlflow")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tui_trainer.dashboard.lines import Line, Span
-from tui_trainer.dashboard.shortcuts import Shortcut, shortcuts_in
+from tui_trainer.dashboard.shortcuts import FOR_A_SCRIPT, FOR_TENSORBOARD, Shortcut, shortcuts_in
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import Launched
@@ -65,7 +65,7 @@ class Notices:
         return []
 
     def _waiting(self) -> str:
-        return ", ".join(map(str, self.pending.values()))
+        return ", ".join("input" if one.action == "input" else str(one) for one in self.pending.values())
 
     def _show(self, line: Line, seconds: float = _SHOWN_SECONDS) -> None:
         self._latest, self._until = line, time.monotonic() + seconds
@@ -144,6 +144,10 @@ class Session(Run):
         return names
 
     @property
+    def has_epochs(self) -> bool:
+        return not (self.status.watched or self.folder.foreign)
+
+    @property
     def trains_here(self) -> bool:
         return self.status.live and not self.link.attached
 
@@ -201,7 +205,9 @@ class Session(Run):
         return refusal is None
 
     def offered(self, *scopes: str) -> list[Shortcut]:
-        return [row for row in shortcuts_in(*scopes) if not (row.command and self.refusal(row.command))]
+        helps = FOR_TENSORBOARD if self.folder.foreign else FOR_A_SCRIPT if self.status.watched else {}
+        rows = (row._replace(help=helps.get(row.call, row.help)) for row in shortcuts_in(*scopes))
+        return [row for row in rows if row.help and not (row.command and self.refusal(row.command))]
 
     def send(self, *words: str) -> bool:
         """Ask the run for something, and say so. False if it could not be asked."""

@@ -47,6 +47,7 @@ SHORTCUTS = (
     Shortcut("run", "L", "set_rate", "set lr", "Set the learning rate, or undo the last change", "lr"),
     Shortcut("run", "e", "send('eval')", "eval", "Evaluate now", "eval"),
     Shortcut("run", "r", "rewind", "rewind", "Rewind to a checkpoint", "rewind"),
+    Shortcut("run", "i", "input", "input", "Type a line for the script to read", "input"),
     Shortcut("run", "c", "compare", "compare", "Overlay another run, or take one away"),
     Shortcut("run", "q", "quit", "quit", "Save and quit; an attached dashboard just closes"),
     Shortcut("run", "escape", "back", "", "Go back"),
@@ -100,6 +101,11 @@ SHORTCUTS = (
     Shortcut("start", "o", "app.open", "other file", "Open a config or a checkpoint by its path"),
     Shortcut("start", "q", "app.leave", "quit", "Quit"),
 )
+
+
+# Another help for some calls. An empty one takes the key out of the footer, the help and the palette.
+FOR_A_SCRIPT = {"stop": "Save, and stop the script", "restore": "", "axis": "Steps or time on the x axis"}
+FOR_TENSORBOARD = {"app.detach": "", "quit": "Close", "axis": FOR_A_SCRIPT["axis"]}
 
 
 def shortcuts_in(*scopes: str) -> list[Shortcut]:

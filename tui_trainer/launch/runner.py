@@ -3,10 +3,9 @@
 import abc
 import contextlib
 import platform
-import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 import tui_trainer
@@ -15,49 +14,37 @@ from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.distributed.leader import Leader, find_peers
 from tui_trainer.launch.failures import Failure
+from tui_trainer.launch.local import LocalRun, git_commit
 from tui_trainer.launch.process.capture import OutputCapture
 from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.launch.resolve import replaying
 from tui_trainer.launch.resolve.claim import Claim, writing_to
 from tui_trainer.launch.sinks import make_sinks, require_extras
 from tui_trainer.run.commands import Command
-from tui_trainer.run.events import Event, Launched
+from tui_trainer.run.events import Launched
 from tui_trainer.run.folder import FORMAT
-from tui_trainer.run.journal import JournalReader
 from tui_trainer.run.outcome import Ending, left_by
 from tui_trainer.run.status import Status
 from tui_trainer.run.write.writer import Listener
 from tui_trainer.sinks.base import SinkThread
 
-_ROUND_SECONDS = 0.1
 
-
-class Runner(abc.ABC):
-    """A `TrainingRunner` or a `GroupRunner`. It is also the `Link` that a dashboard in this process holds.
-
-    A launch is *accepted* once nothing more can refuse it. One that is refused leaves its folder as it was.
-    """
-
-    attached = False
-    read_only = False
+class Runner(LocalRun):
+    """A `TrainingRunner` or a `GroupRunner`."""
 
     def __init__(self, claim: Claim, listeners: Sequence[Listener], began: float) -> None:
         """`listeners` must return at once. `quit_after_minutes` counts from `began`, by `time.monotonic`."""
         self.claim, self.config, self.listeners, self.began = claim, claim.config, listeners, began
-        self.writer = claim.open_writer()
-        self.folder = self.writer.folder
+        super().__init__(claim.open_writer())
         self.builder = make_builder(claim.config, self.folder.source)
-        self.accepted = False
-        self.ending: Ending | None = None
         self.error: BaseException | None = None
-        self.trace: str | None = None  # of `error`, where it would help the user
-        self._closing, self._closed = threading.Lock(), threading.Event()
+        self._closing = threading.Lock()
 
     @abc.abstractmethod
     def _work(self) -> Ending | Failure:
         """On the runner's thread. It calls `_accept` on its way."""
 
-    def _clean_up(self, ending: Ending) -> None:  # noqa: B027
+    def _clean_up(self, ending: Ending) -> None:
         """Before the ending is written, on whichever thread ends the launch."""
 
     def start(self, before_torch: Callable[[], object]) -> None:
@@ -65,29 +52,6 @@ class Runner(abc.ABC):
         self.writer.listeners += self.listeners
         self.writer.start()
         threading.Thread(target=self._run, args=(before_torch,), name="engine", daemon=True).start()
-
-    def status(self) -> Status:
-        return self.writer.status()
-
-    def events(self, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> JournalReader:
-        return JournalReader(self.folder, kinds, offset)
-
-    def send(self, command: Command) -> None:
-        """Safe in a signal handler."""
-        if self.ending is not None:
-            raise Refusal(f"the run has ended: its state is {self.ending.state}")
-        self.writer.commands.put(command)
-
-    def wait(self, seconds: float | None = None) -> bool:
-        """True once the launch is over and its folder is complete and unlocked."""
-        return self._closed.wait(seconds)
-
-    def supervise(self, signals: SignalHandler, each_round: Callable[[], None] = lambda: None) -> None:
-        """Waits for the end, unless a signal comes while there is nothing to save, or insists."""
-        while not self.wait(_ROUND_SECONDS):
-            if signals.leave is not None and (signals.force or not self.accepted):
-                self.quit_now(signals.leave)
-            each_round()
 
     def connect(self, signals: SignalHandler, capture: OutputCapture | None = None) -> None:
         if capture is not None:
@@ -99,9 +63,6 @@ class Runner(abc.ABC):
     def write_output(self, lines: str) -> None:
         """What the user's code printed."""
         self.writer.write_output(lines)
-
-    def warn(self, text: str) -> None:
-        self.writer.say(text, "warning")
 
     def quit_now(self, source: str) -> None:
         ending = left_by(source)
@@ -182,18 +143,8 @@ def _launched(config: Config, status: Status) -> Launched:
         host=status.host,
         pid=status.pid or 0,
         versions=versions,
-        git=_git_commit(),
+        git=git_commit(),
     )
-
-
-def _git_commit() -> str | None:
-    """Of the working directory, with `-dirty` for uncommitted changes."""
-    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=5)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return done.stdout.strip() or None
 
 
 class TrainingRunner(Runner):

@@ -4,10 +4,13 @@ import contextlib
 import shlex
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
+from tui_trainer.run.events import Checkpoints
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.journal import read_events
 from tui_trainer.run.status import Status
 
 
@@ -29,7 +32,10 @@ def _figures(folder: RunFolder, status: Status) -> Iterator[str]:
         yield f"test     {text.figures(tested, width, monitored)}"
     if status.skipped_steps:
         yield f"skipped  {text.plural(status.skipped_steps, 'step')}"
-    if status.state == "finished":
+    if status.watched and status.checkpoint_step is not None:
+        newest = read_events(folder.journal, Checkpoints)[-1:]
+        yield from (f"saved    {Path(str(folder), 'checkpoints', one.saved[0].file or '')}" for one in newest)
+    elif status.state == "finished" and not status.watched:
         yield f"weights  {folder}/model.pt"
 
 
@@ -50,6 +56,8 @@ def _advice(folder: RunFolder, status: Status, in_python: bool) -> Iterator[str]
         return
     if status.live:
         yield f"Watch it with: {attach_hint(folder)}"
+    elif status.watched:
+        return
     elif failed_untrained(folder, status):
         yield "Nothing has been trained yet: mend the cause, and start it again."
     elif status.state == "diverged" and status.skipped_steps >= status.step:

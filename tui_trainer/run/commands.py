@@ -21,8 +21,11 @@ from tui_trainer.run import strict_json
 from tui_trainer.run.files import replacing
 from tui_trainer.run.folder import RunFolder
 
-Action = Literal["save", "lr", "pause", "continue", "eval", "stop", "quit", "rewind", "set", "pin", "unpin"]
-ACTIONS: tuple[Action, ...] = get_args(Action)
+Action = Literal[
+    "save", "lr", "pause", "continue", "eval", "stop", "quit", "rewind", "set", "pin", "unpin", "input"
+]
+_KNOWN: tuple[Action, ...] = get_args(Action)
+ACTIONS = tuple(action for action in _KNOWN if action != "input")  # which only a watched script has
 
 _PREFIX = ".command-"
 _MAX_BYTES = 1 << 16
@@ -47,7 +50,7 @@ class Command(Struct, frozen=True):
 
 def parse_command(words: Sequence[str], source: str) -> Command:
     """Check the form of a command, such as `["lr", "0.5x"]`. Raises `Refusal`."""
-    if not words or words[0] not in ACTIONS:
+    if not words or words[0] not in _KNOWN:
         named = f"unknown action {words[0]!r}" if words else "no action given"
         raise Refusal(f"{named}; the actions are {', '.join(ACTIONS)}")
     action, *arguments = words
@@ -59,7 +62,7 @@ def parse_command(words: Sequence[str], source: str) -> Command:
     elif action == "set":
         if not arguments or not all("=" in argument for argument in arguments):
             raise Refusal("set takes KEY=VALUE")
-    elif arguments:
+    elif arguments and action != "input":
         raise Refusal(f"{action} takes no argument")
     return Command(cast(Action, action), tuple(arguments), source)
 

@@ -65,6 +65,7 @@ class Launched(Event):
     pid: int
     versions: dict[str, str]
     git: str | None = None
+    watched: bool = False  # whether a script's own loop trains
 
 
 class Segment(Event):
@@ -156,6 +157,14 @@ class Skipped(Event):
     in_a_row: int
 
 
+class NonFinite(Event):
+    """So were `count` of a watched script's steps, up to this one. We skip none of them."""
+
+    cause: Literal["loss", "gradient"]
+    count: int
+    in_a_row: int
+
+
 class Spike(Event):
     loss: float
     typical: float
@@ -207,6 +216,7 @@ class CheckpointInfo(Struct, frozen=True):
     segment: int = 0
     seq: int = 0  # the last event that it includes
     seconds: float = 0.0  # of training along this line
+    file: str | None = None  # of a watched script: its name among the checkpoints, or its whole path
 
 
 class Checkpoints(Event):

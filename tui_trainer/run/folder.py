@@ -56,6 +56,7 @@ class Identity(msgspec.Struct, kw_only=True):
     sources: dict[str, str] = {}  # digests of the user's Python files, by path
     slurm_task: str | None = None
     forked_from: str | None = None
+    watched: bool = False  # a script's own loop, so `config` is only there to be shown
 
     @classmethod
     def new(cls, name: str, seed: int = 0) -> "Identity":
@@ -172,6 +173,12 @@ class RunFolder:
                 f"{self} is {MEMBER_KINDS[kind].whole}; name one of its {kind}s, such as {members[0]}"
             )
         return self
+
+    def own_config(self) -> Path:
+        """For commands that build the job."""
+        if not self.config.exists() and self.holds_run() and self.read_identity().watched:
+            raise Refusal(f"{self} is a watched script, and has no config: only the script can build its job")
+        return self.config
 
     def holds_run(self) -> bool:
         return self.identity_file.is_file()

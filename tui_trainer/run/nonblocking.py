@@ -40,7 +40,7 @@ class BackgroundWriter:
                 if self._closed:
                     return
                 descriptor, data = self._pieces.popleft()
-            _write_all(descriptor, data)
+            write_all(descriptor, data)
             with self._changed:
                 self.backlog -= len(data)
                 self._changed.notify_all()
@@ -52,7 +52,7 @@ def write_unless_stalled(descriptor: int, data: bytes) -> None:
     writer.close()
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes) -> None:
     while data:
         try:
             data = data[os.write(descriptor, data) :]

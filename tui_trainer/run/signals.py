@@ -13,6 +13,7 @@ from typing import Any
 Handler = Callable[[int, Any], object]
 
 TO_THE_RUN = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+TO_A_SCRIPT = (signal.SIGQUIT, signal.SIGUSR2)  # besides those, if it is watched
 TO_THE_DASHBOARD = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)  # Textual handles these
 # Sent to a whole job, these leave the run alive, which then still needs its children.
 _SURVIVED = (signal.SIGUSR1, signal.SIGHUP)

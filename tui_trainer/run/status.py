@@ -53,6 +53,7 @@ class Status(Struct, kw_only=True):
     exit_code: int | None = None
     ended_by: EndedBy | None = None
     actions: tuple[Action, ...] = ACTIONS  # those that it offers now
+    watched: bool = False  # whether a script's own loop trains
 
     step: int = 0
     epoch: int = 0
@@ -138,11 +139,15 @@ class Status(Struct, kw_only=True):
                 self.skipped_steps += 1
                 setattr(self.skips, event.cause, getattr(self.skips, event.cause) + 1)
                 self.skips.in_a_row, self.skips.last_step = event.in_a_row, event.step
+            case events.NonFinite():
+                setattr(self.skips, event.cause, getattr(self.skips, event.cause) + event.count)
+                self.skips.in_a_row, self.skips.last_step = event.in_a_row, event.step
             case events.Diagnosed():
                 self.diagnosis = event
             case events.Launched():
                 self.launch, self.host, self.pid = event.launch, event.host, event.pid
                 self.alerts, self.answers, self.actions = {}, [], ACTIONS
+                self.watched = event.watched
             case events.Segment():
                 self.step, self.epoch = event.step, event.epoch
             case events.Plan():

@@ -148,6 +148,8 @@ def describe(event: Event, width: float = math.inf, monitor: str | None = None) 
             return "info", cropped(line.translate(_BREAKS), min(width, WIDTH_IN_A_FILE))
         case events.Skipped() if event.cause != "overflow":
             return "warning", f"step {event.step} skipped: {_SKIP_CAUSES[event.cause]}"
+        case events.NonFinite(in_a_row=1):
+            return "warning", f"step {event.step}: {_SKIP_CAUSES[event.cause]}"
         case events.Spike():
             loss, typical = number(event.loss), number(event.typical)
             return "warning", f"step {event.step}: the loss spiked to {loss}, from about {typical}"

@@ -156,6 +156,8 @@ def _event_line(event: events.Event) -> EventLine | None:
         case events.Skipped() if event.cause != "overflow":
             cause = "gradient too large" if event.cause == "norm" else f"non-finite {event.cause}"
             return EventLine(step, f"skipped: {cause}, {event.in_a_row} in a row", "warning", "skip")
+        case events.NonFinite():
+            return EventLine(step, f"non-finite {event.cause}, {event.in_a_row} in a row", "warning", "skip")
         case events.Spike():
             text = f"loss spike: {number(event.loss)}, typically {number(event.typical)}"
             return EventLine(step, text, "warning", "spike")

@@ -97,7 +97,8 @@ class History:
         return self.series[name].buckets if name in self.series else NO_BUCKETS
 
     def meaning(self, name: str) -> str:
-        return in_our_words(name) if self.foreign else name
+        launched = self.facts.latest(events.Launched)
+        return in_our_words(name) if self.foreign or (launched and launched.watched) else name
 
     def own_name(self, name: str) -> str | None:
         """What this run calls the scalar that another calls `name`. Of several, the one with most steps."""
@@ -160,6 +161,8 @@ class History:
                     self.marks["save"].add(step, 1)
             case events.Skipped() if event.cause != "overflow":
                 self.marks["nan"].add(event.step, 1)
+            case events.NonFinite():
+                self.marks["nan"].add(event.step, 1)
             case events.Spike():
                 self.marks["spike"].add(event.step, 1)
             case events.Steered() if event.factors[-1] != self._rate_factor:
@@ -199,7 +202,7 @@ class History:
             self.evaluated.update(
                 name for name in columns if in_our_words(name).startswith(("val/", "test/"))
             )
-        self.last_step = max(event.step, self.last_step) if self.foreign else event.step
+        self.last_step = max(event.step, self.last_step)
         self._last_numbers = (event.segment, event.seq)
         self.revision += 1
         if self._unfolded > _FOLD_AFTER_VALUES:

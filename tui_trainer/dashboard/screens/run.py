@@ -81,6 +81,7 @@ class RunScreen(HomeScreen):
 
     async def action_stop(self) -> None:
         text = "It evaluates, writes the final weights and counts as finished."
+        text = "It is saved, and the script is stopped." if self.session.status.watched else text
         if await confirm("Stop the run early?", text, "stop"):
             self.session.send("stop")
 
@@ -89,6 +90,11 @@ class RunScreen(HomeScreen):
         text = "A rate such as 1e-4, a factor such as 2x, or undo for the last change."
         if typed := await Prompt(title, text, lambda typed: parse_command(["lr", typed], "key")).ask():
             self.session.send("lr", typed)
+
+    async def action_input(self) -> None:
+        asked = self.session.status.activity or "The log has what it has printed."
+        if (typed := await Prompt("Type a line for the script", asked, str).ask()) is not None:
+            self.session.send("input", typed)
 
     async def action_rewind(self) -> None:
         while self.session.read(_SLICE_SECONDS):  # or the first in the list would not be the newest
@@ -116,6 +122,9 @@ class RunScreen(HomeScreen):
 
     async def action_quit(self) -> None:
         text = "The run is saved at this step, and can be continued later."
+        if self.session.status.watched:
+            can_save = "save" in self.session.status.actions
+            text = "It is saved, and the script is stopped." if can_save else "This script cannot be saved."
         if not self.session.has_work_to_save or await confirm("Save and quit?", text, "quit"):
             await self.app.run_action("leave")
 

@@ -138,7 +138,8 @@ class ChartView(View):
 
     def action_axis(self) -> None:
         options = self.session.options
-        options.axis = neighbour(AXES, options.axis)
+        axes = [axis for axis in AXES if axis != "epoch" or self.session.has_epochs]
+        options.axis = neighbour(axes, options.axis)
         self.session.notices.tell(f"x axis: {options.axis}", seconds=2)
 
 

@@ -277,7 +277,8 @@ class EnlargedChart(ChartPanel):
             if found := nearest_value(overlay.history, self._name_in(overlay.history), at):
                 where = muted(f" at {found[0]:,}" if found[0] != step else "")
                 parts.append([Span(f"{overlay.label} {found[1]:.7g}", overlay_role(index)), where])
-        parts.append([muted(f"epoch {max(math.ceil(epoch - 1e-9), 1):,}, {duration(seconds)} in")])
+        within = f"epoch {max(math.ceil(epoch - 1e-9), 1):,}, " if session.has_epochs else ""
+        parts.append([muted(f"{within}{duration(seconds)} in")])
         return [gap(), *joined(parts, gap(3))]
 
     def on_mouse_down(self, event: events.MouseEvent) -> None:

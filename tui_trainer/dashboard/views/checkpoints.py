@@ -37,7 +37,7 @@ class CheckpointsView(View):
 
         def cells(info: CheckpointInfo) -> Row:
             when = age(status.updated - info.time) if status.live else duration(info.seconds)
-            details = (when, size(info.size), folder.checkpoint(info.step).name)
+            details = (when, size(info.size), info.file or folder.checkpoint(info.step).name)
             return checkpoint_cells(info, status, [muted(text) for text in details])
 
         columns = [*checkpoint_columns(status), Column("saved" if status.live else "after", True, 2)]
@@ -53,6 +53,9 @@ class CheckpointsView(View):
     async def action_restore(self) -> None:
         session = self.session
         if (info := self.table.selected) is None:
+            return
+        if session.status.watched:
+            session.notices.refuse("only the script can go back to a checkpoint")
             return
         if session.status.live or session.link.read_only:
             await offer_rewind(session, info.step)

@@ -29,7 +29,8 @@ class ConfigView(View):
             was = as_yaml(launched.config.get(key)) if launched else "-"
             return [name, [Span(as_yaml(config[key]), "bold warning"), muted(f"  set live, was {was}")]]
 
-        caption = muted(tail(f"{self.session.folder}/config.yaml", width // 2))
+        file = "" if self.session.status.watched else f"{self.session.folder}/config.yaml"
+        caption = muted(tail(file, width // 2))
         title = f"config, matching {self.query_text}" if self.query_text else "config"
         empty = "nothing matches" if self.query_text else "not read yet"
         return Rows(title, [Column(), Column(least=8)], keys, cells, empty, caption)

@@ -126,7 +126,12 @@ class ModelView(View):
         flagged = sum(layer.flag is not None for layer in readings.values())
         caption = [Span(f"{plural(flagged, 'layer')} flagged, ", "bold bad")] if flagged else []
         caption += [muted(f"read at step {stats.step:,}")] if stats else []
-        return Rows(title, columns, modules, cells, "the model is not built yet", caption, 2)
+        empty = (
+            "a script's layers are not watched"
+            if self.session.status.watched
+            else "the model is not built yet"
+        )
+        return Rows(title, columns, modules, cells, empty, caption, 2)
 
     def _draw_gallery(self, width: int, height: int) -> list[Line]:
         """The chosen picture; beside the layers, as many as there is room for."""

@@ -59,15 +59,21 @@ class OverviewView(ChartView):
 
     def _main(self) -> str:
         names = self._logged()
-        return main_metric(names, self.session.status.monitor) or ("grad_norm" if names else "accuracy")
+        meaning, monitor = self.session.history.meaning, self.session.status.monitor
+        meanings = [meaning(name) for name in names if not _is_bookkeeping(name)]
+        return main_metric(meanings, meaning(monitor or "")) or ("grad_norm" if names else "accuracy")
 
     def _names(self, metric: str) -> list[str]:
         """Training's own and the monitored one lead, as a narrow legend has room for two."""
         if metric == "lr" and (rates := outer_rates(self.session.status.metrics, _MOST_CURVES)):
             return [rates[0], *rates[:0:-1]]  # likewise the highest and the lowest
-        names = in_reading_order(name for name in self._logged() if metric_of(name) == metric)
+        history = self.session.history
+        # Of a script's names for one thing, such as `loss` beside `train/loss`, one is enough.
+        meanings = {history.meaning(name) for name in self._logged()}
+        alike = in_reading_order(name for name in meanings if metric_of(name) == metric)
+        names = [history.own_name(name) or name for name in alike if not name.startswith("test/")]
         names.sort(key=lambda name: name not in (f"train/{metric}", self.session.status.monitor))
-        return [name for name in names if not name.startswith("test/")][:_MOST_CURVES]
+        return names[:_MOST_CURVES]
 
     def _chart(self, metric: str) -> Chart:
         title = {"lr": "learning rate", "grad_norm": "gradient norm"}.get(metric, metric)
@@ -98,11 +104,15 @@ class OverviewView(ChartView):
 
     def _table(self, width: int) -> Rows:
         facts, status = self.session.history.facts, self.session.status
-        names, main, by_steps = in_reading_order(facts.columns, status.monitor), self._main(), facts.by_steps
+        names, main = (
+            in_reading_order(facts.columns, status.monitor, self.session.history.meaning),
+            self._main(),
+        )
+        by_steps = facts.by_steps or status.watched
         short = width < 12 * len(names) + 12
 
         def column(name: str) -> Column:
-            is_main = metric_of(name) in ("loss", main)
+            is_main = metric_of(self.session.history.meaning(name)) in ("loss", main)
             need = 0 if name == status.monitor else 1 + (name == f"train/{main}") if is_main else 5
             title = name.replace("accuracy", "acc").replace("train/", "" if short else "train/")
             return Column(tail(title, 18), True, need)
@@ -125,7 +135,8 @@ class OverviewView(ChartView):
         columns = [*first, *map(column, names), Column("time", True, 6)]
         noun = "evaluation" if by_steps else "epoch"
         more = key_hint("v", f"all {len(status.metrics):,}") if len(status.metrics) > _MANY_NAMES else ""
-        empty = f"a row appears after each {noun}"
+        when = "the script logs a validation score" if status.watched else ""
+        empty = f"a row appears when {when}" if when else f"a row appears after each {noun}"
         return Rows(f"{noun}s", columns, range(len(facts.rows)), cells, empty, more, airy=3)
 
     def _events(self, width: int, height: int) -> list[Line]:
@@ -137,6 +148,11 @@ class OverviewView(ChartView):
             for index, row in enumerate(rows):
                 body.append([muted(("" if index else f"{step:,}").rjust(margin)), gap(), *row])
         return box("events", body[2 - height :] or note("none yet", width - 4, height - 2), width, height)
+
+
+def _is_bookkeeping(name: str) -> bool:
+    """Of the Hugging Face Trainer, in a watched script."""
+    return name.endswith(("_runtime", "_per_second"))
 
 
 class Tile(NamedTuple):
@@ -185,7 +201,7 @@ def _best(session: Session) -> Tile:
     titles = (f"best {(status.monitor or '')[-28:]}".strip(), "best")
     if (best := status.best) is None:
         return Tile(titles, [muted("-")], [muted("not evaluated yet")])
-    when = muted(f"epoch {best.epoch:,}, step {best.step:,}")
+    when = muted(f"step {best.step:,}" if status.watched else f"epoch {best.epoch:,}, step {best.step:,}")
     brief = f" at {best.step:,}" if session.history.facts.by_steps else f" ep {best.epoch:,}"
     return Tile(titles, [Span(number(best.value), "bold good")], [when], muted(brief))
 
@@ -205,8 +221,9 @@ def _rate(status: Status) -> Tile:
         ends = dict.fromkeys(rate(float(f"{status.metrics[name]:.2g}")) for name in reversed(rates))
         value = [Span("–".join(ends), "bold")]
     if status.lr_factor == 1:
+        unsteered = "the script's own" if status.watched else "as configured"
         was_set = any(key.startswith(_RATE_KEYS) for key in status.settings)
-        return Tile(titles, value, [muted("set live" if was_set else "as configured")])
+        return Tile(titles, value, [muted("set live" if was_set else unsteered)])
     factor = f"×{status.lr_factor:.3g}"
     cause = f", {plural(status.rollbacks, 'rollback')}" if status.rollbacks else " by hand"
     return Tile(titles, value, [Span(factor, "curve2"), muted(cause)], Span(f" {factor}", "curve2"))
@@ -216,6 +233,11 @@ def _speed(session: Session) -> Tile:
     status = session.status
     block = session.history.facts.latest(Scalars)  # which also tells during a pause
     titles = ("tokens/s" if status.tokens_per_second or (block and block.tokens) else "samples/s",)
+    if status.watched:  # its batches are unknown to us
+        titles = ("steps/s",)
+        if status.steps_per_second and not status.activity:
+            each = muted(f"{three_digits(1000 / status.steps_per_second)} ms a step")
+            return Tile(titles, [Span(three_digits(status.steps_per_second), "bold")], [each])
     if status.state != "running" or status.samples_per_second is None:
         return Tile(titles, [muted("-")], [muted(status.activity or f"{duration(status.seconds)} trained")])
     value = [Span(three_digits(status.tokens_per_second or status.samples_per_second), "bold")]
@@ -232,6 +254,7 @@ def _health(status: Status) -> Tile:
     counts = ((skips.loss, "warning"), (skips.gradient, "warning"), (skips.in_a_row, "bad"))
     spans = (Span(f"{count:,}", f"bold {role if count else 'good'}") for count, role in counts)
     detail = f"{plural(status.skipped_steps, 'step')} skipped" if status.skipped_steps else "no step skipped"
+    detail = "counted, not skipped" if status.watched and not status.skipped_steps else detail
     return Tile(titles, joined(spans, Span(" / ", "frame")), [muted(detail)])
 
 

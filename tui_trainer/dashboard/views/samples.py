@@ -36,7 +36,12 @@ class SamplesView(View):
     def _rows(self, width: int) -> Rows:
         history, query = self.session.history, self.query_text.lower()
         if not history.rounds:
-            return Rows("samples", [], [], empty=_EMPTY)
+            return Rows(
+                "samples",
+                [],
+                [],
+                empty="what a script prints is in the log" if self.session.status.watched else _EMPTY,
+            )
         wanted = history.rounds[self._index]
         if self._shown[0] != (key := (history, history.line, wanted, width, query)):
             found = (sample for sample in history.samples(wanted) if query in sample.name.lower())

@@ -39,7 +39,7 @@ class Weights:
     def config(self) -> Config:
         """Of their job. A run's own knows where the files are now."""
         if self.folder is not None:
-            return load_config([self.folder.config])
+            return load_config([self.folder.own_config()])
         return load_config_text(self.checkpoint()["config"], self.file)
 
     @property
@@ -75,6 +75,8 @@ def find_weights(source: Path, which: str | None = None, *, bare: bool = False) 
 
 def _of_run(folder: RunFolder, which: str | None, bare: bool) -> Weights:
     identity, status = folder.single().read_identity(), read_status(folder)
+    if identity.watched:
+        return _of_script(folder, which)
     which = which or ("final" if status.state == "finished" else "last")
     steps = folder.checkpoint_steps()
     if which == "final" and status.state != "finished":
@@ -98,6 +100,17 @@ def _of_run(folder: RunFolder, which: str | None, bare: bool) -> Weights:
     # A callback may have changed the final weights after the last save.
     state = read_tensors(folder.model) if which == "final" else saved["model"]
     return Weights(state, file, folder, "" if which.isdecimal() else which, saved)
+
+
+def _of_script(folder: RunFolder, which: str | None) -> Weights:
+    steps = folder.checkpoint_steps()
+    if not steps:
+        raise Refusal(f"{folder} is a watched script, and has no checkpoint of a plain loop")
+    if which not in (None, "last", *map(str, steps)):
+        raise Refusal(f"a watched script's weights are `last` or one of {', '.join(map(str, steps))}")
+    file = folder.checkpoint(int(which) if which and which.isdecimal() else steps[-1])
+    saved = read_tensors(file)
+    return Weights(saved["model"], file, folder, saved=saved)
 
 
 def _further_model(found: Weights, which: str) -> Weights:

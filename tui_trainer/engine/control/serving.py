@@ -105,6 +105,8 @@ class Control:
                 return f"back at step {self.progress.step}"
             case "pin" | "unpin":
                 return self._pin(self._saved_step(command.arguments[0]), command.action == "pin")
+            case "input":
+                raise Refusal("only a watched script takes input")
             case "stop" if "stop" in self._requests:
                 return "the run is already stopping"
             case "stop" | "quit":

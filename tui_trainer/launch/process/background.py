@@ -13,7 +13,7 @@ from tui_trainer.run import linux, signals
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.nonblocking import write_unless_stalled
 
-_FORWARDED = (*signals.TO_THE_RUN, signal.SIGQUIT)
+_FORWARDED = (*signals.TO_THE_RUN, *signals.TO_A_SCRIPT)
 
 # It is given a function to call once training has begun, and returns the exit code.
 Train = Callable[[Callable[[RunFolder], None]], int]

@@ -95,12 +95,8 @@ class OutputCapture:
     def _take(self, stream: _Stream, data: bytes) -> None:
         """Only a terminal sees a progress bar move. Anything else gets the last state of its line."""
         earlier = stream.unfinished
-        *lines, rest = (earlier + data).split(b"\n")
-        rest = rest[max(0, rest.rfind(b"\r", 0, -1)) :]
-        if len(rest) > _LONGEST_LINE:
-            lines, rest = [*lines, rest], b""
+        whole, rest = split_lines(earlier + data)
         stream.unfinished = rest
-        whole = b"".join(_last_state(line) + b"\n" for line in lines)
         if self.on_bytes is not None:
             # A line that is not being redrawn may be a prompt, which cannot wait for its end.
             plain = (whole + _unless_redrawn(rest)).removeprefix(_unless_redrawn(earlier))
@@ -109,10 +105,19 @@ class OutputCapture:
         if self.on_lines is not None and whole:
             self.on_lines(whole.decode(errors="backslashreplace"))
         if self.on_redraw is not None and b"\r" in rest:
-            self.on_redraw(printable(_last_state(rest).decode(errors="replace").strip()))
+            self.on_redraw(printable(last_state(rest).decode(errors="replace").strip()))
 
 
-def _last_state(line: bytes) -> bytes:
+def split_lines(data: bytes) -> tuple[bytes, bytes]:
+    """The whole lines as they ended up, and the one under way."""
+    *lines, rest = data.split(b"\n")
+    rest = rest[max(0, rest.rfind(b"\r", 0, -1)) :]
+    if len(rest) > _LONGEST_LINE:
+        lines, rest = [*lines, rest], b""
+    return b"".join(last_state(line) + b"\n" for line in lines), rest
+
+
+def last_state(line: bytes) -> bytes:
     return line.rstrip(b"\r").rpartition(b"\r")[2]
 
 

@@ -27,19 +27,24 @@ _SECONDS_BETWEEN = 2.0
 _READINGS_A_SECOND = 4  # over all ranks, so that a large job does not swell the journal
 
 
-def watch_system(folder: RunFolder, emit: Callable[[System], None], over: threading.Event) -> None:
-    """Returns when `over` is set."""
+def watch_system(
+    folder: RunFolder,
+    emit: Callable[[System], None],
+    over: threading.Event,
+    pid: Callable[[], int | None] = os.getpid,
+) -> None:
+    """Returns when `over` is set. `pid` gives the process that trains."""
     has_nvml = _maybe(lambda: pynvml.nvmlInit() or True)
     _maybe(_read_cpus)  # each reading covers the time since the one before
     wait = 0.5
     while not over.wait(wait):
-        emit(read_system(folder.last_seen, has_nvml=bool(has_nvml)))
+        emit(read_system(folder.last_seen, has_nvml=bool(has_nvml), pid=pid()))
         wait = _SECONDS_BETWEEN
     if has_nvml:
         _maybe(pynvml.nvmlShutdown)
 
 
-def read_system(folder: Path, *, has_nvml: bool) -> System:
+def read_system(folder: Path, *, has_nvml: bool, pid: int | None = None) -> System:
     cpus, disk = _maybe(_read_cpus), _maybe(lambda: psutil.disk_usage(str(folder)))
     used, total = _maybe(_read_memory) or (None, None)
     count = (_maybe(pynvml.nvmlDeviceGetCount) or 0) if has_nvml else 0
@@ -49,7 +54,7 @@ def read_system(folder: Path, *, has_nvml: bool) -> System:
         cpu_count=len(cpus) if cpus else None,
         memory_used=used,
         memory_total=total,
-        process_memory=_maybe(lambda: psutil.Process().memory_info().rss),
+        process_memory=_maybe(lambda: psutil.Process(pid).memory_info().rss),
         disk_free=None if disk is None else disk.free,
         disk_total=None if disk is None else disk.total,
         gpus=[gpu for gpu in gpus if gpu is not None],
@@ -86,8 +91,9 @@ def _read_gpu(index: int) -> GpuReading:
 
 
 def _is_ours(pid: int) -> bool:
-    """This process, or a rank that it started."""
-    return os.getpid() in (pid, _maybe(lambda: psutil.Process(pid).ppid()))
+    """This process, or one that descends from it."""
+    parents = _maybe(lambda: psutil.Process(pid).parents()) or []
+    return os.getpid() in (pid, *(parent.pid for parent in parents))
 
 
 def _torch_uses(handle: Any) -> bool:

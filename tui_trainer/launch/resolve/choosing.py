@@ -135,7 +135,7 @@ def _newest_first(directory: Path) -> Runs:
             raise
         except Refusal:
             pass
-    return runs
+    return {folder: identity for folder, identity in runs.items() if not identity.watched}
 
 
 def _find_match(runs: Runs, config: Config) -> RunFolder | None:
@@ -201,7 +201,7 @@ def _resume(request: Request, target: Path) -> Claim | NothingToTrain:
     if request.sources:
         config = load_config(request.sources, request.overrides)
     elif source is not None:
-        config = load_config([source.config], request.overrides)
+        config = load_config([source.own_config()], request.overrides)
     else:
         from tui_trainer.engine.checkpoints.file import read_checkpoint  # loads torch
 
@@ -235,6 +235,7 @@ def _with_seed_of(identity: Identity, config: Config) -> Config:
 def continue_run(
     folder: RunFolder, config: Config, start: Start, *, by_resume: bool = False, goes_back: bool = False
 ) -> Claim | NothingToTrain:
+    folder.own_config()
     identity, status = folder.read_identity(), read_status(folder)
     if status.live:
         return NothingToTrain(folder, status)

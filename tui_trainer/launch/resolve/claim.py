@@ -96,15 +96,8 @@ class Claim:
 
 
 def claim_new(config: Config, run_dir: Path | None, forked_from: Path | None = None) -> Claim:
-    """Without `run_dir`, the next number in `runs/NAME`."""
-    path = (RUNS / config.folder_name if run_dir is None else run_dir.expanduser()).absolute()
-    with writing_to(path):
-        made = make_directories(path)
-        if run_dir is None:
-            path = _make_numbered(path)
-            made.insert(0, path)
-        folder = RunFolder(path)
-        lock = _lock_unused(folder)
+    folder, lock, made = lock_new_run(config.folder_name, run_dir)
+    with writing_to(folder.path):
         if config.settings.seed is None:
             config = config.with_values({"seed": secrets.randbits(31)})
         identity = Identity.new(config.settings.name, config.settings.seed or 0)
@@ -122,6 +115,17 @@ def claim_new(config: Config, run_dir: Path | None, forked_from: Path | None = N
             lock.release()
             raise
     return claim
+
+
+def lock_new_run(name: str, run_dir: Path | None) -> tuple[RunFolder, FileLock, list[Path]]:
+    """Without `run_dir`, the next number in `runs/NAME`. The list is of the directories that it has made."""
+    path = (RUNS / name if run_dir is None else run_dir.expanduser()).absolute()
+    with writing_to(path):
+        made = make_directories(path)
+        if run_dir is None:
+            path = _make_numbered(path)
+            made.insert(0, path)
+        return RunFolder(path), _lock_unused(RunFolder(path)), made
 
 
 def lock_run(folder: RunFolder, patience: float = _PROBE_SECONDS) -> FileLock:

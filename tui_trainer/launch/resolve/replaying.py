@@ -45,7 +45,7 @@ def claim_replay(run: RunFolder, run_dir: Path) -> Claim:
     if gaps := missing_steps(run):
         raise Refusal(f"{run} cannot be replayed, as {describe_gaps(run, gaps)}")
     cues, step, epoch = _surviving_line(run)
-    latest = load_config([run.config])
+    latest = load_config([run.own_config()])
     base = with_settings(latest, _settings_between(latest, cues[0][1].config))
     script = Script(
         [_on_top_of(base, cue, launch, run) for cue, launch in cues],

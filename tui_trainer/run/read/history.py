@@ -1,9 +1,11 @@
 """A run's numbers as rows, and the steps that are missing among them after its journal was cut short."""
 
 import csv
+import heapq
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -14,6 +16,8 @@ from tui_trainer.run.read.reader import RunReader
 from tui_trainer.run.status import Status, read_snapshot
 
 Gap = tuple[int, int]  # the first and the last step
+
+_STEP = attrgetter("step")
 
 
 class Row(NamedTuple):
@@ -40,14 +44,16 @@ def history(run: Path | RunReader) -> Iterator[Row]:
     """Each step and name of the surviving line once, by step and then by name."""
     read = partial(JournalReader, run) if isinstance(run, Path) else run.events
     lineage = Lineage(event for event in read([Segment]) if isinstance(event, Segment))
-    rows = (
-        Row(step, event.epoch, name, value)
-        for event in read([Scalars, Evaluated])
-        if isinstance(event, Scalars | Evaluated) and lineage.survives(event.segment, event.seq)
-        for step, _, values in values_by_step(event)
-        for name, value in values.items()
-    )
-    for _, same_step in groupby(rows, key=lambda row: row.step):
+
+    def rows_of(kind: type[Scalars | Evaluated]) -> Iterator[Row]:
+        for event in read([kind]):
+            if isinstance(event, kind) and lineage.survives(event.segment, event.seq):
+                for step, _, values in values_by_step(event):
+                    yield from (Row(step, event.epoch, name, value) for name, value in values.items())
+
+    # A watched script may log for any step, and that is journalled as an evaluation.
+    rows = heapq.merge(rows_of(Scalars), sorted(rows_of(Evaluated), key=_STEP), key=_STEP)
+    for _, same_step in groupby(rows, key=_STEP):
         yield from sorted({row.name: row for row in same_step}.values())
 
 

@@ -94,7 +94,7 @@ class Pace:
         steps, samples, tokens = (
             (now - then) / seconds for now, then in zip(last[1:], first[1:], strict=True)
         )
-        return steps, samples, tokens or None
+        return steps, samples if last.samples else None, tokens or None
 
     def seconds_left(self, total_steps: int | None) -> float | None:
         speed = self.speed(_OUTLOOK_SECONDS)[0]
@@ -153,6 +153,14 @@ class Recorder(Reporter):
             self._samples += samples
             self._tokens += tokens
             self._step, self._epoch, self._seconds = step, epoch, seconds
+
+    def add_to_step(self, values: Mapping[str, float]) -> None:
+        """For values that come after their step was logged."""
+        with self._lock:
+            if self._rows:
+                self._rows[-1] = {**self._rows[-1], **values}
+            else:
+                self.log_step(self._step, self._epoch, 0, self._seconds, values)
 
     def mark(self) -> tuple[int, int]:
         with self._lock:

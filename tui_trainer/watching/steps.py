@@ -1,0 +1,289 @@
+"""Tells steps, losses, rates and gradient norms from the calls that every training loop makes to torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .plain import PlainLoop, is_sharded, parameters_of
+from .probe import Probe, place
+from .rate import rate_of
+from .values import number, total
+
+_NORM_SECONDS = 0.05  # between two norms, since one costs a small model a tenth of a step
+_SCALED = "tui-trainer"  # a key in the metadata of autograd's nodes
+_SCALED_DEPTH = 4  # operations between `scaler.scale` and `backward`
+
+Values = dict[str, Any]
+
+# `torch.compiler.disable` would import the compiler into scripts that never use it.
+_uncompiled: Callable[[Any], Any] = vars(torch)["_disable_dynamo"]
+
+
+def watch_torch(probe: Probe, _: object) -> None:
+    steps, patches = Steps(probe), probe.patches
+    probe.on_fork.append(steps.begin)
+    patches.replace(torch.autograd, "backward", _uncompiled(steps.around_backward(torch.autograd.backward)))
+    patches.undo.enter_context(
+        register_optimizer_step_pre_hook(_uncompiled(lambda *call: steps.before(*call)))
+    )
+    patches.undo.enter_context(register_optimizer_step_post_hook(_uncompiled(lambda *_: steps.after())))
+    scaler = torch.amp.GradScaler if hasattr(torch.amp, "GradScaler") else torch.cuda.amp.GradScaler
+    patches.replace(scaler, "step", steps.around_scaler_step(scaler.step))
+    _mark_scaled(probe, scaler)
+
+
+def watch_sharded_scaler(probe: Probe, module: Any) -> None:
+    _mark_scaled(probe, module.ShardedGradScaler)
+
+
+class Steps:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self.begin()
+
+    def begin(self) -> None:
+        self._loop = PlainLoop()
+        self._loss: Any = None  # since the last update of any optimizer
+        self._in_backward = False
+        self._depth = 0  # of `step` calls: an optimizer may call its base class, or another optimizer
+        self._updating: Any = None
+        self._values: Values = {}  # of the update under way
+        self._updates = 0
+        self._next_norm = 0.0
+        self._first: Callable[[], Any] = lambda: None
+        self._first_since = 0
+        self._last: Callable[[], Any] = lambda: None  # the optimizer that ends the script's round
+        self._between: list[tuple[weakref.ref[Any], Values]] = []  # the others' updates since the last step
+        self._reached = 0
+
+    def around_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
+        probe = self._probe
+
+        def wrapper(tensors: Any, *arguments: Any, **keywords: Any) -> None:
+            if self._in_backward or not (probe.records or (probe.is_on and not probe.step)):
+                return backward(tensors, *arguments, **keywords)
+            try:
+                self._add_loss(tensors)
+            except Exception as error:
+                probe.give_up(error)
+            self._in_backward = True  # activation checkpointing calls it again from within
+            try:
+                return backward(tensors, *arguments, **keywords)
+            finally:
+                self._in_backward = False
+
+        return wrapper
+
+    def _add_loss(self, tensors: Any) -> None:
+        if self._loss is None and not self._probe.step:
+            self._probe.origin = time.monotonic()
+        for tensor in tensors if isinstance(tensors, (list, tuple)) else (tensors,):
+            if isinstance(tensor, torch.Tensor) and tensor.numel() == 1:
+                self._loss = total(self._loss, _unscaled(tensor) if _scalers else number(tensor))
+
+    def around_scaler_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """An update that overflow leaves out is still a step, as it is to Lightning and Hugging Face."""
+
+        def wrapper(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+            updates = self._updates
+            result = step(scaler, optimizer, *arguments, **keywords)
+            if self._updates == updates and scaler.is_enabled():
+                self.before(optimizer, (), {}, overflowed=True)
+                self.after()
+            return result
+
+        return _uncompiled(wrapper)  # type: ignore[no-any-return]
+
+    def before(self, optimizer: Any, arguments: Any, keywords: Any, overflowed: bool = False) -> Any:
+        probe = self._probe
+        if self._depth and not _is_inside_a_step():  # the last one raised, and the script went on
+            self._depth = 0
+            probe.rate.restore()
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        try:
+            if probe.is_on and self._reached < probe.step and optimizer is self._first():
+                self._reach()  # the optimizer that usually ends the round has sat it out
+        except BaseException:
+            self._depth = 0
+            raise
+        self._updating, self._values = optimizer, {"overflow": 1.0} if overflowed else {}
+        closure = keywords.get("closure") or (arguments[1] if len(arguments) > 1 else None)
+        self._prepare(optimizer, has_gradients=not callable(closure))
+        if not callable(closure):
+            return None
+        if "closure" in keywords:
+            return arguments, {**keywords, "closure": self._around_closure(optimizer, closure)}
+        return (optimizer, self._around_closure(optimizer, closure), *arguments[2:]), keywords
+
+    def _around_closure(self, optimizer: Any, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """Lightning's whole training step is one, and may read or write the rate."""
+        prepare = _uncompiled(lambda: self._prepare(optimizer, has_gradients=True))
+
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            self._probe.rate.restore()
+            result = closure(*arguments, **keywords)
+            prepare()
+            return result
+
+        return wrapper
+
+    def _prepare(self, optimizer: Any, *, has_gradients: bool) -> None:
+        probe, values = self._probe, self._values
+        try:
+            if probe.rate.is_steered:  # also once the watching has ended, or the rate would jump back
+                is_due = optimizer is self._first() and (has_gradients or not _calls_closure_first(optimizer))
+                if is_due and probe.rate.settle(optimizer) and probe.records:
+                    probe.tell("factors", probe.rate.factors)
+                probe.rate.apply(optimizer)
+            if not (probe.records or (probe.is_on and not probe.step)):
+                return
+            values["lr"] = rate_of(optimizer)
+            if _scalers and (found := getattr(optimizer, "found_inf", None)) is not None:
+                values["overflow"] = number(found)  # a fused optimizer leaves the update out by itself
+            if has_gradients and time.monotonic() >= self._next_norm and self._first() in (optimizer, None):
+                values["grad_norm"] = _gradient_norm(optimizer)
+                self._next_norm = time.monotonic() + _NORM_SECONDS
+        except Exception as error:
+            probe.give_up(error)
+
+    def after(self) -> None:
+        self._depth = max(self._depth - 1, 0)
+        optimizer, probe = self._updating, self._probe
+        if self._depth or optimizer is None:
+            return
+        self._updating, self._updates = None, self._updates + 1
+        if probe.rate.is_steered:
+            probe.rate.restore()
+        if not probe.is_on:
+            return
+        try:
+            self._values["train/loss"], self._loss = self._loss, None
+            self._count(optimizer, self._values)
+        except Exception as error:
+            probe.give_up(error)
+        if optimizer is self._last():
+            self._reach()
+
+    def _count(self, optimizer: Any, values: Values) -> None:
+        first, probe = self._first(), self._probe
+        if optimizer is not first:
+            own = [earlier for other, earlier in self._between if other() is optimizer]
+            is_newcomer = optimizer not in self._loop.optimizers and probe.step > self._first_since + 1
+            if first is not None and not (own and is_newcomer):
+                self._between.append((weakref.ref(optimizer), values))
+                return
+            self._take_over(optimizer)  # the script has begun, or has gone on to its next stage
+            for earlier in own:
+                self._count(optimizer, earlier)
+        if self._between:
+            for other, earlier in self._between:
+                values["train/loss"] = total(earlier["train/loss"], values["train/loss"])
+                self._loop.add(other())
+            self._last, self._between = self._between[-1][0], []
+        elif self._last is not self._first:
+            self._last = self._first
+        probe.step += 1
+        if probe.records:
+            found = {name: value for name, value in values.items() if value is not None}
+            probe.record(["step", probe.step, time.monotonic() - probe.origin, found])
+
+    def _take_over(self, optimizer: Any) -> None:
+        probe, (rank, size) = self._probe, place()
+        self._first = self._last = weakref.ref(optimizer)
+        self._first_since, self._between, self._loop = probe.step, [], PlainLoop()
+        self._loop.add(optimizer)
+        if not probe.step:
+            probe.records = rank == 0
+            probe.tell("hello", rank, size, os.getpid())
+        parameters = parameters_of(optimizer)
+        can_save = probe.framework is not None or not any(map(is_sharded, parameters))
+        device = str(parameters[0].device) if parameters else ""
+        probe.tell(
+            "plan", {"device": device, "can_save": can_save, "has_rate": rate_of(optimizer) is not None}
+        )
+
+    def _reach(self) -> None:
+        probe = self._probe
+        self._reached = probe.step
+        if probe.framework is None:
+            probe.reach(self._loop)
+
+
+def _is_inside_a_step() -> bool:
+    """Whether torch's wrapper around `step`, which has called our hook, is on the stack twice."""
+    frame: Any = sys._getframe()
+    count = 0
+    while frame is not None:
+        count += (
+            frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        )
+        frame = frame.f_back
+    return count > 1
+
+
+def _calls_closure_first(optimizer: Any) -> bool:
+    """LBFGS reads its rate before it calls the closure."""
+    return not isinstance(optimizer, torch.optim.LBFGS)
+
+
+def _gradient_norm(optimizer: Any) -> Any:
+    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+    if not parameters or any(map(is_sharded, parameters)):
+        return None
+    with torch.no_grad():
+        gradients = [one.grad.coalesce().values() if one.grad.is_sparse else one.grad for one in parameters]
+        if all(gradient.dtype == torch.float32 for gradient in gradients):
+            norms = list(torch._foreach_norm(gradients))
+        else:  # the norm of float16 gradients may be too large for float16
+            kinds = [torch.promote_types(gradient.dtype, torch.float32) for gradient in gradients]
+            norms = [torch.linalg.vector_norm(one, dtype=kind).float() for one, kind in zip(gradients, kinds)]
+        norm = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer takes off the loss scale itself
+        return number(norm / scale.to(norm.device) if isinstance(scale, torch.Tensor) else norm)
+
+
+_scalers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have scaled a loss
+
+
+def _mark_scaled(probe: Probe, kind: Any) -> None:
+    """Leaves the loss as it was on the node that scales it, where `backward` finds it."""
+    scale = kind.scale
+
+    @probe.guarded
+    def mark(scaler: Any, losses: Any, results: Any) -> None:
+        if isinstance(results, (list, tuple)):
+            for loss, result in zip(losses, results):
+                mark(scaler, loss, result)
+        elif isinstance(results, torch.Tensor) and results.grad_fn is not None:
+            _scalers.add(scaler)
+            node: Any = results.grad_fn
+            node.metadata[_SCALED] = number(losses), lambda value: scale(scaler, value)
+
+    def wrapper(scaler: Any, outputs: Any) -> Any:
+        results = scale(scaler, outputs)
+        if results is not outputs:
+            _uncompiled(mark)(scaler, outputs, results)
+        return results
+
+    probe.patches.replace(kind, "scale", wrapper)
+
+
+def _unscaled(loss: Any) -> Any:
+    nodes = [loss.grad_fn] if loss.grad_fn is not None else []
+    for depth in range(_SCALED_DEPTH):
+        for node in nodes:
+            if _SCALED in node.metadata:
+                original, scale = node.metadata[_SCALED]
+                return number(loss.detach() / scale(loss.new_ones(()).float())) if depth else original
+        nodes = [below for node in nodes for below, _ in node.next_functions if below is not None]
+    return number(loss)
