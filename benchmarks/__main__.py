@@ -8,7 +8,16 @@ import tempfile
 
 import torch
 
-from benchmarks import accelerated, dashboard, long_runs, saving, starting, tensorboard_folder, throughput
+from benchmarks import (
+    accelerated,
+    dashboard,
+    long_runs,
+    saving,
+    starting,
+    tensorboard_folder,
+    throughput,
+    watching,
+)
 from benchmarks.jobs import DEVICE
 
 BENCHMARKS = {
@@ -19,6 +28,7 @@ BENCHMARKS = {
     "gpu": accelerated.against_a_tuned_loop,
     "dashboard": dashboard.beside_training,
     "attached": dashboard.attached,
+    "watch": watching.a_script,
     "start": starting.commands,
     "history": long_runs.attaching,
     "tensorboard": tensorboard_folder.attaching,

@@ -20,7 +20,7 @@ from typing import Any
 
 Message = list[Any]
 
-_BATCH_SECONDS = 0.1
+_BATCH_SECONDS = 0.2
 _UNDECIDED = 0  # as a meeting's step: before all steps, so that none is passed meanwhile
 
 

@@ -23,18 +23,20 @@ _SCALED_DEPTH = 4  # operations between `scaler.scale` and `backward`
 
 Values = dict[str, Any]
 
-# `torch.compiler.disable` would import the compiler into scripts that never use it.
-_uncompiled: Callable[[Any], Any] = vars(torch)["_disable_dynamo"]
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable` would import the compiler at once, and cost each step more than all the rest."""
+    disabled = vars(torch)["_disable_dynamo"](lambda *arguments, **keywords: function(*arguments, **keywords))
+    is_traced = torch.compiler.is_dynamo_compiling
+    return lambda *arguments, **keywords: (disabled if is_traced() else function)(*arguments, **keywords)
 
 
 def watch_torch(probe: Probe, _: object) -> None:
     steps, patches = Steps(probe), probe.patches
     probe.on_fork.append(steps.begin)
     patches.replace(torch.autograd, "backward", _uncompiled(steps.around_backward(torch.autograd.backward)))
-    patches.undo.enter_context(
-        register_optimizer_step_pre_hook(_uncompiled(lambda *call: steps.before(*call)))
-    )
-    patches.undo.enter_context(register_optimizer_step_post_hook(_uncompiled(lambda *_: steps.after())))
+    patches.undo.enter_context(register_optimizer_step_pre_hook(_uncompiled(steps.before)))
+    patches.undo.enter_context(register_optimizer_step_post_hook(_uncompiled(steps.after)))
     scaler = torch.amp.GradScaler if hasattr(torch.amp, "GradScaler") else torch.cuda.amp.GradScaler
     patches.replace(scaler, "step", steps.around_scaler_step(scaler.step))
     _mark_scaled(probe, scaler)
@@ -45,6 +47,8 @@ def watch_sharded_scaler(probe: Probe, module: Any) -> None:
 
 
 class Steps:
+    is_scaled = False  # once any loss has been
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self.begin()
@@ -85,9 +89,14 @@ class Steps:
     def _add_loss(self, tensors: Any) -> None:
         if self._loss is None and not self._probe.step:
             self._probe.origin = time.monotonic()
+        if self._loss is None and type(tensors) is torch.Tensor and tensors.is_cpu and not self.is_scaled:
+            self._loss = (
+                tensors.item() if not tensors.ndim and tensors.is_floating_point() else number(tensors)
+            )
+            return  # the usual case, where each call counts
         for tensor in tensors if isinstance(tensors, (list, tuple)) else (tensors,):
             if isinstance(tensor, torch.Tensor) and tensor.numel() == 1:
-                self._loss = total(self._loss, _unscaled(tensor) if _scalers else number(tensor))
+                self._loss = total(self._loss, _unscaled(tensor) if self.is_scaled else number(tensor))
 
     def around_scaler_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """An update that overflow leaves out is still a step, as it is to Lightning and Hugging Face."""
@@ -100,7 +109,7 @@ class Steps:
                 self.after()
             return result
 
-        return _uncompiled(wrapper)  # type: ignore[no-any-return]
+        return _uncompiled(wrapper)
 
     def before(self, optimizer: Any, arguments: Any, keywords: Any, overflowed: bool = False) -> Any:
         probe = self._probe
@@ -148,7 +157,7 @@ class Steps:
             if not (probe.records or (probe.is_on and not probe.step)):
                 return
             values["lr"] = rate_of(optimizer)
-            if _scalers and (found := getattr(optimizer, "found_inf", None)) is not None:
+            if self.is_scaled and (found := getattr(optimizer, "found_inf", None)) is not None:
                 values["overflow"] = number(found)  # a fused optimizer leaves the update out by itself
             if has_gradients and time.monotonic() >= self._next_norm and self._first() in (optimizer, None):
                 values["grad_norm"] = _gradient_norm(optimizer)
@@ -156,7 +165,7 @@ class Steps:
         except Exception as error:
             probe.give_up(error)
 
-    def after(self) -> None:
+    def after(self, *_: object) -> None:
         self._depth = max(self._depth - 1, 0)
         optimizer, probe = self._updating, self._probe
         if self._depth or optimizer is None:
@@ -194,8 +203,7 @@ class Steps:
             self._last = self._first
         probe.step += 1
         if probe.records:
-            found = {name: value for name, value in values.items() if value is not None}
-            probe.record(["step", probe.step, time.monotonic() - probe.origin, found])
+            probe.record(["step", probe.step, time.monotonic() - probe.origin, values])
 
     def _take_over(self, optimizer: Any) -> None:
         probe, (rank, size) = self._probe, place()
@@ -252,9 +260,6 @@ def _gradient_norm(optimizer: Any) -> Any:
         return number(norm / scale.to(norm.device) if isinstance(scale, torch.Tensor) else norm)
 
 
-_scalers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have scaled a loss
-
-
 def _mark_scaled(probe: Probe, kind: Any) -> None:
     """Leaves the loss as it was on the node that scales it, where `backward` finds it."""
     scale = kind.scale
@@ -265,7 +270,7 @@ def _mark_scaled(probe: Probe, kind: Any) -> None:
             for loss, result in zip(losses, results):
                 mark(scaler, loss, result)
         elif isinstance(results, torch.Tensor) and results.grad_fn is not None:
-            _scalers.add(scaler)
+            Steps.is_scaled = True
             node: Any = results.grad_fn
             node.metadata[_SCALED] = number(losses), lambda value: scale(scaler, value)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from .channel import Message
 
+_READ = frozenset({float, type(None)})
 _READ_SECONDS = 0.5
 _READ_STEPS = 10  # slow steps wait for this many, or for the seconds below
 _LONGEST_SECONDS = 10.0
@@ -58,7 +59,7 @@ class Backlog:
         self._lock = threading.RLock()
 
     def add(self, message: Message) -> None:
-        if not self._waiting and {*map(type, message[-1].values())} <= {float}:
+        if not self._waiting and _READ.issuperset(map(type, message[-1].values())):
             self._post(message)
             return
         with self._lock:
@@ -74,7 +75,7 @@ class Backlog:
             places: dict[Any, list[tuple[dict[str, Any], str]]] = {}
             for *_, values in self._waiting:
                 for name, value in values.items():
-                    if not isinstance(value, float):
+                    if type(value) not in _READ:
                         places.setdefault(value.device, []).append((values, name))
             if any(
                 device.type == "cuda" and sys.modules["torch"].cuda.is_current_stream_capturing()

@@ -32,6 +32,8 @@ class Weights:
 
     def checkpoint(self) -> Checkpoint:
         """The one that they belong to, with them as its `model`."""
+        if self.folder is not None:
+            self.folder.own_config()  # refuses a watched script's
         if self.saved is None:
             raise Refusal(f"{self.file} holds bare weights, without a job; name a run or a checkpoint")
         return self.saved | {"model": self.state}

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tui_trainer.errors import Refusal
@@ -27,6 +27,7 @@ class Process:
     size: int = 1
     pid: int | None = None
     joined: float = 0.0
+    plan: dict[str, Any] = field(default_factory=dict)  # what it has told of its loop
     answer: tuple[int, Any, str | None] = (0, None, None)  # to which message, the value, and any refusal
     is_gone: bool = False
 

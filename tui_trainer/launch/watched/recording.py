@@ -20,7 +20,6 @@ class Recording:
         self.step = 0
         self.source: Process | None = None  # the rank 0 that is recorded
         self.first_step = 0  # the steps of processes before it, as before a restart by torchrun
-        self.plan: dict[str, Any] = {}
         self.monitor = ""
         self._seconds = self._first_seconds = 0.0
         self._names: set[str] = set()
@@ -31,6 +30,10 @@ class Recording:
         self._in_a_row = 0
         self._unreported: dict[Literal["loss", "gradient"], int] = {}
 
+    @property
+    def plan(self) -> dict[str, Any]:
+        return {} if self.source is None else self.source.plan
+
     def hear(self, process: Process, message: Message) -> None:
         kind, *arguments = message
         with self._lock:
@@ -38,14 +41,14 @@ class Recording:
                 self._log(*arguments)
             elif kind == "hello" and process.rank == 0 and (self.source is None or self.source.is_gone):
                 self.source, self.first_step, self._first_seconds = process, self.step, self._seconds
-                self.plan = {key: value for key, value in self.plan.items() if key != "total_steps"}
                 self.steer([1.0])
-            elif kind == "plan" and (process is self.source or self.source is None or self.source.is_gone):
-                self.plan |= arguments[0]
+            elif kind == "plan":
+                process.plan |= arguments[0]
             elif process is self.source and kind == "factors":
                 self.steer(*arguments)
             elif process is self.source and kind == "step":
-                step, seconds, values = arguments
+                step, seconds, given = arguments
+                values = {name: value for name, value in given.items() if value is not None}
                 self._add_step(self.first_step + step, self._first_seconds + seconds, values)
 
     def steer(self, factors: list[float]) -> None:
