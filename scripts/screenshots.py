@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
@@ -15,6 +16,7 @@ from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.launch.groups.group import start_runner
 from tui_trainer.launch.resolve.choosing import DEMO, Request, choose
 from tui_trainer.launch.runner import Runner
+from tui_trainer.launch.watched.run import WatchedRun
 from tui_trainer.run.commands import parse_command
 from tui_trainer.run.read.reader import FolderLink
 
@@ -22,6 +24,31 @@ ROOT = Path(__file__).resolve().parents[1]
 SCREENSHOTS = ROOT / "screenshots"
 WIDE, SMALL = (140, 38), (80, 24)
 PATIENCE_SECONDS = 600
+SCRIPT = """
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+torch.manual_seed(0)
+images, labels = map(torch.tensor, load_digits(return_X_y=True))
+images = images.float().view(-1, 1, 8, 8) / 16
+model = nn.Sequential(
+    nn.Conv2d(1, 64, 3), nn.ReLU(), nn.Conv2d(64, 128, 3), nn.ReLU(), nn.Flatten(), nn.Linear(2048, 10)
+)
+optimizer, writer = torch.optim.AdamW(model.parameters(), 1e-3), SummaryWriter("logs")
+scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=2400, pct_start=0.1)
+for epoch in range(100):
+    for rows in torch.randperm(1500).split(64):
+        optimizer.zero_grad()
+        noisy = images[rows] + 0.3 * torch.randn(len(rows), 1, 8, 8)
+        nn.functional.cross_entropy(model(noisy), labels[rows]).backward()
+        optimizer.step()
+        scheduler.step()
+    scores = model(images[1500:])
+    writer.add_scalar("Loss/val", nn.functional.cross_entropy(scores, labels[1500:]), epoch)
+    writer.add_scalar("Accuracy/val", (scores.argmax(1) == labels[1500:]).float().mean(), epoch)
+"""
 
 
 class Camera:
@@ -98,6 +125,20 @@ async def steered_run() -> Runner:
     return run
 
 
+async def watched_script() -> None:
+    Path("train.py").write_text(SCRIPT, encoding="utf-8")
+    run = WatchedRun([sys.executable, "train.py"], lambda _: None)
+    run.start(under_dashboard=True)
+    async with dashboard(run, size=(120, 32)) as camera:
+        for step, words in {450: "lr 0.3x", 600: "save"}.items():
+            await camera.until(lambda step=step: run.status().step >= step)
+            send(run, words)
+        await camera.until(lambda: run.status().step >= 800)
+        await camera.shoot("watched")
+        send(run, "quit")
+        await camera.until(lambda: run.wait(0))
+
+
 async def main() -> None:
     first = await steered_run()
     others = [
@@ -114,6 +155,7 @@ async def main() -> None:
     writer = trained("train.steps=1000", "model.layers=2", config=ROOT / "configs/gpt.yaml")
     async with dashboard(FolderLink(writer.folder), size=SMALL) as camera:
         await camera.shoot("samples", "9", "left")
+    await watched_script()
 
 
 if __name__ == "__main__":

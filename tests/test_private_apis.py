@@ -1,6 +1,7 @@
 """What we use of torch without its promise. Each stands in one file, and a test here fails when it changes.
 
-The loader's workers and Textual have such tests beside their own. `torch._foreach_*` is documented.
+The loader's workers, Textual and Lightning have such tests beside their own.
+`torch._foreach_*` is documented.
 """
 
 import inspect
@@ -65,6 +66,7 @@ USES = {
     "_fused_adam_": ("engine/optim/fused_adam.py", lambda: torch._fused_adam_ and torch._fused_adamw_),
     "_optimizer_step_pre_hooks": ("engine/optim/fused_adam.py", lists_hooks),
     "_engine_run_backward": ("engine/optim/gradients.py", runs_backward_as_torch_does),
+    "_disable_dynamo": ("watching/steps.py", lambda: torch._disable_dynamo(lambda: True)()),
     "_opt_called": ("engine/optim/schedule.py", silences_the_order_warning),
     "_milestones": ("engine/optim/adapter.py", lambda: sequence()._milestones == [3]),
     "_schedulers": ("engine/optim/adapter.py", lambda: len(sequence()._schedulers) == 2),

@@ -25,8 +25,10 @@ Values = dict[str, Any]
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable` would import the compiler at once, and cost each step more than all the rest."""
-    disabled = vars(torch)["_disable_dynamo"](lambda *arguments, **keywords: function(*arguments, **keywords))
+    """`torch.compiler.disable` would import the compiler at once, and cost each step microseconds."""
+    disabled = torch._disable_dynamo(  # type: ignore[attr-defined]
+        lambda *arguments, **keywords: function(*arguments, **keywords)
+    )
     is_traced = torch.compiler.is_dynamo_compiling
     return lambda *arguments, **keywords: (disabled if is_traced() else function)(*arguments, **keywords)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import sys
 import threading
@@ -55,7 +56,7 @@ class Backlog:
     def __init__(self, post: Callable[[Message], None]) -> None:
         self._post = post
         self._waiting: list[Message] = []
-        self._steps, self._read_at = 0, -_LONGEST_SECONDS
+        self._steps, self._read_at = 0, -math.inf
         self._lock = threading.RLock()
 
     def add(self, message: Message) -> None:
