@@ -70,7 +70,6 @@ class LocalHost:
         self.current = runner = start_runner(
             claim, before_torch=lambda: self.drawn.wait(_FIRST_FRAME_SECONDS)
         )
-        self.signals.pass_to(None)
         runner.connect(self.signals, self._capture)
         return runner
 

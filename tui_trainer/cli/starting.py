@@ -64,4 +64,6 @@ def schema() -> None:
 
 def print_completion(app: App, shell: Shell) -> None:
     script = _ZSH_HINT.sub("'*:config:_files'", app.generate_completion(shell=shell).rstrip())
+    # Bash would take a folder named `run` or `eval` for a further command.
+    script = script.replace('cmd_path+=("$word")', '((i == 1)) && cmd_path+=("$word")')
     show(f"{script}\n\n{_OR_ELSE_FILES[shell]}")

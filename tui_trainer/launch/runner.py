@@ -56,7 +56,7 @@ class Runner(LocalRun):
     def connect(self, signals: SignalHandler, capture: OutputCapture | None = None) -> None:
         if capture is not None:
             capture.on_lines, capture.on_redraw = self.write_output, self._show_bar
-        signals.send = self.send
+        signals.send, signals.pass_on = self.send, None
         if signals.leave is not None and self.ending is None:  # it came before there was anyone to tell
             self.send(Command("quit", source=signals.leave))
 

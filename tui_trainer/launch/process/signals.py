@@ -25,7 +25,7 @@ class SignalHandler:
         self.force = False  # a Ctrl+C long after that: the step seems to hang
         self.hung_up = False
         self._asked = 0.0
-        self._pass_on: Callable[[int], None] | None = None
+        self.pass_on: Callable[[int], None] | None = None
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -38,20 +38,19 @@ class SignalHandler:
         if not self.end_with_process:
             self._undo.close()
 
-    def pass_to(self, script: Callable[[int], None] | None) -> None:
+    def pass_to(self, script: Callable[[int], None]) -> None:
         """A watched script gets the signals themselves, but for the hang-up."""
-        self._pass_on = script
-        if script is not None:
-            self._undo.callback(signals.handle(signals.TO_A_SCRIPT, self._handle))
+        self.pass_on = script
+        self._undo.callback(signals.handle(signals.TO_A_SCRIPT, self._handle))
 
     def stop_together(self) -> None:
         """Ctrl+Z stops the watched script too."""
 
         def stop(*_: object) -> None:
-            assert self._pass_on is not None
-            self._pass_on(signal.SIGSTOP)
+            assert self.pass_on is not None
+            self.pass_on(signal.SIGSTOP)
             signal.raise_signal(signal.SIGSTOP)
-            self._pass_on(signal.SIGCONT)
+            self.pass_on(signal.SIGCONT)
 
         self._undo.callback(signals.handle([signal.SIGTSTP], stop))
 
@@ -59,8 +58,8 @@ class SignalHandler:
         name = signal.Signals(number).name
         if number == signal.SIGHUP:
             self.hung_up = True
-        elif self._pass_on is not None:
-            self._pass_on(number)
+        elif self.pass_on is not None:
+            self.pass_on(number)
             self.leave = self.leave or (name if number in (signal.SIGINT, signal.SIGTERM) else None)
         elif number == signal.SIGUSR1:
             self._send(Command("save", source=name))
