@@ -61,7 +61,7 @@ def _start(
     console = Console(2, 2)  # the standard output is the script's alone
 
     def tell(words: str) -> None:
-        console.write_line(f"tui-trainer: {words}")
+        console.write_line(f"{run.script.line_break() if run.script else ''}tui-trainer: {words}")
 
     run = WatchedRun(command, tell, flags.name, flags.run_dir, flags.save_every)
     run.start(under_dashboard=under_dashboard)

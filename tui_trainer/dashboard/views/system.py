@@ -23,6 +23,7 @@ from tui_trainer.dashboard.lines import (
     shares,
     wrapped,
 )
+from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.views.base import View, set_height
 from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
 from tui_trainer.run.events import Ranks, System, Timing
@@ -39,7 +40,7 @@ class SystemView(View):
     def compose(self) -> ComposeResult:
         self._time = Panel(self._draw_time, id="time")
         self._figures = Container(self._time, Table(self._host), id="figures")
-        self._trends = Panel(lambda width, height: _draw_trends(self.session.history.facts, width, height))
+        self._trends = Panel(lambda width, height: _draw_trends(self.session, width, height))
         yield from (self._figures, self._trends)
 
     def prepare(self) -> None:
@@ -54,6 +55,8 @@ class SystemView(View):
         set_height(self._trends, height - rows)
 
     def _time_lines(self, width: int) -> list[Line]:
+        if self.session.status.watched:
+            return [[muted("only the script knows")]]
         timings = self.session.history.facts.recent_timings
         seconds = {phase: sum(getattr(timing, phase) for timing in timings) for phase in _PHASES}
         if not (total := sum(seconds.values())) > 0:
@@ -154,9 +157,10 @@ def _speeds(timings: Sequence[Timing]) -> list[float | None]:
     ]
 
 
-def _draw_trends(facts: Facts, width: int, height: int) -> list[Line]:
+def _draw_trends(session: Session, width: int, height: int) -> list[Line]:
     """As many as fit, the most telling first."""
-    trends, down = _trends(facts), 2 if height >= 2 * _LEAST_HEIGHT else 1
+    trends = [one for one in _trends(session.history.facts) if one.values or not session.status.watched]
+    down = 2 if height >= 2 * _LEAST_HEIGHT else 1
     across = max(min(width // _LEAST_WIDTH, len(trends) // down), 1)
     lines = []
     for row, rows in enumerate(shares(height, [1] * down)):

@@ -38,6 +38,7 @@ class Script:
         self._on_lines = on_lines
         self.last_errors: collections.deque[str] = collections.deque(maxlen=_LINES_KEPT)
         self.unfinished = ""  # such as a prompt, or a progress bar
+        self._is_mid_line = False
         self._signalled = (0, 0.0)
         self._outlets = [keep_copy(1), keep_copy(2)]
         pipes, (lifeline, self._lifeline) = [os.pipe(), os.pipe()], os.pipe()
@@ -78,7 +79,13 @@ class Script:
         else:
             self._process.stdin.close()
 
+    def line_break(self) -> str:
+        """What must come before a line of ours."""
+        was_mid_line, self._is_mid_line = self._is_mid_line, False
+        return "\n" if was_mid_line else ""
+
     def leave_terminal(self) -> None:
+        write_all(self._outlets[1], self.line_break().encode())
         point_at_nothing(*self._outlets)
 
     def send_signal(self, number: int) -> None:
@@ -108,6 +115,7 @@ class Script:
                 is_last = has_ended
             elif data := os.read(reader, _PIPE_BYTES):
                 write_all(self._outlets[index], data)
+                self._is_mid_line = not data.endswith(b"\n")
                 rest = self._keep(index, rest + data)
             else:
                 break
