@@ -1,6 +1,7 @@
 """Loops of many shapes under `watch`, which has the same hooks as `tui-trainer run`."""
 
 import copy
+import gc
 import math
 import sys
 import threading
@@ -232,6 +233,35 @@ def test_the_steps_go_on_when_a_later_stage_has_a_new_optimizer():
             losses += [update(model, optimizer) for _ in range(4)]
     assert curves()["train/loss"] == by_step(losses)
     assert curves()["lr"] == by_step([0.1] * 4 + [0.01] * 4)
+
+
+def test_a_new_model_takes_over_but_two_that_take_turns_do_not():
+    actor, critic = net(), net()
+    optimizers = [torch.optim.SGD(actor.parameters(), 0.1), torch.optim.SGD(critic.parameters(), 0.01)]
+    with watch():
+        for turn in range(5):
+            for _ in range(4):
+                update((actor, critic)[turn % 2], optimizers[turn % 2])
+        ask("save")
+        update(actor, optimizers[0])
+        optimizers.clear()
+        optimizers.append(torch.optim.SGD((fold := net()).parameters(), 0.5))
+        update(fold, *optimizers)
+    assert curves()["lr"] == by_step([0.1] * 13 + [0.5])
+    saved = torch.load("run/checkpoints/last.pt")["all_models"]
+    torch.testing.assert_close(saved, [actor.state_dict(), critic.state_dict()])
+
+
+def test_a_traced_model_is_found_among_frozen_objects(request):
+    model = torch.fx.symbolic_trace(net())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
+    with watch():
+        update(model, optimizer)
+        ask("save")
+        update(model, optimizer)
+    torch.testing.assert_close(torch.load("run/checkpoints/last.pt")["model"], model.state_dict())
 
 
 def test_a_save_holds_the_whole_model_without_its_wrapper_and_all_else_that_trains():

@@ -1,7 +1,9 @@
 """Unedited scripts of the three kinds, in real processes, alone and on two ranks."""
 
 import json
+import os
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,8 @@ import torch
 
 from tests.support.process import wait_for_status
 from tests.watching.tools import PYTHON, SCRIPTS, WATCH, by_step, curves, status
+from tui_trainer.run.events import Checkpoints
+from tui_trainer.run.journal import read_events
 
 pytestmark = pytest.mark.slow
 KINDS = ["plain", "with_lightning", "with_hugging_face"]
@@ -108,6 +112,18 @@ def test_unsteered_it_is_bit_for_bit_what_it_is_without_us(cli, kind, ranks, wor
     cli.run(*command(kind, ranks, "--steps", 30, "--out", "alone", *words), program=())
     assert_same_weights(torch.load("used-0.pt"), torch.load("alone-0.pt"))
     assert {name: curves()[name] for name in ("train/loss", "lr")} == used("alone")
+
+
+def test_after_quit_no_further_training_runs_and_saving_by_the_clock_keeps_its_pace(cli):
+    twice = "import runpy; [runpy.run_module('with_lightning', run_name='__main__') for _ in range(2)]"
+    environment = os.environ | {"PYTHONPATH": str(SCRIPTS)}
+    watched = cli.start(*WATCH, "--save-every", 1 / 60, PYTHON, "-c", twice, "--dawdle", env=environment)
+    wait_for_status("run", lambda status: status.step >= 12)
+    cli.run("ctl", "run", "quit")
+    watched.communicate()
+    assert (watched.returncode, status().step < 100) == (75, True)
+    *times, _ = (event.time for event in read_events(Path("run/events.jsonl"), Checkpoints))
+    assert len(times) > 1 and all(later - earlier >= 1 for earlier, later in pairwise(times))
 
 
 COMPILED = """

@@ -6,9 +6,11 @@ import os
 import select
 import shutil
 import signal
+import termios
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from tui_trainer.cli.arguments import WatchFlags
 from tui_trainer.cli.training import attach_detached, on_terminal
@@ -78,8 +80,10 @@ def _with_dashboard(command: Sequence[str], flags: WatchFlags) -> int:
         run, console = _start(command, flags, signals, under_dashboard=True)
         from tui_trainer.cli.interactive import report, run_dashboard  # it loads while the script does
 
+        settings = termios.tcgetattr(0)
         while run.ending is None and (not run.has_trained or signals.leave or signals.hung_up):
-            _pass_on_typing(run)
+            _pass_on_typing(run, settings)
+        _set_terminal(settings)
         if not run.has_trained or signals.leave or signals.hung_up:
             run.wait()
             return _report(run, console)
@@ -91,12 +95,21 @@ def _with_dashboard(command: Sequence[str], flags: WatchFlags) -> int:
     return code or (run.ending.exit_code if run.ending else 0)  # another run may have been opened since
 
 
-def _pass_on_typing(run: WatchedRun) -> None:
-    if run.script is None or not run.script.takes_input or not _has_the_terminal():
+def _pass_on_typing(run: WatchedRun, settings: list[Any]) -> None:
+    if run.script is None or not _has_the_terminal():
         time.sleep(_ROUND_SECONDS)
-    elif select.select([0], [], [], _ROUND_SECONDS)[0]:
-        with contextlib.suppress(OSError):
+        return
+    with contextlib.suppress(OSError, termios.error):
+        modes = settings[3] & ~termios.ECHO if run.script.hides_input else settings[3]
+        _set_terminal([*settings[:3], modes, *settings[4:]])
+        if select.select([0], [], [], _ROUND_SECONDS)[0]:
             run.script.type(os.read(0, 4096))
+
+
+def _set_terminal(settings: list[Any]) -> None:
+    with contextlib.suppress(termios.error):
+        if termios.tcgetattr(0) != settings and _has_the_terminal():
+            termios.tcsetattr(0, termios.TCSANOW, settings)
 
 
 def _has_the_terminal() -> bool:

@@ -57,7 +57,8 @@ def _advice(folder: RunFolder, status: Status, in_python: bool) -> Iterator[str]
     if status.live:
         yield f"Watch it with: {attach_hint(folder)}"
     elif status.watched:
-        return
+        if status.state == "finished" and not status.step:
+            yield "We see torch.optim's optimizers, unless the command replaces or ignores PYTHONPATH."
     elif failed_untrained(folder, status):
         yield "Nothing has been trained yet: mend the cause, and start it again."
     elif status.state == "diverged" and status.skipped_steps >= status.step:

@@ -44,7 +44,7 @@ class _TrainerLoop:
         self._model, self._args, self._control = handler.model, args, control
         try:
             if event == "on_train_begin":
-                probe.framework = self
+                probe.hand_to(self)
                 probe.guarded(self._tell_plan)(state)
             elif event == "on_step_end":
                 probe.reach(self)
@@ -59,7 +59,7 @@ class _TrainerLoop:
 
     def _tell_plan(self, state: Any) -> None:
         total = self._probe.step + state.max_steps - state.global_step
-        self._probe.tell("plan", {"framework": "the Hugging Face Trainer", "total_steps": total})
+        self._probe.tell("plan", {"total_steps": total})
 
     def prepare_save(self) -> None:
         """The Trainer's own save would end the script if it failed."""

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,10 +21,10 @@ class PlainLoop:
     def __init__(self) -> None:
         # In the order of their first updates. What the script lets go of, we must not keep in memory.
         self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self.first: Callable[[], Any] = lambda: None  # the one whose updates are the steps
 
     def add(self, optimizer: Any) -> None:
-        if optimizer is not None:
-            self.optimizers[optimizer] = None
+        self.optimizers[optimizer] = None
 
     def prepare_save(self) -> None:
         pass
@@ -31,7 +32,8 @@ class PlainLoop:
     def save(self, stem: str, step: int) -> str:
         path, aside = f"{stem}.pt", f"{stem}.unfinished"
         if place()[0] == 0:
-            content = {"format": FORMAT, "step": step, **_states(list(self.optimizers))}
+            optimizers = sorted(self.optimizers, key=lambda optimizer: optimizer is not self.first())
+            content = {"format": FORMAT, "step": step, **_states(optimizers)}
             try:
                 with open(aside, "wb") as file:
                     torch.save(content, file)
@@ -76,11 +78,12 @@ def _states(optimizers: list[Any]) -> dict[str, Any]:
 def _models(trained: dict[int, Any]) -> list[nn.Module]:
     """The outermost modules that hold these parameters, in their order, without torch's wrappers."""
     holders = []
-    for module in gc.get_objects():
+    for module in _all_objects():
         if issubclass(type(module), nn.Module) and not _is_wrapper(module):
             with contextlib.suppress(Exception):  # one that is half built, or a proxy of TorchScript
                 if held := trained.keys() & map(id, module.parameters()):
-                    holders.append((len(held), len(list(module.modules())), held, module))
+                    size = 0 if isinstance(module, torch.fx.GraphModule) else len(list(module.modules()))
+                    holders.append((len(held), size, held, module))  # a graph may be the compiler's copy
     holders.sort(key=lambda holder: holder[:2], reverse=True)
     found: list[nn.Module] = []
     covered: set[int] = set()
@@ -91,6 +94,15 @@ def _models(trained: dict[int, Any]) -> list[nn.Module]:
     return found
 
 
+def _all_objects() -> list[Any]:
+    if not gc.get_freeze_count():
+        return gc.get_objects()
+    gc.unfreeze()
+    found = gc.get_objects()
+    gc.freeze()
+    return found
+
+
 def _is_wrapper(module: nn.Module) -> bool:
     is_parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
-    return is_parallel or type(module).__module__.startswith(("torch._dynamo", "torch.fx"))
+    return is_parallel or type(module).__module__.startswith("torch._dynamo")

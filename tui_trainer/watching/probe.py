@@ -22,8 +22,8 @@ T = TypeVar("T")
 _PATCHES = {
     "torch": "steps.watch_torch",
     "torch.distributed.fsdp.sharded_grad_scaler": "steps.watch_sharded_scaler",
-    "lightning.pytorch": "lightning.watch_lightning",
-    "pytorch_lightning": "lightning.watch_lightning",
+    "lightning.pytorch.trainer.call": "lightning.watch_lightning",
+    "pytorch_lightning.trainer.call": "lightning.watch_lightning",
     "transformers.trainer_callback": "hugging_face.watch_trainer",
     "torch.utils.tensorboard.writer": "loggers.watch_summary_writer",
     "tensorboardX.writer": "loggers.watch_summary_writer",
@@ -46,6 +46,12 @@ class Loop(Protocol):
         """False if the script has to be interrupted."""
 
 
+class Steps(Protocol):
+    def begin(self) -> None: ...
+
+    def forget_the_first(self) -> None: ...
+
+
 class Probe:
     def __init__(self, address: str) -> None:
         self.patches, self._address = Patches(), address
@@ -53,7 +59,7 @@ class Probe:
         self.rate = Rate()
         self.framework: Loop | None = None
         self.is_muted = False  # while a framework hands its loggers what we have from it already
-        self.on_fork: list[Callable[[], None]] = []
+        self.steps: Steps | None = None  # once torch is imported
         self._begin()
 
     def _begin(self) -> None:
@@ -99,6 +105,12 @@ class Probe:
         if not self.is_muted and (self.records or place()[0] == 0):
             self.record(["log", step, dict(named_numbers(values))])
 
+    def hand_to(self, framework: Loop) -> None:
+        """Its training begins, with steps of its own optimizer."""
+        self.framework = framework
+        if self.steps is not None:
+            self.steps.forget_the_first()
+
     def reach(self, loop: Loop) -> None:
         """Between two steps."""
         if self._line is not None:
@@ -118,10 +130,9 @@ class Probe:
         while order := channel.next_order():
             try:
                 backlog.read()
-                if order[0] == "stop":
-                    must_interrupt = not loop.stop()
                 if (answer := self._follow(loop, *order)) is None:
                     break
+                must_interrupt |= order[0] == "stop" and not answer
                 channel.answer(answer)
             except Exception as error:
                 channel.answer(refusal=getattr(error, "strerror", None) or str(error) or repr(error))
@@ -138,6 +149,8 @@ class Probe:
     def _follow(self, loop: Loop, kind: str, *arguments: Any) -> Any:
         if kind == "save":
             return loop.save(*arguments)
+        if kind == "stop":
+            return loop.stop()
         if kind == "prepare_save":
             loop.prepare_save()
         elif kind == "rate":
@@ -160,8 +173,8 @@ class Probe:
         if self._line is not None:
             self._line[0].let_go()
         self._begin()
-        for forget in self.on_fork:
-            forget()
+        if self.steps is not None:
+            self.steps.begin()
 
     def _patch(self, target: str, module: Any) -> None:
         ours, function = target.split(".")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import time
@@ -18,6 +19,7 @@ from .rate import rate_of
 from .values import number, total
 
 _NORM_SECONDS = 0.05  # between two norms, since one costs a small model a tenth of a step
+_LONGEST_FIRST_TURN, _LONGEST_TURN = 200, 5000  # updates of another optimizer between two steps
 _SCALED = "tui-trainer"  # a key in the metadata of autograd's nodes
 _SCALED_DEPTH = 4  # operations between `scaler.scale` and `backward`
 
@@ -35,7 +37,7 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def watch_torch(probe: Probe, _: object) -> None:
     steps, patches = Steps(probe), probe.patches
-    probe.on_fork.append(steps.begin)
+    probe.steps = steps
     patches.replace(torch.autograd, "backward", _uncompiled(steps.around_backward(torch.autograd.backward)))
     patches.undo.enter_context(register_optimizer_step_pre_hook(_uncompiled(steps.before)))
     patches.undo.enter_context(register_optimizer_step_post_hook(_uncompiled(steps.after)))
@@ -68,7 +70,12 @@ class Steps:
         self._first_since = 0
         self._last: Callable[[], Any] = lambda: None  # the optimizer that ends the script's round
         self._between: list[tuple[weakref.ref[Any], Values]] = []  # the others' updates since the last step
+        self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # of those
+        self._regulars: weakref.WeakSet[Any] = weakref.WeakSet()  # that have taken turns with the first
         self._reached = 0
+
+    def forget_the_first(self) -> None:
+        self._first, self._between = lambda: None, []
 
     def around_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
         probe = self._probe
@@ -186,37 +193,55 @@ class Steps:
             self._reach()
 
     def _count(self, optimizer: Any, values: Values) -> None:
-        first, probe = self._first(), self._probe
-        if optimizer is not first:
-            own = [earlier for other, earlier in self._between if other() is optimizer]
-            is_newcomer = optimizer not in self._loop.optimizers and probe.step > self._first_since + 1
-            if first is not None and not (own and is_newcomer):
-                self._between.append((weakref.ref(optimizer), values))
-                return
-            self._take_over(optimizer)  # the script has begun, or has gone on to its next stage
-            for earlier in own:
-                self._count(optimizer, earlier)
+        probe = self._probe
+        if optimizer is not self._first():
+            self._loop.add(optimizer)
+            self._between.append((weakref.ref(optimizer), values))
+            self._counts[optimizer] = count = self._counts.get(optimizer, 0) + 1
+            if self._has_replaced_the_first(optimizer, count):
+                own = [earlier for other, earlier in self._between if other() is optimizer]
+                self._take_over(optimizer)
+                for earlier in own:
+                    self._count(optimizer, earlier)
+            return
         if self._between:
-            for other, earlier in self._between:
+            for _, earlier in self._between:
                 values["train/loss"] = total(earlier["train/loss"], values["train/loss"])
-                self._loop.add(other())
+            self._regulars.update(self._counts)
             self._last, self._between = self._between[-1][0], []
-        elif self._last is not self._first:
+            self._counts.clear()
+        else:
             self._last = self._first
         probe.step += 1
         if probe.records:
             probe.record(["step", probe.step, time.monotonic() - probe.origin, values])
 
+    def _has_replaced_the_first(self, optimizer: Any, count: int) -> bool:
+        """As in a script's next stage or fold, but not where two take turns. It goes by counts alone, so
+        that all ranks agree."""
+        if (first := self._first()) is None:
+            return True
+        if optimizer in self._regulars or self._probe.step <= self._first_since + 1:
+            return count >= _LONGEST_TURN
+        if count != 2:
+            return count >= _LONGEST_FIRST_TURN
+        if not {*map(id, parameters_of(first))}.isdisjoint(map(id, parameters_of(optimizer))):
+            return True
+        del first
+        gc.collect()  # its scheduler may be all that still holds it
+        return self._first() is None
+
     def _take_over(self, optimizer: Any) -> None:
         probe, (rank, size) = self._probe, place()
         self._first = self._last = weakref.ref(optimizer)
-        self._first_since, self._between, self._loop = probe.step, [], PlainLoop()
-        self._loop.add(optimizer)
+        self._first_since, self._between, self._loop.first = probe.step, [], self._first
+        self._counts.clear()
         if not probe.step:
             probe.records = rank == 0
             probe.tell("hello", rank, size, os.getpid())
         parameters = parameters_of(optimizer)
-        can_save = probe.framework is not None or not any(map(is_sharded, parameters))
+        is_whole = not (hasattr(optimizer, "consolidate_state_dict") or any(map(is_sharded, parameters)))
+        can_save = probe.framework is not None or is_whole
         device = str(parameters[0].device) if parameters else ""
         probe.tell(
             "plan", {"device": device, "can_save": can_save, "has_rate": rate_of(optimizer) is not None}

@@ -24,7 +24,7 @@ def number(value: Any) -> Any:
     if torch is None or not isinstance(value, torch.Tensor):
         value = value.item() if getattr(value, "size", None) == 1 else value  # of NumPy
         return float(value) if isinstance(value, numbers.Real) else None
-    if value.numel() != 1 or value.is_complex() or value.is_meta:
+    if value.numel() != 1 or value.is_complex() or value.is_meta or hasattr(value, "fake_mode"):
         return None
     if type(value) is not torch.Tensor and hasattr(value, "to_local"):
         value = value.to_local()  # reading a sharded tensor would wait for the other ranks

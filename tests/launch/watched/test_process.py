@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import termios
 import venv
 from pathlib import Path
 
@@ -19,6 +20,9 @@ from tests.support.terminal import Terminal
 from tests.watching.tools import PYTHON, WATCH, curves, status
 from tui_trainer.cli.arguments import mark_command
 from tui_trainer.launch.watched.run import name_of
+from tui_trainer.run.commands import Command
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.read.reader import FolderLink
 
 LOOP = """
 import os, pathlib, sys, time, torch
@@ -110,6 +114,43 @@ def test_a_failure_at_import_shows_its_own_output_on_a_terminal(cli):
     assert terminal.exit_code() == 1
     for words in ("you said Ada", "No module named 'missing'", "no training step was seen"):
         assert words.replace(" ", "") in "".join(terminal.text.split())  # wherever its lines break
+
+
+@pytest.mark.slow
+def test_a_password_is_not_shown(cli):
+    terminal = Terminal(cli)
+    terminal.run(*WATCH, PYTHON, "-c", "import getpass; print(getpass.getpass('key? ')[::-1])")
+    terminal.wait_for(r"key\?")
+    wait_for(lambda: not termios.tcgetattr(terminal._slave)[3] & termios.ECHO)
+    terminal.press("secret\n")
+    assert terminal.exit_code() == 0
+    assert "terces" in terminal.text and "secret" not in terminal.text
+    terminal.assert_restored()
+
+
+def test_lines_keep_their_order_where_both_streams_go_to_one_file(cli):
+    done = cli.run(
+        *WATCH, "sh", "-c", "for n in $(seq 200); do echo $n; echo $n >&2; done", stderr=subprocess.STDOUT
+    )
+    assert [int(line) for line in done.stdout.splitlines() if line.isdecimal()] == sorted(
+        [*range(1, 201)] * 2
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["in the loop", "after it"])
+def test_after_quit_a_shell_script_does_not_go_on(cli, when):
+    Path("train.py").write_text(LOOP + "while not os.path.exists('leave'): time.sleep(0.01)")
+    process = cli.start(*WATCH, "bash", "-c", f"{PYTHON} train.py; sleep 5; touch deployed")
+    wait_for_status("run", lambda status: status.step > 0)
+    if when == "after it":
+        Path("enough").touch()
+        wait_for(Path("ended well").exists)
+    FolderLink(RunFolder(Path("run").absolute())).send(Command("quit", source="ctl"))
+    wait_for(lambda: not list(Path("run").glob(".command-*")))
+    Path("leave").touch()
+    process.communicate()
+    assert (process.returncode, Path("deployed").exists()) == (75, False)
 
 
 @pytest.mark.slow

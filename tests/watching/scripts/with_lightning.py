@@ -47,4 +47,6 @@ if __name__ == "__main__":
         logger=False,
         enable_checkpointing=False,
     )
+    callbacks = list(trainer.callbacks)
     trainer.fit(Task(), DataLoader(samples(), 8, shuffle=True), DataLoader(samples(16 * options.ranks), 8))
+    assert trainer.callbacks == callbacks

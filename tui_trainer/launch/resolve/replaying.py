@@ -41,11 +41,11 @@ Cue = tuple[Steered | Evaluated, Launched]
 
 
 def claim_replay(run: RunFolder, run_dir: Path) -> Claim:
-    state = read_status(run.single()).state
+    state, config_file = read_status(run.single()).state, run.own_config()
     if gaps := missing_steps(run):
         raise Refusal(f"{run} cannot be replayed, as {describe_gaps(run, gaps)}")
     cues, step, epoch = _surviving_line(run)
-    latest = load_config([run.own_config()])
+    latest = load_config([config_file])
     base = with_settings(latest, _settings_between(latest, cues[0][1].config))
     script = Script(
         [_on_top_of(base, cue, launch, run) for cue, launch in cues],

@@ -20,6 +20,10 @@ _LAST_WORDS_SECONDS = 2.0
 _LONGEST_TEMPORARY = 70  # a socket's path has about 100 bytes
 
 
+class NoFurtherStep(Refusal):
+    """The process has ended, or the watching has."""
+
+
 @dataclass(eq=False)
 class Process:
     connection: socket.socket
@@ -72,7 +76,9 @@ class Ranks:
         with self._changed:
             while self._is_joining(self.training) and not self._closing:
                 self._changed.wait(_ROUND_SECONDS)
-            if obstacle := "the script has ended" if self._closing else self.obstacle():
+            if self._closing:
+                raise NoFurtherStep("the script took no further step")
+            if obstacle := self.obstacle():
                 raise Refusal(obstacle)
             self._met = self.training
         latest = max(self.ask("propose", patience=_STRAGGLING_SECONDS))
@@ -90,7 +96,7 @@ class Ranks:
             deadline = float("inf")
             while late := [process for process in self._met if process.answer[0] != self._asked]:
                 if self._closing or any(process.is_gone for process in late):
-                    raise Refusal("the script took no further step")
+                    raise NoFurtherStep("the script took no further step")
                 if len(late) < len(self._met):
                     deadline = min(deadline, time.monotonic() + patience)
                 if time.monotonic() > deadline:

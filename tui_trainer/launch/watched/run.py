@@ -69,7 +69,6 @@ class WatchedRun(LocalRun):
         self._plan: events.Plan | None = None
         self._stepped = (0, time.monotonic())
         self._saved_at: float | None = None
-        self._stopped_source: Process | None = None
         self._own_ending: Ending | None = None
         self._over = threading.Event()
 
@@ -131,7 +130,7 @@ class WatchedRun(LocalRun):
         self._interrupted_by = source
         if self.script is not None:
             self.script.send_signal(signal.SIGINT)
-        else:
+        elif self._own_ending is None:
             os.kill(os.getpid(), signal.SIGINT)
 
     def _work(self) -> None:
@@ -192,6 +191,7 @@ class WatchedRun(LocalRun):
 
     def _look_around(self) -> None:
         recording, steering, now = self._recording, self._steering, time.monotonic()
+        stop = steering.stop
         if self._given_up is not None:
             self._stop_watching()
         recording.catch_up()
@@ -204,12 +204,11 @@ class WatchedRun(LocalRun):
         if self._save_every and self.has_trained and self._is_watching:
             if self._saved_at is None or steering.commands.unfinished_tasks or steering.is_paused:
                 self._saved_at = now
-            elif now - self._saved_at >= 60 * self._save_every and steering.stopped_by is None:
+            elif now - self._saved_at >= 60 * self._save_every and not (stop and stop.is_final):
+                self._saved_at = now
                 steering.commands.put(Command("save", source=SAVE_EVERY))
-        if steering.stopped_by is not None and self._interrupted_by is None:
-            self._stopped_source = self._stopped_source or recording.source
-            if recording.source is not self._stopped_source:  # its launcher has started it again
-                self.quit_now(steering.stopped_by.source)
+        if self._interrupted_by is None and (command := steering.outrun()):
+            self.quit_now(command.source)
 
     def _announce(self) -> None:
         recording, known = self._recording, self._recording.plan
@@ -258,21 +257,18 @@ class WatchedRun(LocalRun):
                 self.tell(told[1] if told[0] == "info" else ": ".join(told))
 
     def _ending(self, code: int | None) -> Ending:
-        stop, ending = self._steering.stopped_by, self._own_ending
-        if self._interrupted_by or (stop and (stop.action == "quit" or not self._stops_by_itself())):
-            source = stop.source if stop else self._interrupted_by
-            if stop and stop.action == "stop":
-                return Ending("interrupted", f"stopped by {source}", outcome.LEFT, "stop")
+        stop, missed = self._steering.stop, self._steering.missed_quit
+        if stop and stop.is_final and stop.command.action == "stop":
+            return Ending("interrupted", f"stopped by {stop.command.source}", outcome.LEFT, "stop")
+        asked = stop.command if stop and stop.is_final else missed
+        if source := asked.source if asked else self._interrupted_by:
             return Ending("interrupted", f"quit by {source}", outcome.LEFT, "quit")
-        ending = ending or self._ending_by(code or 0)
+        ending = self._own_ending or self._ending_by(code or 0)
         if stop and ending.state == "finished":
-            return outcome.stopped_by(stop.source)
+            return outcome.stopped_by(stop.command.source)
         if self.has_trained or self._given_up or self.ranks.obstacle():
             return ending
         return ending._replace(reason=f"{ending.reason}, and no training step was seen")
-
-    def _stops_by_itself(self) -> bool:
-        return bool(self._recording.plan.get("framework"))
 
     def _ending_by(self, code: int) -> Ending:
         exit_code = code if code >= 0 else 128 - code

@@ -9,6 +9,7 @@ import os
 import select
 import signal
 import subprocess
+import termios
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -41,20 +42,25 @@ class Script:
         self._is_mid_line = False
         self._signalled = (0, 0.0)
         self._outlets = [keep_copy(1), keep_copy(2)]
-        pipes, (lifeline, self._lifeline) = [os.pipe(), os.pipe()], os.pipe()
+        is_one_file = os.path.sameopenfile(*self._outlets)  # then one pipe keeps the order of the lines
+        pipes, (lifeline, self._lifeline) = [os.pipe() for _ in range(1 if is_one_file else 2)], os.pipe()
+        self._errors = len(pipes) - 1
+        self._keyboard: int | None
+        self._keyboard, its_input = os.openpty() if under_dashboard else (None, None)
         path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
         self._process = subprocess.Popen(
             command,
-            stdin=subprocess.PIPE if under_dashboard else None,
+            stdin=its_input,
             stdout=pipes[0][1],
-            stderr=pipes[1][1],
+            stderr=pipes[-1][1],
             env={"PYTHONUNBUFFERED": "1", **os.environ, "PYTHONPATH": path, "TUI_TRAINER_WATCHER": address},
             close_fds=False,  # as for `<(...)`
             start_new_session=True,
         )
         self.pid, self._ended = self._process.pid, float("inf")
-        if self._process.stdin is not None:
-            os.set_blocking(self._process.stdin.fileno(), False)
+        if self._keyboard is not None and its_input is not None:
+            os.set_blocking(self._keyboard, False)
+            os.close(its_input)
         self._pumps = []
         for index, (reader, writer) in enumerate(pipes):
             linux.widen_pipe(writer, _PIPE_BYTES)
@@ -69,15 +75,17 @@ class Script:
 
     @property
     def takes_input(self) -> bool:
-        return self._process.stdin is not None and not self._process.stdin.closed
+        return self._keyboard is not None
+
+    @property
+    def hides_input(self) -> bool:
+        """As while it asks for a password."""
+        return self._keyboard is not None and not termios.tcgetattr(self._keyboard)[3] & termios.ECHO
 
     def type(self, data: bytes) -> None:
-        """Nothing at all ends the input. Raises OSError."""
-        assert self._process.stdin is not None
-        if data:
-            os.write(self._process.stdin.fileno(), data)
-        else:
-            self._process.stdin.close()
+        """Nothing at all is Ctrl+D. Raises OSError."""
+        assert self._keyboard is not None
+        os.write(self._keyboard, data or b"\x04")
 
     def line_break(self) -> str:
         """What must come before a line of ours."""
@@ -129,6 +137,6 @@ class Script:
         if lines := whole.decode(errors="backslashreplace"):
             with contextlib.suppress(Exception):  # whatever happens, the pipe must be emptied
                 self._on_lines(lines)
-            if index:
+            if index == self._errors:
                 self.last_errors.extend(lines.splitlines())
         return rest

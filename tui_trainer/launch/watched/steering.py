@@ -1,14 +1,19 @@
 """Carries out commands on a watched script, one at a time, while all its ranks wait after the same step."""
 
 import contextlib
+import os
 import queue
+import signal
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.watched.ranks import Ranks
+from tui_trainer.launch.watched.ranks import NoFurtherStep, Process, Ranks
 from tui_trainer.launch.watched.recording import Recording
 from tui_trainer.run import text
 from tui_trainer.run.commands import Action, Command, parse_rate
@@ -20,14 +25,29 @@ SAVE_EVERY = "--save-every"  # as the source of a command
 
 _ROUND_SECONDS = 0.1
 _KEPT = 3  # of the checkpoints that nobody asked for by hand
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 _STEERING: tuple[Action, ...] = ("save", "lr", "pause", "continue", "stop", "quit")
 _OUT_OF_REACH = {
     "eval": "only the script knows how to evaluate",
     "rewind": "only the script can go back to a checkpoint",
     "set": "the script has no config; only its rate can change, with lr",
-    "pin": "a script's checkpoints stay anyway, if you saved them by hand",
-    "unpin": "a script's checkpoints are not pinned",
+    "pin": "a script's checkpoints cannot be pinned",
+    "unpin": "a script's checkpoints cannot be pinned",
 }
+
+
+class Stop(NamedTuple):
+    """A `stop` or a `quit` that has reached the script."""
+
+    command: Command
+    step: int
+    process: Process | None
+    by_framework: bool  # else the script was interrupted
+
+    @property
+    def is_final(self) -> bool:
+        """After a framework's `stop` the script goes on, to whatever it does next."""
+        return self.command.action == "quit" or not self.by_framework
 
 
 class Steering:
@@ -36,7 +56,8 @@ class Steering:
     ) -> None:
         self._writer, self._ranks, self._recording, self._fail = writer, ranks, recording, fail
         self.commands: queue.Queue[Command | None] = queue.Queue()
-        self.stopped_by: Command | None = None  # a `stop` or a `quit` that has reached the script
+        self.stop: Stop | None = None
+        self.missed_quit: Command | None = None  # one that came after the last step
         self.is_paused = False
         self._step = 0  # after which the ranks wait
         self._periodic: dict[int, Path] = {}
@@ -50,11 +71,20 @@ class Steering:
         if action == "lr" and not plan.get("has_rate", True):
             return "the script's optimizer has no rate"
         if action in ("save", "stop") and not plan.get("can_save", True):
-            return "the model is sharded, so only the script can save it; quit ends it without saving"
+            return "its state is sharded, so only the script can save it; quit ends it without saving"
         return self._ranks.obstacle()
 
     def offered(self) -> tuple[Action, ...]:
         return tuple(action for action in _STEERING if self.refusal(action) is None)
+
+    def outrun(self) -> Command | None:
+        """A `quit` or `stop` after which the script was started again, or has gone on to other things."""
+        stop, recording = self.stop, self._recording
+        if stop is None or not stop.is_final:
+            return self.missed_quit
+        # After an interrupt, a handler of the script's own may take further steps.
+        trains_on = recording.source is not stop.process or (stop.by_framework and recording.step > stop.step)
+        return stop.command if trains_on else None
 
     def close(self) -> None:
         """After the ranks, which makes it refuse all that is left."""
@@ -83,7 +113,10 @@ class Steering:
                 self._step = self._ranks.meet() + self._recording.first_step
             answer = self._do(command)
         except Exception as error:
-            if not is_periodic:
+            if isinstance(error, NoFurtherStep) and command.action == "quit":
+                self.missed_quit = command
+                writer.answer(command, f"not saved, as {error}")
+            elif not is_periodic:
                 writer.answer(command, str(error), ok=False)
             elif self._ranks.are_waiting or self.refusal("save"):
                 writer.alert("save", f"{SAVE_EVERY} cannot save: {error}")
@@ -106,10 +139,20 @@ class Steering:
                 self._pause(command.action == "pause")
                 return f"{'paused' if self.is_paused else 'going on'} after step {self._step}"
         saved = f"saved to {self._save(command)}" if self.refusal("save") is None else "not saved"
-        self._ranks.ask("stop")
-        self.stopped_by = command
+        self.stop = Stop(command, self._step, self._recording.source, self._ranks.ask("stop")[0])
+        if not self.stop.by_framework:
+            self._interrupt_shells()
         self._pause(False)
         return f"stopping at step {self._step}, which is {saved}"
+
+    def _interrupt_shells(self) -> None:
+        """Or they would go on to their next line. A launcher would pass the signal on, a second time."""
+        with contextlib.suppress(psutil.Error):
+            parents = psutil.Process(self._ranks.training[0].pid).parents()
+            ours = [parent.pid for parent in parents].index(os.getpid()) if psutil.Process() in parents else 0
+            for parent in parents[:ours]:
+                if Path(parent.exe()).name in _SHELLS:
+                    parent.send_signal(signal.SIGINT)
 
     def _pause(self, paused: bool) -> None:
         if paused != self.is_paused:
