@@ -114,7 +114,7 @@ def ls(
     as_json: Json = False,
 ) -> int:
     """List runs, with the config keys in which they differ."""
-    from tui_trainer.cli.status import ls_command
+    from tui_trainer.cli.ls import ls_command
 
     return ls_command(directory, as_json=as_json)
 

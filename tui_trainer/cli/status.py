@@ -1,4 +1,4 @@
-"""`status` and `ls`: where one run stands, and a table of runs."""
+"""`status`: where one run stands."""
 
 import json
 from pathlib import Path
@@ -7,18 +7,15 @@ from typing import Any
 import msgspec
 
 from tui_trainer.cli.output import complain, one_line, show, table
-from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json, text
-from tui_trainer.run.folder import Identity, RunFolder, differing_keys, find_runs
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
 from tui_trainer.run.read.history import gap_warnings, missing_steps
-from tui_trainer.run.read.reader import read_status, read_statuses
+from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.read.sources import runs_at, tensorboard_reader
-from tui_trainer.run.read.tensorboard.folders import find_folders
-from tui_trainer.run.status import Status, read_snapshot
+from tui_trainer.run.status import Status
 
 _INTERNAL = ("answers", "heartbeat", "locked", "journal_bytes")
-_KEYS_SHOWN = 8
 
 
 def status_command(run: Path, *, as_json: bool) -> int:
@@ -31,7 +28,7 @@ def status_command(run: Path, *, as_json: bool) -> int:
         status.missing_steps = [] if status.members else missing_steps(folder)
         status.alerts |= {f"gap {index}": words for index, words in enumerate(gap_warnings(folder), 1)}
     if as_json:
-        _print_json(_as_object(folder, status))
+        print_json(as_object(folder, status))
     else:
         show("\n".join(table([(label, value) for label, value in _rows(folder, status) if value])))
     return 0
@@ -44,12 +41,12 @@ def one_run(path: Path) -> RunFolder:
     return folder
 
 
-def _as_object(folder: RunFolder, status: Status) -> dict[str, Any]:
+def as_object(folder: RunFolder, status: Status) -> dict[str, Any]:
     fields = msgspec.structs.asdict(status)
     return {"run": str(folder)} | {key: value for key, value in fields.items() if key not in _INTERNAL}
 
 
-def _print_json(value: object) -> None:
+def print_json(value: object) -> None:
     """With all but ASCII escaped, so that no locale or terminal can alter the text."""
     show(json.dumps(json.loads(strict_json.encode(value)), indent=2))
 
@@ -102,58 +99,3 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
         ("set live", " ".join(f"{key}={value}" for key, value in status.settings.items())),
         ("checkpoint", None if status.checkpoint_step is None else f"step {status.checkpoint_step}"),
     ]
-
-
-def ls_command(directory: Path | None, *, as_json: bool) -> int:
-    if directory is not None and not directory.expanduser().is_dir():
-        raise Refusal(f"{directory} is not a folder")
-    identities: dict[RunFolder, Identity] = {}
-    for folder in find_runs(root := (directory or Path("runs")).expanduser()):
-        try:
-            read_snapshot(folder)
-            identities[folder] = folder.read_identity()
-        except Refusal as refusal:
-            complain(f"warning: {refusal}")
-    runs = list(zip(identities, read_statuses(list(identities)), strict=True))
-    try:
-        runs += [(folder, tensorboard_reader(folder).read_all().status()) for folder in find_folders(root)]
-    except Refusal as refusal:
-        complain(f"warning: {refusal}")
-    differences: dict[RunFolder, dict[str, object]] = {folder: {} for folder, _ in runs} | {
-        folder: _differences(identity, list(identities.values())) for folder, identity in identities.items()
-    }
-    if as_json:
-        _print_json(
-            [_as_object(folder, status) | {"differs": differences[folder]} for folder, status in runs]
-        )
-    elif runs:
-        header = ["RUN", "STATE", "STEP", "EPOCH", "BEST", "TIME", "DIFFERS IN"]
-        rows = [_run_row(folder, status, differences[folder]) for folder, status in runs]
-        show("\n".join(table([header, *rows])))
-    else:
-        show(f"no runs in {directory or 'runs'}")
-    return 0
-
-
-def _differences(identity: Identity, everyone: list[Identity]) -> dict[str, object]:
-    """Against the runs of the same name. One that is alone under its name is compared with all."""
-    namesakes = [other for other in everyone if other.name == identity.name]
-    keys = differing_keys([other.config for other in (namesakes if len(namesakes) > 1 else everyone)])
-    return {key: identity.config[key] for key in keys if key in identity.config and key != "name"}
-
-
-def _run_row(folder: RunFolder, status: Status, differences: dict[str, object]) -> list[str]:
-    pairs = [f"{key}={'null' if value is None else value}" for key, value in differences.items()]
-    more = [f"(+{len(pairs) - _KEYS_SHOWN})"] if len(pairs) > _KEYS_SHOWN else []
-    epoch = "-" if folder.foreign or status.watched else status.epoch
-    cells = [folder, status.state, status.step, epoch, _best(status), text.duration(status.seconds)]
-    return [one_line(str(cell)) for cell in (*cells, " ".join(pairs[:_KEYS_SHOWN] + more))]
-
-
-def _best(status: Status) -> str:
-    """A group is judged by its mean, and not by the member that came last."""
-    if (best := status.best) is None:
-        return "-"
-    if (mean := f"mean/{best.name}") in status.metrics:
-        return f"{mean} {text.number(status.metrics[mean])}"
-    return f"{best.name} {text.number(best.value)}" + (f" in {status.member}" if status.member else "")
