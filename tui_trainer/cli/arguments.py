@@ -40,6 +40,21 @@ class TrainFlags:
 
 @Parameter(name="*")
 @dataclass(kw_only=True)
+class SweepFlags:
+    trials: Annotated[int | None, Parameter(help="Let Optuna pick this many trials in all.")] = None
+    parallel: Annotated[int, Parameter(help="Run this many at once, sharing out the GPUs or cores.")] = 1
+    prune: Annotated[bool, Parameter(help="End trials early that fall behind.")] = False
+    run_dir: Annotated[
+        Path | None, Parameter(help="Use exactly this folder, and continue the sweep in it.")
+    ] = None
+    fresh: Annotated[bool, Parameter(help="Start a new sweep, even if one matches.")] = False
+    headless: Annotated[bool, Parameter(help="Print a line a trial in place of the dashboard.")] = False
+    detach: Annotated[bool, Parameter(help="Train in a background process.")] = False
+    ascii: Ascii = False
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
 class WatchFlags:
     headless: Annotated[bool, Parameter(help="Show the script's output in place of the dashboard.")] = False
     detach: Annotated[bool, Parameter(help="Run it in the background.")] = False

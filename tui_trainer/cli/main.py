@@ -18,6 +18,7 @@ from tui_trainer.cli.arguments import (
     Overrides,
     Run,
     Saved,
+    SweepFlags,
     TrainFlags,
     WatchFlags,
     Weights,
@@ -54,6 +55,22 @@ def demo(*overrides: Overrides, flags: TrainFlags | None = None) -> int:
     return demo_command(overrides, flags or TrainFlags())
 
 
+@app.command
+def sweep(
+    *words: Annotated[
+        str,
+        Parameter(
+            help="Config files, and KEY=VALUES: 1e-3,3e-3, range(1,4), interval(0,0.5) or log(1e-5,1e-2)."
+        ),
+    ],
+    flags: SweepFlags | None = None,
+) -> int:
+    """Train a grid of settings or search among them, and rank them."""
+    from tui_trainer.cli.sweep import sweep_command
+
+    return sweep_command(words, flags or SweepFlags())
+
+
 @app.command(name="run")
 def watch(
     *command: Annotated[str, Parameter(help="Such as python train.py --lr 3e-4, or torchrun ... train.py.")],
@@ -87,7 +104,7 @@ def ctl(
         str,
         Parameter(
             help="save, lr 1e-4, lr 0.5x, lr undo, pause, continue, eval, stop, quit, rewind STEP, "
-            "set KEY=VALUE, pin STEP, unpin STEP, or for a watched script input TEXT.",
+            "set KEY=VALUE, pin STEP, unpin STEP, drop TRIAL of a sweep, or input TEXT to a script.",
             allow_leading_hyphen=True,
         ),
     ],

@@ -1,5 +1,6 @@
 """A merged and checked config, and the functions that load one."""
 
+import copy
 import hashlib
 import json
 import math
@@ -104,6 +105,11 @@ class Config:
 
 def load_config(sources: Sequence[Path | Mapping[str, Any]], overrides: Sequence[str] = ()) -> Config:
     """Later sources win over earlier ones, and overrides over all of them."""
+    return config_loader(sources)(overrides)
+
+
+def config_loader(sources: Sequence[Path | Mapping[str, Any]]) -> Callable[[Sequence[str]], Config]:
+    """Reads the sources now. The function that it returns lays overrides over them."""
     reader = Reader()
     layers: list[Node] = []
     files: list[Path] = []
@@ -113,9 +119,13 @@ def load_config(sources: Sequence[Path | Mapping[str, Any]], overrides: Sequence
         else:
             files.append(absolute(source, Path.cwd()) if str(source).startswith("~") else Path(source))
             layers += reader.layers(reader.read(files[-1], Location("", Path.cwd())))
-    if files and not overrides and not any(layer.value for layer in layers):
-        raise ConfigError(f"{files[0]} is empty; a config needs at least data.train and model")
-    return _combined(_base(files[0] if files else None), layers, overrides, reader)
+
+    def load(overrides: Sequence[str]) -> Config:
+        if files and not overrides and not any(layer.value for layer in layers):
+            raise ConfigError(f"{files[0]} is empty; a config needs at least data.train and model")
+        return _combined(_base(files[0] if files else None), layers, overrides, copy.copy(reader))
+
+    return load
 
 
 def load_config_text(text: str, path: Path) -> Config:

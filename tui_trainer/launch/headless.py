@@ -4,7 +4,7 @@ import contextlib
 import queue
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from tui_trainer.launch.groups.group import start_runner
@@ -15,13 +15,17 @@ from tui_trainer.launch.runner import Runner
 from tui_trainer.run import text
 from tui_trainer.run.events import Event
 from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.write.writer import Listener
 from tui_trainer.sinks.console import Console
 
 _QUIET_SECONDS = 30.0  # after which a cell gets a line of progress
 
 
 def run_headless(
-    claim: Claim, signals: SignalHandler, while_training: Callable[[RunFolder], None] = lambda _: None
+    claim: Claim,
+    signals: SignalHandler,
+    while_training: Callable[[RunFolder], None] = lambda _: None,
+    start: Callable[[Claim, Sequence[Listener]], Runner] = start_runner,
 ) -> Runner:
     """Returns when the launch is over. `while_training` is called again and again once it is accepted."""
     capture = OutputCapture()
@@ -38,7 +42,7 @@ def run_headless(
 
     try:
         with capture:
-            runner = start_runner(claim, [console.write_events])
+            runner = start(claim, [console.write_events])
             runner.connect(signals, capture)
             runner.supervise(signals, show)
             watch()

@@ -11,16 +11,43 @@ from tui_trainer.run import text
 from tui_trainer.run.events import Checkpoints
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
+from tui_trainer.run.ledger import SEED, in_words
+from tui_trainer.run.read.sweep import Sweep, read_sweep
 from tui_trainer.run.status import Status
+
+_SETTINGS_SHOWN = 20
 
 
 def summary(folder: RunFolder, status: Status, *, in_python: bool = False) -> str:
     members = status.members
+    if members is not None and members.kind == "trial":
+        return "\n".join(_of_sweep(folder, status))
     place = f"step {status.step}" + (f" of {status.member}" if status.member else "")
     lines = [f"{folder}: {status.state} at {place}" + (f": {status.reason}" if status.reason else "")]
     figures = _group_figures(folder, status, members.kind) if members else _figures(folder, status)
     lines += [f"  {line}" for line in figures]
     return "\n".join([*lines, *_advice(folder, status, in_python)])
+
+
+def _of_sweep(folder: RunFolder, status: Status) -> Iterator[str]:
+    yield f"{folder}: {status.state}" + (f": {status.reason}" if status.reason else "")
+    with contextlib.suppress(Refusal):
+        sweep = read_sweep(folder)
+        yield from (f"  {line}" for line in (sweep.tally, *ranking_lines(sweep)))
+        if sweep.best is not None:
+            yield f"  the best trial is {sweep.best.folder}, and all settings are in {folder}/ranking.csv"
+    if status.live:
+        yield f"Watch it with: {attach_hint(folder)}"
+    elif status.state != "finished" or status.ended_by == "stop":
+        yield "The same command continues it."
+
+
+def ranking_lines(sweep: Sweep) -> Iterator[str]:
+    for rank, setting in enumerate(sweep.ranking[:_SETTINGS_SHOWN], 1):
+        score = f"{sweep.goal and sweep.goal.name} {text.number(setting.mean)}"
+        if SEED in sweep.keys:
+            score += f" +/- {text.number(setting.std)} ({text.plural(len(setting.trials), 'run')})"
+        yield f"{rank:>2}. {score}  {in_words(setting.values)}".rstrip()
 
 
 def _figures(folder: RunFolder, status: Status) -> Iterator[str]:

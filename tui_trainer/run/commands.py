@@ -22,10 +22,22 @@ from tui_trainer.run.files import replacing
 from tui_trainer.run.folder import RunFolder
 
 Action = Literal[
-    "save", "lr", "pause", "continue", "eval", "stop", "quit", "rewind", "set", "pin", "unpin", "input"
+    "save",
+    "lr",
+    "pause",
+    "continue",
+    "eval",
+    "stop",
+    "quit",
+    "rewind",
+    "set",
+    "pin",
+    "unpin",
+    "input",
+    "drop",
 ]
 _KNOWN: tuple[Action, ...] = get_args(Action)
-ACTIONS = tuple(action for action in _KNOWN if action != "input")  # which only a watched script has
+ACTIONS = tuple(action for action in _KNOWN if action not in ("input", "drop"))  # of scripts, and of sweeps
 
 _PREFIX = ".command-"
 _MAX_BYTES = 1 << 16
@@ -35,6 +47,7 @@ _ONE_ARGUMENT = {
     "rewind": "the step of a checkpoint",
     "pin": "the step of a checkpoint",
     "unpin": "the step of a checkpoint",
+    "drop": "the number of a sweep's trial",
 }
 
 

@@ -36,7 +36,7 @@ class MemberKind(NamedTuple):
     digits: int  # of the number in its folder's name
 
 
-MEMBER_KINDS = {"fold": MemberKind("a cross-validation", digits=1)}
+MEMBER_KINDS = {"fold": MemberKind("a cross-validation", digits=1), "trial": MemberKind("a sweep", digits=3)}
 
 
 class NewerFormat(Refusal):
@@ -93,6 +93,8 @@ class RunFolder:
     checkpoints = _Place("checkpoints")
     last = _Place("checkpoints/last.pt")
     best = _Place("checkpoints/best.pt")
+    ledger = _Place("sweep.json")
+    ranking = _Place("ranking.csv")
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -176,6 +178,11 @@ class RunFolder:
 
     def own_config(self) -> Path:
         """For commands that build the job."""
+        if self.ledger.exists():
+            raise Refusal(
+                f"{self} is a sweep, which its own sweep command continues; "
+                f"for one run, name a trial, such as {self.member('trial', 1)}"
+            )
         if not self.config.exists() and self.holds_run() and self.read_identity().watched:
             raise Refusal(f"{self} is a watched script, and has no config: only the script can build its job")
         return self.config

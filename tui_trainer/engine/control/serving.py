@@ -107,6 +107,8 @@ class Control:
                 return self._pin(self._saved_step(command.arguments[0]), command.action == "pin")
             case "input":
                 raise Refusal("only a watched script takes input")
+            case "drop":
+                raise Refusal("only a sweep has trials to drop")
             case "stop" if "stop" in self._requests:
                 return "the run is already stopping"
             case "stop" | "quit":

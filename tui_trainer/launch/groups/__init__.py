@@ -1,1 +1,1 @@
-"""Groups of runs, such as the folds of a cross-validation."""
+"""Groups of runs: the folds of a cross-validation, and the trials of a sweep."""

@@ -16,10 +16,7 @@ from tui_trainer.run.read.reader import read_status
 
 
 class Folds:
-    """A `GroupPlan`."""
-
     kind = "fold"
-    needs_all = True
 
     def __init__(self, config: Config, k: int, numbers: Sequence[int]) -> None:
         self._config, self._k, self.numbers = config, k, numbers
@@ -31,7 +28,7 @@ class Folds:
             return None
         return cls(config, folds.k, folds.only or range(1, folds.k + 1))
 
-    def config_of(self, number: int, done: Mapping[int, RunFolder]) -> Config:
+    def config_of(self, number: int) -> Config:
         _refuse_shared_state(self._config)
         return self._config.with_values({"folds": {"k": self._k, "only": None, "current": number}})
 

@@ -1,13 +1,14 @@
-"""A run that trains nothing itself, and launches its members one after another inside its folder."""
+"""A run that trains nothing itself, and launches its members inside its folder."""
 
+import abc
 import contextlib
 import copy
 import queue
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 from tui_trainer.config import Config
+from tui_trainer.engine.start import Start
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.failures import Failure
 from tui_trainer.launch.groups.folds import Folds
@@ -26,43 +27,62 @@ _OF_THE_GROUP = ("name", "launch", "host", "pid", "locked", "answers", "updated"
 _FULFILLED_BY = {"stop": ("finished",), "quit": ("finished", "interrupted", "diverged")}
 
 
-class GroupPlan(Protocol):
-    """All that sets one kind of group apart from another."""
-
-    kind: str  # what a member is called: a key of `MEMBER_KINDS`
-    numbers: Sequence[int]
-    needs_all: bool  # whether a member that fails or diverges ends the group
-
-    def config_of(self, number: int, done: Mapping[int, RunFolder]) -> Config:
-        """Asked when the member's turn has come, so it may depend on those that have finished."""
-
-    def report(
-        self, folder: RunFolder, done: Mapping[int, RunFolder], warn: Callable[[str], None]
-    ) -> dict[str, float]:
-        """Writes its tables into the group's folder, and returns the figures for its status."""
-
-
 class GroupRunner(Runner):
-    """Commands go to the member under way, and the group's status shows that member's figures."""
+    """A `FoldsRunner` or a `SweepRunner`."""
 
-    def __init__(self, plan: GroupPlan, claim: Claim, listeners: Sequence[Listener], began: float) -> None:
+    def __init__(self, claim: Claim, listeners: Sequence[Listener], began: float) -> None:
+        super().__init__(claim, listeners, began)
+        self._unanswered: dict[str, Command] = {}  # `stop` and `quit` stay so until the group has ended
+
+    @abc.abstractmethod
+    def _train_all(self) -> Ending:
+        """And writes the group's tables."""
+
+    def _work(self) -> Ending | Failure:
+        ending = self._train_all()
+        late = [self.writer.commands.get() for _ in range(self.writer.commands.qsize())]
+        for command in [*self._unanswered.values(), *late]:
+            ok = ending.state in _FULFILLED_BY.get(command.action, ())
+            words = f"{ending.state if ok else 'not carried out'}: {ending.reason}"
+            self.writer.answer(command, words, ok=ok)
+        return ending
+
+
+def claim_member(
+    group: RunFolder,
+    folder: RunFolder,
+    config: Config,
+    start: Start | None = None,
+    *,
+    by_resume: bool = False,
+) -> Claim | NothingToTrain:
+    if folder.holds_run():
+        chosen = continue_run(folder, config, start or Start(), by_resume=by_resume)
+    else:
+        chosen = claim_new(config, folder.path)
+        chosen.inherit_sources(group)
+    if isinstance(chosen, Claim):
+        chosen.group = group
+    return chosen
+
+
+class FoldsRunner(GroupRunner):
+    """One fold after another, in this process. Commands go to that fold, and the status has its figures."""
+
+    def __init__(self, plan: Folds, claim: Claim, listeners: Sequence[Listener], began: float) -> None:
         super().__init__(claim, listeners, began)
         self._plan = plan
         self._member: Runner | None = None
         self._shown: tuple[int, Callable[[], Status]] | None = None
         self._done: dict[int, RunFolder] = {}
-        self._unanswered: dict[str, Command] = {}
         self._report: dict[str, float] = {}
         self.writer.refine = self._with_member
 
     def _work(self) -> Ending | Failure:
         """It is accepted once a member has shown that nothing refuses the config."""
         self.builder.check_targets()  # imports the user's files, which the group records too
-        ending = self._train_all()
-        if ending.state == "finished":
-            ending = self._sum_up(ending)
-        self._answer_the_rest(ending)
-        if ending.state == "failed" and (member := self._member) is not None:
+        ending = super()._work()
+        if isinstance(ending, Ending) and ending.state == "failed" and (member := self._member) is not None:
             return Failure(ending, member.trace, member.error, is_logged=True)
         return ending
 
@@ -75,6 +95,10 @@ class GroupRunner(Runner):
         super().abandon(ending)
 
     def _train_all(self) -> Ending:
+        ending = self._train_in_turn()
+        return self._sum_up(ending) if ending.state == "finished" else ending
+
+    def _train_in_turn(self) -> Ending:
         plan, group = self._plan, self.folder
         for number in plan.numbers:
             folder = group.member(plan.kind, number)
@@ -93,7 +117,7 @@ class GroupRunner(Runner):
             if ending.state == "finished":
                 self._done[number] = folder
                 group.keep(folder.identity_file, folder.config, folder.journal, folder.model)
-            elif plan.needs_all or (number == plan.numbers[-1] and not self._done):
+            else:
                 return ending._replace(reason=f"{plan.kind} {number}: {ending.reason}")
             # A command may have met the member just as it ended by itself.
             if number != plan.numbers[-1] and asked.keys() & _FULFILLED_BY:
@@ -101,16 +125,13 @@ class GroupRunner(Runner):
         return finished("limit", f"trained {len(self._done)} {plan.kind}s")
 
     def _choose(self, number: int, folder: RunFolder) -> Claim | NothingToTrain:
-        config = self._plan.config_of(number, self._done)
-        if folder.holds_run():
-            # The group is being continued, so the member that ended it goes on, even if stopped by hand.
-            before = self.claim.previous or Status()
-            was_last = before.members is not None and before.members.current == number
-            ended_it = was_last and before.ended_by in ("divergence", "stop")
-            return continue_run(folder, config, self.claim.start, by_resume=ended_it)
-        claim = claim_new(config, folder.path)
-        claim.inherit_sources(self.folder)
-        return claim
+        # If the group is being continued, the member that ended it goes on, even if stopped by hand.
+        before = self.claim.previous or Status()
+        was_last = before.members is not None and before.members.current == number
+        ended_it = was_last and before.ended_by in ("divergence", "stop")
+        return claim_member(
+            self.folder, folder, self._plan.config_of(number), self.claim.start, by_resume=ended_it
+        )
 
     def _pass_over(self, number: int, member: NothingToTrain) -> Ending:
         """It has ended in an earlier launch."""
@@ -128,7 +149,7 @@ class GroupRunner(Runner):
         name, numbers, writer = f"{self._plan.kind} {number}", self._plan.numbers, self.writer
         writer.say(f"{name} ({numbers.index(number) + 1} of {len(numbers)})")
         writer.flush()
-        claim.group = writer.folder
+        claim.on_event = self.claim.on_event
         member = self._member = start_runner(claim, [self._hear], self.began)
         self._shown = number, member.status
         ending = self._steer(member)
@@ -175,13 +196,6 @@ class GroupRunner(Runner):
             return ending._replace(reason=f"{ending.reason} after {share}")
         return ending
 
-    def _answer_the_rest(self, ending: Ending) -> None:
-        late = [self.writer.commands.get() for _ in range(self.writer.commands.qsize())]
-        for command in [*self._unanswered.values(), *late]:
-            ok = ending.state in _FULFILLED_BY.get(command.action, ())
-            words = f"{ending.state if ok else 'not carried out'}: {ending.reason}"
-            self.writer.answer(command, words, ok=ok)
-
     def _with_member(self, group: Status) -> Status:
         numbers, (number, read) = list(self._plan.numbers), self._shown or (None, lambda: group)
         status = copy.copy(read())
@@ -198,14 +212,19 @@ class GroupRunner(Runner):
         return status
 
 
+def make_runner(claim: Claim, listeners: Sequence[Listener], began: float) -> Runner:
+    """A config may stand for a cross-validation, and so may that of a sweep's trial."""
+    plan = Folds.of(claim.config)
+    return FoldsRunner(plan, claim, listeners, began) if plan else TrainingRunner(claim, listeners, began)
+
+
 def start_runner(
     claim: Claim,
     listeners: Sequence[Listener] = (),
     began: float | None = None,
     before_torch: Callable[[], object] = lambda: None,
 ) -> Runner:
-    """Returns at once. A config may stand for a group of runs, and so may that of a group's member."""
-    plan, began = Folds.of(claim.config), began or time.monotonic()
-    runner = GroupRunner(plan, claim, listeners, began) if plan else TrainingRunner(claim, listeners, began)
+    """Returns at once."""
+    runner = make_runner(claim, listeners, began or time.monotonic())
     runner.start(before_torch)
     return runner

@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tui_trainer.config import Config
 from tui_trainer.engine.start import Start
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.summary import attach_hint
-from tui_trainer.run.events import Level
+from tui_trainer.run.events import Event, Level
 from tui_trainer.run.files import FileLock, copy_whole, write_whole
 from tui_trainer.run.folder import Identity, RunFolder, numbered_runs, source_digest
 from tui_trainer.run.status import Status, write_status
@@ -37,6 +37,7 @@ class Claim:
     previous: Status | None = None  # None for a new run
     made: list[Path] = field(default_factory=list)  # directories, innermost first
     group: RunFolder | None = None  # the run that it is a member of
+    on_event: Callable[[Event], None] = lambda _: None  # for its writer, and those of its members
 
     def open_writer(self) -> RunWriter:
         """From here on `folder` follows the run, if it is moved."""
@@ -49,7 +50,7 @@ class Claim:
         except Refusal:
             self.lock.release()
             raise
-        self.folder = writer.folder
+        self.folder, writer.on_event = writer.folder, self.on_event
         return writer
 
     def record_config(self) -> None:

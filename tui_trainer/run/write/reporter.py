@@ -116,6 +116,7 @@ class Recorder(Reporter):
         super().__init__()
         self.redact = redact
         self.refine: Callable[[Status], Status] = lambda status: status  # a group adds its member's figures
+        self.on_event: Callable[[Event], None] = lambda _: None  # told at once, on the thread that emits
         self._status = status
         self._lock = threading.RLock()
         self._unwritten: list[Event] = []
@@ -135,6 +136,7 @@ class Recorder(Reporter):
                 return
             self._close_block()
             self._add(event, self._step if step is None else step)
+        self.on_event(event)
 
     def log_step(
         self,
