@@ -128,12 +128,50 @@ def ls(
     directory: Annotated[Path | None, Parameter(help="Where to look; runs by default.")] = None,
     /,
     *,
+    sort: Annotated[
+        str | None,
+        Parameter(
+            help="best, run, state, step, epoch, time, created, a metric or a config key; -NAME reverses.",
+            allow_leading_hyphen=True,
+        ),
+    ] = None,
+    where: Annotated[
+        list[str] | None, Parameter(help="Only runs with this KEY=VALUE; may be repeated.")
+    ] = None,
+    tag: Annotated[list[str] | None, Parameter(help="Only runs with this tag; may be repeated.")] = None,
     as_json: Json = False,
 ) -> int:
     """List runs, with the config keys in which they differ."""
     from tui_trainer.cli.ls import ls_command
 
-    return ls_command(directory, as_json=as_json)
+    return ls_command(directory, sort, where or (), tag or (), as_json=as_json)
+
+
+@app.command
+def tag(
+    run: Run,
+    /,
+    *tags: Annotated[str, Parameter(help="Any text; ls --tag finds it.")],
+    remove: Annotated[bool, Parameter(help="Take these tags off.")] = False,
+) -> int:
+    """Edit the tags of a live or ended run, for good."""
+    from tui_trainer.cli.tag import tag_command
+
+    return tag_command(run, tags, remove=remove)
+
+
+@app.command
+def rm(
+    *runs: Annotated[Path, Parameter(help="Run folders, each by its own path, such as runs/NAME/003.")],
+    checkpoints: Annotated[
+        bool, Parameter(help="Only their checkpoints, but for the best and the newest.")
+    ] = False,
+    yes: Annotated[bool, Parameter(help="Do not ask.")] = False,
+) -> int:
+    """Delete runs that have ended, after asking."""
+    from tui_trainer.cli.rm import rm_command
+
+    return rm_command(runs, only_checkpoints=checkpoints, yes=yes)
 
 
 @app.command

@@ -14,6 +14,7 @@ from tui_trainer.run.read.history import gap_warnings, missing_steps
 from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.read.sources import runs_at, tensorboard_reader
 from tui_trainer.run.status import Status
+from tui_trainer.run.tags import read_tags
 
 _INTERNAL = ("answers", "heartbeat", "locked", "journal_bytes")
 
@@ -27,10 +28,12 @@ def status_command(run: Path, *, as_json: bool) -> int:
         status = read_status(folder)
         status.missing_steps = [] if status.members else missing_steps(folder)
         status.alerts |= {f"gap {index}": words for index, words in enumerate(gap_warnings(folder), 1)}
+    tags = [] if folder.foreign else read_tags(folder)
     if as_json:
-        print_json(as_object(folder, status))
+        print_json(as_object(folder, status) | {"tags": tags})
     else:
-        show("\n".join(table([(label, value) for label, value in _rows(folder, status) if value])))
+        rows = [*_rows(folder, status), ("tags", ", ".join(tags))]
+        show("\n".join(table([(label, value) for label, value in rows if value])))
     return 0
 
 

@@ -26,8 +26,10 @@ from tui_trainer.run.files import AppendOnlyFile, write_whole
 T = TypeVar("T")
 
 FORMAT = 1  # of the journal, the checkpoints, `run.json` and `status.json`
+IDENTITY_FILE = "run.json"
 
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+_RETIRED = ".deleted-"  # and a number
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.pt")
 
 
@@ -78,7 +80,7 @@ class RunFolder:
 
     foreign = False  # whether another program wrote it, so that it has scalars and nothing else
 
-    identity_file = _Place("run.json")
+    identity_file = _Place(IDENTITY_FILE)
     status_file = _Place("status.json")
     lock_file = _Place(".lock")
     config = _Place("config.yaml")
@@ -90,6 +92,7 @@ class RunFolder:
     replay = _Place("replay.json")
     tensorboard = _Place("tensorboard")
     mlflow = _Place("mlflow.json")
+    tags = _Place("tags.json")
     checkpoints = _Place("checkpoints")
     last = _Place("checkpoints/last.pt")
     best = _Place("checkpoints/best.pt")
@@ -315,9 +318,20 @@ def is_event_file(file: "Path | os.DirEntry[str]") -> bool:
 
 
 def numbered_runs(directory: Path) -> list[RunFolder]:
-    """The folders `001`, `002`, ... in a directory, oldest first."""
-    numbered = [path for path in directory.glob("[0-9]*") if path.name.isdecimal()]
-    return [RunFolder(path) for path in sorted(numbered, key=lambda path: int(path.name))]
+    """The folders `001`, `002`, ... in a directory, oldest first, with the highest that `rm` has deleted."""
+    names = {path.name.removeprefix(_RETIRED) for path in directory.glob("*")}
+    return [RunFolder(directory / name) for name in sorted(filter(str.isdecimal, names), key=int)]
+
+
+def retire_number(run: RunFolder) -> None:
+    """Before a run is deleted: notes and links may name its number, and must never lead to another run."""
+    if (number := run.path.name).isdecimal():
+        run.path.with_name(f"{_RETIRED}{number}").touch()
+        marks = (
+            mark for mark in run.path.parent.glob(f"{_RETIRED}*") if mark.name[len(_RETIRED) :].isdecimal()
+        )
+        for lower in sorted(marks, key=lambda mark: int(mark.name[len(_RETIRED) :]))[:-1]:
+            lower.unlink(missing_ok=True)
 
 
 def find_runs(directory: Path, depth: int = 4) -> Iterator[RunFolder]:

@@ -123,9 +123,12 @@ class FolderLink(FolderReader):
 
 
 def read_statuses(folders: Sequence[RunFolder]) -> list[Status]:
-    """Waits, for all runs at once, until each remote one has shown whether it lives."""
     readers = [FolderReader(folder) for folder in folders]
-    statuses = [reader.status() for reader in readers]
+    return settled_statuses(readers, [reader.status() for reader in readers])
+
+
+def settled_statuses(readers: Sequence[FolderReader], statuses: list[Status]) -> list[Status]:
+    """Waits, for all runs at once, until each remote one has shown whether it lives."""
     while not all(reader.certain for reader in readers):
         time.sleep(0.05)
         statuses = [

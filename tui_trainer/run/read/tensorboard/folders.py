@@ -82,10 +82,10 @@ def _event_files(directory: Path) -> list[Path]:
 
 
 def _with_events(directory: Path, depth: int = _DEPTH) -> Iterator[Path]:
-    entries = _entries(directory)
     with contextlib.suppress(OSError):
         if RunFolder(directory).holds_run():
             return
+        entries = _entries(directory)
         if any(map(is_event_file, entries)):
             yield directory
         for entry in entries if depth else ():
