@@ -12,6 +12,7 @@ from benchmarks import (
     accelerated,
     dashboard,
     long_runs,
+    many_runs,
     saving,
     starting,
     tensorboard_folder,
@@ -32,6 +33,7 @@ BENCHMARKS = {
     "start": starting.commands,
     "history": long_runs.attaching,
     "tensorboard": tensorboard_folder.attaching,
+    "runs": many_runs.listing,
     "save": saving.pause,
     "flat": long_runs.a_million_steps,  # last, as it leaves torch one thread
 }

@@ -10,6 +10,7 @@ from textual.filter import LineFilter, NoColor
 
 from tui_trainer.dashboard import catalog, theme
 from tui_trainer.dashboard.dialogs import confirm
+from tui_trainer.dashboard.home import Home
 from tui_trainer.dashboard.keyboard import KeyboardApp
 from tui_trainer.dashboard.opening import PathPicker, should_launch
 from tui_trainer.dashboard.screens.base import HomeScreen
@@ -63,6 +64,7 @@ class Dashboard(KeyboardApp):
         self.session = None if link is None else Session(link, others)
         self.animation_level = "none"
         self._came_from_start = link is None
+        self._listed = Home()
         self._is_opening = False
         self._leaving_since: float | None = None
         self.set_class(ascii_only, "-ascii", update=False)
@@ -84,15 +86,19 @@ class Dashboard(KeyboardApp):
         while True:
             await self.take_key()
 
-    def _new_home(self) -> HomeScreen:
-        self._home = RunScreen(self.session) if self.session else StartScreen(self.open, self._look_at)
+    def _new_home(self, view: str = "overview") -> HomeScreen:
+        self._home = (
+            RunScreen(self.session, view)
+            if self.session
+            else StartScreen(self._listed, self.open, self._look_at)
+        )
         self.notices = self._home.notices
         return self._home
 
     async def show(self, link: Link | None, others: Sequence[RunFolder] = ()) -> None:
         """Turn to another run, or for None to the start screen."""
         self.session = None if link is None else Session(link, others)
-        await self.switch_screen(self._new_home())
+        await self.switch_screen(self._new_home("compare" if others else "overview"))
         await self._home.start()
 
     async def _look_at(self, first: RunFolder, *others: RunFolder) -> None:

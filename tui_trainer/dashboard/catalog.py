@@ -3,9 +3,12 @@
 import contextlib
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from tui_trainer.dashboard.lines import Span, gap, joined, muted, tail
 from tui_trainer.dashboard.session import Run
@@ -13,7 +16,7 @@ from tui_trainer.dashboard.theme import STATE_ROLES
 from tui_trainer.dashboard.widgets import Column, Row
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
-from tui_trainer.run.folder import RunFolder, is_event_file
+from tui_trainer.run.folder import IDENTITY_FILE, RunFolder, is_event_file
 from tui_trainer.run.read.sources import reader_of
 from tui_trainer.run.read.tensorboard.folders import TensorBoardFolder, owner_of
 from tui_trainer.run.status import Status
@@ -32,45 +35,63 @@ def shown(path: Path) -> str:
     return str(RunFolder(path.absolute()))
 
 
-def _walk(root: Path) -> Iterator[Path]:
-    """Run folders, YAML files and TensorBoard's event files, nearest first."""
-    queue = [(root, 0)]
-    for directory, depth in islice(queue, _MOST_FOLDERS):
-        with contextlib.suppress(OSError), os.scandir(directory) as entries:
-            if RunFolder(directory).holds_run():
-                yield directory
-                continue
-            for entry in sorted(islice(entries, _MOST_ENTRIES), key=lambda entry: entry.name):
-                if entry.name.startswith((".", "__")) or entry.name in ("site-packages", "node_modules"):
-                    continue
-                if (entry.name.endswith(CONFIG_ENDINGS) and entry.is_file()) or is_event_file(entry):
-                    yield Path(entry.path)
-                elif depth < _DEPTH and entry.is_dir():
-                    queue.append((Path(entry.path), depth + 1))
+class Found(NamedTuple):
+    runs: list[str]  # as text: making a thousand paths would take longer than finding them
+    yaml_files: list[Path]
+    with_events: list[Path]  # folders of TensorBoard's event files
 
 
-def configs() -> Iterator[Path]:
-    for path in _walk(Path.cwd()):
-        with contextlib.suppress(OSError), path.open("rb") as file:  # a run's folder cannot be opened
-            if path.suffix in CONFIG_ENDINGS and _CONFIG_KEY.search(file.read(1 << 16)):
+def walk(root: Path) -> Found:
+    """Nearest first. All of `runs` is looked through, and of the rest as much as is quickly done."""
+    found, queue, allowance = Found([], [], []), deque([(str(root), 0, False)]), _MOST_FOLDERS
+    while queue:
+        directory, depth, is_in_runs = queue.popleft()
+        if os.path.isfile(f"{directory}/{IDENTITY_FILE}"):  # noqa: PTH113
+            found.runs.append(directory)
+        elif is_in_runs or (allowance := allowance - 1) >= 0:
+            with contextlib.suppress(OSError), os.scandir(directory) as entries:
+                listed = sorted(
+                    islice(entries, None if is_in_runs else _MOST_ENTRIES), key=attrgetter("name")
+                )
+                for entry in listed:
+                    if entry.name.startswith((".", "__")) or entry.name in ("site-packages", "node_modules"):
+                        continue
+                    if entry.is_dir():
+                        if depth < _DEPTH:
+                            queue.append(
+                                (entry.path, depth + 1, is_in_runs or (depth, entry.name) == (0, "runs"))
+                            )
+                    elif entry.name.endswith(CONFIG_ENDINGS) and entry.is_file():
+                        found.yaml_files.append(Path(entry.path))
+                    elif is_event_file(entry) and found.with_events[-1:] != [Path(directory)]:
+                        found.with_events.append(Path(directory))
+    return found
+
+
+def configs(found: Found) -> Iterator[Path]:
+    for path in found.yaml_files:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if _CONFIG_KEY.search(file.read(1 << 16)):
                 yield path
 
 
 def runs(also: Sequence[RunFolder] = (), beside: RunFolder | None = None) -> list[Run]:
-    """Live ones first, then the newest. Those that cannot be read are left out."""
-    roots = [Path.cwd(), *([beside.path.parent] if beside else [])]
-    paths = [path for root in roots for path in _walk(root)]
-    folders = [RunFolder(path) for path in paths if path.is_dir()]
+    """Those that cannot be read are left out."""
+    walks = [walk(root) for root in (Path.cwd(), *([beside.path.parent] if beside else []))]
+    folders = [RunFolder(Path(path)) for one in walks for path in one.runs]
     with contextlib.suppress(Refusal):  # without the extra
-        parts = dict.fromkeys(path.parent for path in paths if is_event_file(path))
-        folders += [TensorBoardFolder(owner_of(part)) for part in parts]
+        folders += [TensorBoardFolder(owner_of(part)) for one in walks for part in one.with_events]
     found = []
     for folder in dict.fromkeys([*also, *folders]):
         with contextlib.suppress(Refusal, OSError):
             run = Run(reader_of(folder))
             run.status = run.reader.status()
             found.append(run)
-    return sorted(found, key=lambda run: (not run.status.live, 0 if run.status.live else -run.status.updated))
+    return sorted(found, key=lambda run: live_then_newest(run.status))
+
+
+def live_then_newest(status: Status) -> tuple[bool, float]:
+    return not status.live, 0 if status.live else -status.updated
 
 
 def completions(text: str) -> list[Path]:
@@ -105,6 +126,16 @@ def run_cells(run: Run) -> Row:
         [Span(f"{status.step:,}"), muted(f"/{status.total_steps:,}" if status.total_steps else "")],
         [Span(number(best.value)), muted(f" {tail(best.name, 20)}")] if best else "",
     ]
+
+
+def progress(status: Status) -> str:
+    """A group's members count alike. A run whose length is unknown has its step."""
+    if not status.total_steps:
+        return f"{status.step:,}" if status.step else ""
+    share = min(status.step / status.total_steps, 1)
+    if (members := status.members) is not None and members.current in members.numbers:
+        share = (members.numbers.index(members.current) + share) / len(members.numbers)
+    return f"{int(share * 100)}%"
 
 
 def checkpoint_columns(status: Status) -> list[Column]:

@@ -30,7 +30,7 @@ class PathPicker(Picker[Path]):
         self._own = [session.folder] if session else []
 
     def _openable(self) -> dict[Path, Row]:
-        paths = list(catalog.configs())
+        paths = list(catalog.configs(catalog.walk(Path.cwd())))
         for run in [*self._own, *(run.folder for run in catalog.runs()[:_RUNS_WITH_CHECKPOINTS])]:
             paths += [path for path in (run.last, run.best) if path.exists()]
             paths += [run.checkpoint(step) for step in run.checkpoint_steps()[::-1][:_CHECKPOINTS_A_RUN]]

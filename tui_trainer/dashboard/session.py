@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tui_trainer.dashboard.lines import Line, Span
@@ -15,6 +16,7 @@ from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
 from tui_trainer.run.read.reader import FolderReader, Link, RunReader
 from tui_trainer.run.read.sources import reader_of
 from tui_trainer.run.status import Status
+from tui_trainer.run.tags import edited, read_edits
 
 if TYPE_CHECKING:
     from tui_trainer.dashboard.data.history import History
@@ -106,7 +108,14 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         launched = self.history.facts.latest(Launched)
-        return {**(launched.config if launched else {}), **self.status.settings}
+        config = {**(launched.config if launched else {}), **self.status.settings}
+        return config | {"tags": edited(config, self._tag_edits)} if self._tag_edits else config
+
+    @cached_property
+    def _tag_edits(self) -> dict[str, bool]:
+        with contextlib.suppress(Refusal):
+            return {} if self.folder.foreign else read_edits(self.folder)
+        return {}
 
 
 @dataclass

@@ -97,9 +97,14 @@ SHORTCUTS = (
     Shortcut("samples", "slash", "filter", "filter", "Filter the samples by name"),
     Shortcut("start", "enter", "choose", "open", "Train the config, or look at the run"),
     Shortcut("start", "c", "continue", "continue", "Continue training the run"),
-    Shortcut("start", "space", "mark", "compare", "Mark the run; enter then overlays the marked ones"),
+    Shortcut("start", "space", "mark", "compare", "Mark the run, to compare, tag or delete the marked ones"),
     Shortcut("start", "o", "app.open", "other file", "Open a config or a checkpoint by its path"),
     Shortcut("start", "q", "app.leave", "quit", "Quit"),
+    Shortcut("runs", "s", "sort", "sort", "Sort the runs by a score, a column or a setting"),
+    Shortcut("runs", "slash", "filter", "filter", "Filter by name, state, tag or KEY=VALUE"),
+    Shortcut("runs", "number_sign", "tag", "tag", "Add tags, or take them off"),
+    Shortcut("runs", "D,delete", "delete", "delete", "Delete the run or its spare checkpoints, after asking"),
+    Shortcut("runs", "escape", "clear", "", "Clear the filter, and then the marks"),
 )
 
 

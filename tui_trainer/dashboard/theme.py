@@ -55,6 +55,7 @@ _STAND_INS = str.maketrans(
     "╭╮╰╯┌┐└┘├┤┬┼✓─▔▁–━│┊▏▕▎▊▌…·●•★◆▲↑┴▼↓←◀→▶▸✗×█▀▄°\xa0○",
     "+++++++++++++----=|||||||~.****^^^vv<<>>>xx###  o",
 ) | dict.fromkeys(range(0x2800, 0x2900), ord(":"))  # braille
+_STAND_INS |= str.maketrans("▂▃▅▆▇", ".:=*#")
 
 
 def overlay_role(index: int) -> str:

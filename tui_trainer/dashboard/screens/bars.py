@@ -126,9 +126,9 @@ def footer_lines(session: Session, own: Sequence[Shortcut], width: int, height: 
     return [notice or spread([gap(), *upper], [*extra, gap()], width), lower]
 
 
-def keys_line(shortcuts: Sequence[Shortcut], width: int, leave: Sequence[Shortcut]) -> Line:
-    """As many hints as fit, and in any case those for leaving and for help."""
-    ending = joined(_hints([*leave, *shortcuts_in("screen")]), gap(2))
+def keys_line(shortcuts: Sequence[Shortcut], width: int, leave: Sequence[Shortcut] | None = None) -> Line:
+    """As many hints as fit. With `leave`, in any case those for leaving and for help."""
+    ending = [] if leave is None else joined(_hints([*leave, *shortcuts_in("screen")]), gap(2))
     return spread(
         [gap(), *_fitting(_hints(shortcuts), width - width_of(ending) - 4)], [*ending, gap()], width
     )

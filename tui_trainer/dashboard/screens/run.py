@@ -32,10 +32,10 @@ _PROGRESS_SECONDS = 0.5  # between redraws while a long history is read
 
 class RunScreen(HomeScreen):
     view: "View"  # from `start` on, and so for every key
-    view_name = "overview"
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, view: str = "overview") -> None:
         super().__init__()
+        self.view_name = self._first_view = view
         self.session, self.notices = session, session.notices
         self._views: dict[str, View] = {}
         self._state = session.status.state
@@ -152,8 +152,8 @@ class RunScreen(HomeScreen):
     async def action_back(self) -> None:
         if self.view.back():
             self.view.changed()
-        elif self.view_name != "overview":
-            await self.action_view("overview")
+        elif self.view_name != self._first_view:
+            await self.action_view(self._first_view)
         elif not self.session.trains_here:
             await self.app.run_action("back_to_start")
 
