@@ -43,7 +43,7 @@ bench: .venv-bench/.installed  ## Or some of them: make bench ONLY="small save -
 
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable ".[tensorboard]" --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable ".[tensorboard,optuna]" --requirement benchmarks/requirements.txt
 	touch $@
 
 .venv-oldest-torch/.installed: pyproject.toml constraints.txt

@@ -15,6 +15,7 @@ from benchmarks import (
     many_runs,
     saving,
     starting,
+    sweeps,
     tensorboard_folder,
     throughput,
     watching,
@@ -34,6 +35,8 @@ BENCHMARKS = {
     "history": long_runs.attaching,
     "tensorboard": tensorboard_folder.attaching,
     "runs": many_runs.listing,
+    "sweep": sweeps.between_trials,
+    "pruning": sweeps.pruning,
     "save": saving.pause,
     "flat": long_runs.a_million_steps,  # last, as it leaves torch one thread
 }

@@ -40,7 +40,8 @@ def destination(file: Path, source: Path) -> Path:
     place = file.parent.resolve() / file.name
     folder = RunFolder(place.parent)
     if RunFolder.around(place) or (
-        folder.holds_run() and place in (folder.epochs, folder.model, *map(folder.table, MEMBER_KINDS))
+        folder.holds_run()
+        and place in (folder.epochs, folder.model, folder.ranking, *map(folder.table, MEMBER_KINDS))
     ):
         raise Refusal(f"{file} is one of a run's own files")
     if place == source.expanduser().resolve():

@@ -7,12 +7,14 @@ from typing import Any
 import msgspec
 
 from tui_trainer.cli.output import complain, one_line, show, table
+from tui_trainer.launch.summary import ranking_lines, trial_line
 from tui_trainer.run import strict_json, text
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
 from tui_trainer.run.read.history import gap_warnings, missing_steps
 from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.read.sources import runs_at, tensorboard_reader
+from tui_trainer.run.read.sweep import Sweep, is_sweep, read_sweep
 from tui_trainer.run.status import Status
 from tui_trainer.run.tags import read_tags
 
@@ -29,10 +31,13 @@ def status_command(run: Path, *, as_json: bool) -> int:
         status.missing_steps = [] if status.members else missing_steps(folder)
         status.alerts |= {f"gap {index}": words for index, words in enumerate(gap_warnings(folder), 1)}
     tags = [] if folder.foreign else read_tags(folder)
+    sweep = read_sweep(folder) if is_sweep(folder) else None
     if as_json:
-        print_json(as_object(folder, status) | {"tags": tags})
+        of_sweep = {} if sweep is None else {"sweep": _sweep_object(sweep)}
+        print_json(as_object(folder, status) | {"tags": tags} | of_sweep)
     else:
-        rows = [*_rows(folder, status), ("tags", ", ".join(tags))]
+        rows = _rows(folder, status) if sweep is None else _sweep_rows(folder, status, sweep)
+        rows.append(("tags", ", ".join(tags)))
         show("\n".join(table([(label, value) for label, value in rows if value])))
     return 0
 
@@ -52,6 +57,30 @@ def as_object(folder: RunFolder, status: Status) -> dict[str, Any]:
 def print_json(value: object) -> None:
     """With all but ASCII escaped, so that no locale or terminal can alter the text."""
     show(json.dumps(json.loads(strict_json.encode(value)), indent=2))
+
+
+def _sweep_object(sweep: Sweep) -> dict[str, Any]:
+    trials = [trial._asdict() | {"folder": str(trial.folder)} for trial in sweep.trials]
+    ranking = [one._asdict() | {"trials": [trial.number for trial in one.trials]} for one in sweep.ranking]
+    return sweep._asdict() | {
+        "goal": sweep.goal and sweep.goal._asdict(),
+        "trials": trials,
+        "ranking": ranking,
+    }
+
+
+def _sweep_rows(folder: RunFolder, status: Status, sweep: Sweep) -> list[tuple[str, str | None]]:
+    notable = (one for one in sweep.trials if one.state in ("running", "paused", "failed", "diverged"))
+    return [
+        ("sweep", str(folder)),
+        ("state", one_line(f"{status.state}: {status.reason}" if status.reason else status.state)),
+        *(("warning", words) for words in status.alerts.values()),
+        ("process", f"{status.pid} on {status.host}" if status.live else None),
+        ("progress", sweep.tally),
+        *((f"trial {one.number}", one_line(trial_line(one, sweep))) for one in notable),
+        *(("" if rank else "ranking", one_line(line)) for rank, line in enumerate(ranking_lines(sweep))),
+        ("best", sweep.best and str(sweep.best.folder)),
+    ]
 
 
 def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:

@@ -80,6 +80,8 @@ def _sweep(
             if isinstance(helped := _help(worker, space, signals), int):
                 return helped
             claim, notes, tether = helped, [("info", f"taking over {worker.folder}")], None
+        else:
+            worker.retry_failures()
         claim.notes = notes
         if tether is not None:
             from tui_trainer.cli.interactive import report, run_dashboard  # Textual takes a while to load

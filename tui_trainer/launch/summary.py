@@ -12,7 +12,7 @@ from tui_trainer.run.events import Checkpoints
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
 from tui_trainer.run.ledger import SEED, in_words
-from tui_trainer.run.read.sweep import Sweep, read_sweep
+from tui_trainer.run.read.sweep import Sweep, Trial, read_sweep
 from tui_trainer.run.status import Status
 
 _SETTINGS_SHOWN = 20
@@ -20,7 +20,7 @@ _SETTINGS_SHOWN = 20
 
 def summary(folder: RunFolder, status: Status, *, in_python: bool = False) -> str:
     members = status.members
-    if members is not None and members.kind == "trial":
+    if status.of_sweep:
         return "\n".join(_of_sweep(folder, status))
     place = f"step {status.step}" + (f" of {status.member}" if status.member else "")
     lines = [f"{folder}: {status.state} at {place}" + (f": {status.reason}" if status.reason else "")]
@@ -40,6 +40,14 @@ def _of_sweep(folder: RunFolder, status: Status) -> Iterator[str]:
         yield f"Watch it with: {attach_hint(folder)}"
     elif status.state != "finished" or status.ended_by == "stop":
         yield "The same command continues it."
+
+
+def trial_line(trial: Trial, sweep: Sweep) -> str:
+    score = (
+        f"  {sweep.goal.name} {text.number(trial.score)}" if sweep.goal and trial.score is not None else ""
+    )
+    cause = f": {trial.cause}" if trial.cause and trial.state != "finished" else ""
+    return f"{trial.state} at step {trial.step}{score}  {in_words(trial.values)}{cause}"
 
 
 def ranking_lines(sweep: Sweep) -> Iterator[str]:

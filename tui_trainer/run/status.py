@@ -115,6 +115,10 @@ class Status(Struct, kw_only=True):
         members = self.members
         return f"{members.kind} {members.current}" if members and members.current else None
 
+    @property
+    def of_sweep(self) -> bool:
+        return self.members is not None and self.members.kind == "trial"
+
     def show_members(self, members: Members) -> None:
         self.members = members
         if members.kind == "fold":

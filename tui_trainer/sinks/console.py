@@ -96,7 +96,7 @@ def _meter(status: Status, room: int) -> str:
 
 
 def _progress(status: Status) -> str:
-    if status.state == "starting":
+    if status.state == "starting" or status.of_sweep:
         return status.activity or "starting"
     parts = [f"step {status.step}" + (f"/{status.total_steps}" if status.total_steps else "")]
     if status.state == "paused" or status.activity:

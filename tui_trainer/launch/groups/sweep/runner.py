@@ -44,6 +44,10 @@ class SweepRunner(GroupRunner):
         self.writer.move_to(self.status().step)
         return ending
 
+    def _clean_up(self, ending: Ending) -> None:
+        """After a fault of its own, no trial may go on behind a dashboard that stays open."""
+        self._worker.obey(Command("quit", source="the sweep"))
+
     def _waits_for_others(self) -> bool:
         """It stays to the end, to take over what another command loses. A signal is for this one alone."""
         leaving = self._worker.leaving

@@ -65,6 +65,8 @@ def open_slots(count: int, work: Work, modules: Sequence[str]) -> list[Slot]:
 
     def start() -> None:
         point_at_nothing(0, 1, 2)
+        # Should an import ask whether there is a GPU, this keeps torch from starting CUDA to find out.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         for module in modules:
             with contextlib.suppress(Exception):  # the work meets the same error, and reports it
                 importlib.import_module(module)

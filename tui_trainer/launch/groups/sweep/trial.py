@@ -1,5 +1,6 @@
 """What happens in a slot's child: the check before a sweep, or one trial."""
 
+import contextlib
 import os
 import signal
 from dataclasses import dataclass
@@ -8,14 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tui_trainer.config import Config
-from tui_trainer.launch.builders import make_builder
+from tui_trainer.errors import LiveElsewhere
 from tui_trainer.launch.groups import group
 from tui_trainer.launch.groups.sweep.space import Space
 from tui_trainer.launch.process.capture import OutputCapture
 from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.launch.resolve.choosing import NothingToTrain
 from tui_trainer.launch.runner import Runner
-from tui_trainer.launch.sinks import require_extras
 from tui_trainer.run import garbage, linux
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import EpochEnded, Event, Plan, Scored
@@ -26,6 +26,7 @@ from tui_trainer.run.signals import TO_THE_RUN
 
 # Imported once for all trials. The first optimizer that is built imports the compiler, which takes seconds.
 MODULES = ("tui_trainer.engine.training", "torch._dynamo", "tui_trainer.launch.process.system")
+NOT_OURS = "it has ended meanwhile, or was resumed by hand"
 
 
 class Assignment(NamedTuple):
@@ -45,19 +46,15 @@ class Trainer:
 
     def __call__(self, assignment: Assignment | None, line: Connection) -> object:
         garbage.collect_as_usual()
-        return self._check() if assignment is None else self._train(assignment, line)
+        if assignment is None:
+            from tui_trainer.launch.groups.sweep.checking import check  # loads torch
 
-    def _check(self) -> list[Path]:
-        """Refuses what no trial could build. Returns the user's files."""
-        files: dict[Path, None] = {}
-        for config in self.to_check:
-            require_extras(config)
-            (builder := make_builder(config)).check_targets()
-            files |= dict.fromkeys(builder.user_files())
-        return list(files)
+            return check(self.to_check)
+        with contextlib.suppress(LiveElsewhere):
+            return self._train(assignment, line)
+        return NOT_OURS
 
-    def _train(self, assignment: Assignment, line: Connection) -> Ending | None:
-        """None if it has ended meanwhile, or is live in a process that is not the sweep's."""
+    def _train(self, assignment: Assignment, line: Connection) -> Ending | str | None:
         sweep, number = tracked(RunFolder(assignment.sweep)), assignment.number
         ledger = read_ledger(sweep)
         config = self.space.config(ledger.trials[number - 1].values, sweep.read_identity().seed)
@@ -66,7 +63,7 @@ class Trainer:
             config = _with_share(config, assignment.slot, self.parallel)
             claim = group.claim_member(sweep, sweep.member("trial", number), config)
             if isinstance(claim, NothingToTrain):
-                return None
+                return NOT_OURS
 
             def hear(event: Event) -> None:
                 """On the engine's thread, so that pruning ends a trial at the same step on any machine."""

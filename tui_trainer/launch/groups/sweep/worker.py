@@ -12,12 +12,13 @@ from tui_trainer.config import Config
 from tui_trainer.launch.groups.sweep.slots import Exited, Slot
 from tui_trainer.launch.groups.sweep.trial import Assignment
 from tui_trainer.launch.resolve.choosing import edited_sources
+from tui_trainer.launch.summary import trial_line
 from tui_trainer.run import text
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Level, StateChanged
 from tui_trainer.run.files import FileLock, is_locked
 from tui_trainer.run.folder import Identity, RunFolder
-from tui_trainer.run.ledger import SEED, Ledger, editing, in_words, read_ledger
+from tui_trainer.run.ledger import SEED, Ledger, editing, read_ledger
 from tui_trainer.run.outcome import LEFT, Ending, failed, finished, left_by, stopped_by
 from tui_trainer.run.read.sweep import SweepReader, Trial
 from tui_trainer.run.status import Status, read_snapshot, write_status
@@ -41,14 +42,17 @@ class Worker:
         self._config, self._slots, self._identity = config, slots, folder.read_identity()
         self._running: dict[Slot, _Running] = {}
         self._set_aside: set[int] = set()  # they were quit by themselves, and wait for the next launch
-        self._dismissed: set[int] = set()
+        self._dismissed: set[int] = set()  # they have been told of their verdict
+        self._again: set[int] = set()  # they failed in an earlier launch
         self._kills: Counter[int] = Counter()
         self._edited: list[str] = []
         self.follow(folder)
         self._orders_seen = len(self._ledger.orders)
-        # While nothing has finished, the cause may have been a common one that is mended now.
-        failures = {trial.number for trial in self.sweep.trials if trial.state == "failed"}
-        self._again = set() if self.sweep.ranking else failures
+
+    def retry_failures(self) -> None:
+        """While nothing has finished, their cause may be a common one that has been mended."""
+        if not self.sweep.ranking:
+            self._again = {trial.number for trial in self.sweep.trials if trial.state == "failed"}
 
     def follow(self, folder: RunFolder) -> None:
         self.folder, self._reader = folder, SweepReader(folder)
@@ -91,10 +95,10 @@ class Worker:
         return can_add or any(not self._is_taken(trial) for trial in self._open_trials())
 
     def others_are_busy(self) -> bool:
-        """By their locks, which are held a little longer than a trial's status is live."""
-        return any(self._is_taken(trial) for trial in self._open_trials()) or any(
-            trial.state in ("running", "paused") for trial in self.sweep.trials
-        )
+        """A trial that was resumed by hand takes no orders, so nobody who leaves waits for it."""
+        if self.leaving is not None:
+            return any(is_locked(self._lock_of(trial.number).path) for trial in self._open_trials())
+        return any(map(self._is_taken, self._open_trials()))
 
     def ending(self) -> Ending:
         """Once there is no work."""
@@ -124,13 +128,11 @@ class Worker:
             self.obey(command)
         self._orders_seen = len(self._ledger.orders)
         for slot, (number, _) in self._running.items():
-            if self._ledger.trials[number - 1].verdict and number not in self._dismissed:
+            entry = self._ledger.trials[number - 1]
+            stops_by_itself = entry.verdict == "pruned" and entry.rungs  # it is the one that was judged
+            if entry.verdict and not stops_by_itself and number not in self._dismissed:
                 self._dismissed.add(number)
-                if (
-                    not self._ledger.trials[number - 1].rungs
-                    or self._ledger.trials[number - 1].verdict == "dropped"
-                ):
-                    slot.send(Command("quit", source="the sweep"))  # one that was judged stops by itself
+                slot.send(Command("quit", source="the sweep"))
 
     def _open_trials(self) -> Iterator[Trial]:
         for trial in self.sweep.trials:
@@ -146,14 +148,14 @@ class Worker:
 
     def _start_in(self, slot: Slot) -> bool:
         """False if there is nothing to take."""
-        if (taken := self._take()) is None and len(self._ledger.trials) < self._ledger.total:
-            from tui_trainer.launch.groups.sweep.search import propose
-
-            with editing(self.folder) as ledger:
-                if self.leaving is None and len(ledger.trials) < ledger.total:
-                    ledger.trials += propose(ledger, self._reader.read(ledger), self._identity.seed)
-            self._look()
-            taken = self._take()
+        trials, alike = list(self._open_trials()), self._failed_alike()
+        if alike:
+            trials = _at_other_ends(trials, alike, self._ledger)
+            if not trials and not any(map(self._is_taken, self._open_trials())) and self.has_work():
+                cause = f"{len(alike)} trials failed alike, so the rest were not started: {alike[-1].cause}"
+                self._leave(failed(f"{cause} (see {alike[-1].folder}/train.log)"), "the sweep")
+        if (taken := self._take(trials)) is None and not alike and self._add_setting():
+            taken = self._take(list(self._open_trials()))
         if taken is None:
             return False
         if (edited := edited_sources(self._identity, self._config)) != self._edited:
@@ -165,46 +167,51 @@ class Worker:
         slot.send(Assignment(self.folder.path, taken.number, self._slots.index(slot)))
         return True
 
-    def _take(self) -> _Running | None:
+    def _take(self, trials: list[Trial]) -> _Running | None:
         (self.folder.path / ".trials").mkdir(exist_ok=True)
-        ours = {running.number for running in self._running.values()}
-        for trial in self._in_order([trial for trial in self._open_trials() if trial.number not in ours]):
-            if trial.state not in ("running", "paused") and (lock := self._lock_of(trial.number)).acquire(0):
-                status = read_snapshot(trial.folder)  # another command may have ended it since we looked
+        for trial in trials:
+            if not self._is_taken(trial) and (lock := self._lock_of(trial.number)).acquire(0):
+                status = read_snapshot(trial.folder)  # it may have failed elsewhere since we looked
                 if trial.number in self._again or status is None or status.state != "failed":
-                    self._again.discard(trial.number)
                     return _Running(trial.number, lock)
                 lock.release()
         return None
 
-    def _in_order(self, trials: list[Trial]) -> list[Trial]:
-        """When all have failed alike, it tries each key's other end, and gives up if that fails too."""
-        ended = [one for one in self.sweep.trials if one.is_over and one.number not in self._again]
-        ended = [one for one in ended if one.state != "dropped"]
+    def _add_setting(self) -> bool:
+        """A search picks one only when a slot is free, so that it knows as much as it can."""
+        if len(self._ledger.trials) >= self._ledger.total:
+            return False
+        from tui_trainer.launch.groups.sweep.search import propose
+
+        with editing(self.folder) as ledger:
+            if len(ledger.trials) < ledger.total:
+                ledger.trials += propose(ledger, self._reader.read(ledger), self._identity.seed)
+        self._look()
+        return True
+
+    def _failed_alike(self) -> list[Trial]:
+        """The failures, if they are several, have one cause, and no trial has come further."""
+        trials = [
+            one for one in self.sweep.trials if one.number not in self._again and one.state != "dropped"
+        ]
+        ended = [one for one in trials if one.is_over]
         causes = {(one.state, _FIGURES.sub("", one.cause)) for one in ended}
         if len(ended) < _ALIKE or len(causes) > 1 or ended[0].state != "failed":
-            return trials
-        untried = _ends(self._ledger) - {pair for one in ended for pair in one.values.items()}
-        if news := [trial for trial in trials if untried & trial.values.items()]:
-            return sorted(news, key=lambda trial: -len(untried & trial.values.items()))
-        if not (self._running or self.others_are_busy()) and (
-            trials or len(self.sweep.trials) < self.sweep.total
-        ):
-            cause = f"{len(ended)} trials failed alike, so the rest were not started: {ended[-1].cause}"
-            self._leave(failed(f"{cause} (see {ended[-1].folder}/train.log)"), "the sweep")
-        return []
+            return []
+        return [] if max(one.step for one in trials) > max(one.step for one in ended) else ended
 
     def _record(self, number: int, exited: Exited) -> None:
         folder, ending = self.folder.member("trial", number), exited.result
         status = read_snapshot(folder)
-        if ending is None and exited.code and (status is None or status.live):
+        if ending is None and not (status and status.state in ("finished", "diverged")):
             self._kills[number] += 1
             # A pre-emption may reach a trial an instant before it reaches us, and is not its fault.
             if self._kills[number] == 1 or self.leaving is not None:
                 self.say(f"trial {number} {_how_gone(exited.code)}, and gets another try", "warning")
                 return
             ending = failed(f"its process {_how_gone(exited.code)}")
-        if ending is None:
+        self._again.discard(number)
+        if not isinstance(ending, Ending):
             return
         if ending.state == "failed" and (status is None or status.reason != ending.reason):
             self._write_failure(folder, status or Status(name=self._identity.name), ending)
@@ -214,7 +221,7 @@ class Worker:
             self._leave(ending, "quit_after_minutes")
         elif not trial.is_over:
             self._set_aside.add(number)
-        self.say(self._line(trial), "info")
+        self.say(f"trial {number}/{self.sweep.total} {trial_line(trial, self.sweep)}", "info")
 
     def _write_failure(self, folder: RunFolder, status: Status, ending: Ending) -> None:
         """For a trial that could not: it was killed, or refused before it had a folder."""
@@ -226,17 +233,14 @@ class Worker:
         with folder.log.open("a", errors="backslashreplace") as log:
             log.write(text.printable(f"{status.reason}\n"))
 
-    def _line(self, trial: Trial) -> str:
-        goal = self.sweep.goal
-        parts = [f"trial {trial.number}/{self.sweep.total} {trial.state} at step {trial.step}"]
-        parts += [f"{goal.name} {text.number(trial.score)}"] if goal and trial.score is not None else []
-        parts.append(in_words(trial.values))
-        return "  ".join(parts) + ("" if trial.state == "finished" or not trial.cause else f": {trial.cause}")
 
-
-def _ends(ledger: Ledger) -> set[tuple[str, str]]:
+def _at_other_ends(trials: list[Trial], failures: list[Trial], ledger: Ledger) -> list[Trial]:
+    """Those with a key's first or last choice that has not failed yet. One choice may be the cause."""
     axes = ((key, axis.choices) for key, axis in ledger.axes.items() if key != SEED)
-    return {(key, choice) for key, choices in axes for choice in (*choices[:1], *choices[-1:])}
+    untried = {(key, choice) for key, choices in axes for choice in (*choices[:1], *choices[-1:])}
+    untried -= {pair for trial in failures for pair in trial.values.items()}
+    news = [trial for trial in trials if untried & trial.values.items()]
+    return sorted(news, key=lambda trial: -len(untried & trial.values.items()))
 
 
 def _how_gone(code: int) -> str:
