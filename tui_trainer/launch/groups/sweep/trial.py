@@ -60,7 +60,7 @@ class Trainer:
         config = self.space.config(ledger.trials[number - 1].values, sweep.read_identity().seed)
         with SignalHandler(restore=False) as signals, OutputCapture() as capture:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, TO_THE_RUN)
-            config = _with_share(config, assignment.slot, self.parallel)
+            config = with_share(config, assignment.slot, self.parallel)
             claim = group.claim_member(sweep, sweep.member("trial", number), config)
             if isinstance(claim, NothingToTrain):
                 return NOT_OURS
@@ -94,7 +94,7 @@ def _obey(runner: Runner, line: Connection) -> None:
             runner.writer.commands.put(command)
 
 
-def _with_share(config: Config, slot: int, parallel: int) -> Config:
+def with_share(config: Config, slot: int, parallel: int) -> Config:
     """The share goes into the config, so that the trial's `config.yaml` gives the same numbers alone."""
     if parallel == 1:
         return config

@@ -58,10 +58,6 @@ class Worker:
         self.folder, self._reader = folder, SweepReader(folder)
         self._look()
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._running)
-
     def obey(self, command: Command) -> None:
         """`save`, `pause`, `continue`, `stop` or `quit`, for the trials of this command."""
         if command.action in ("stop", "quit"):
@@ -90,7 +86,7 @@ class Worker:
     def has_work(self) -> bool:
         """Under way here, or still to be taken."""
         if self._running or self.leaving is not None:
-            return self.is_busy
+            return bool(self._running)
         can_add = len(self._ledger.trials) < self._ledger.total
         return can_add or any(not self._is_taken(trial) for trial in self._open_trials())
 
@@ -151,7 +147,7 @@ class Worker:
         trials, alike = list(self._open_trials()), self._failed_alike()
         if alike:
             trials = _at_other_ends(trials, alike, self._ledger)
-            if not trials and not any(map(self._is_taken, self._open_trials())) and self.has_work():
+            if not (trials or self._running or self.others_are_busy()) and self.has_work():
                 cause = f"{len(alike)} trials failed alike, so the rest were not started: {alike[-1].cause}"
                 self._leave(failed(f"{cause} (see {alike[-1].folder}/train.log)"), "the sweep")
         if (taken := self._take(trials)) is None and not alike and self._add_setting():
