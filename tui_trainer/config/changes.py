@@ -11,7 +11,7 @@ from pathlib import PurePath
 from types import NoneType
 from typing import Any
 
-from tui_trainer.config.config import Config, is_under, leaves
+from tui_trainer.config.config import NOT_IDENTIFYING, Config, is_under, leaves
 from tui_trainer.config.errors import ConfigError, did_you_mean
 from tui_trainer.config.reading.interpolation import without_digests
 from tui_trainer.config.reading.paths import FOLDER_TARGET, PATH_ARGUMENT
@@ -85,6 +85,10 @@ def reach(change: Change) -> Reach:
     if key == "scheduler.mode" and all(value in (None, "min", "max") for value in values):
         return Reach.RELAUNCH  # a plateau scheduler's must follow the monitor's
     return Reach.RELAUNCH if is_under(key, _RELAUNCH_SECTIONS) or _is_move(change) else Reach.FIXED
+
+
+def changes_results(change: Change) -> bool:
+    return not (is_under(change.key, NOT_IDENTIFYING) or _is_move(change))
 
 
 def new_metrics(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[int]:

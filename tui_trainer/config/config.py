@@ -20,7 +20,7 @@ from tui_trainer.config.schema import DEFAULTS, EvalSet, Section
 from tui_trainer.config.validation import validate
 from tui_trainer.config.values import REF, KeyPath, as_list, dotted, is_spec, items_of, read_number, walk
 
-_NOT_IDENTIFYING = ("device", "data.workers", "tags", "log", "checkpoint", "quit_after_minutes")
+NOT_IDENTIFYING = ("device", "data.workers", "tags", "log", "checkpoint", "quit_after_minutes")
 # Shorter values are no secrets, and replacing them would garble every message.
 _SHORTEST_SECRET = 4
 _SHORTEST_SECRET_NUMBER = 6
@@ -62,7 +62,7 @@ class Config:
         identifying = {
             key: int(value) if isinstance(value, float) and value.is_integer() else value
             for key, value in self._flat.items()
-            if not is_under(key, _NOT_IDENTIFYING) and (key, value) not in defaults
+            if not is_under(key, NOT_IDENTIFYING) and (key, value) not in defaults
         }
         return hashlib.sha256(json.dumps(identifying, sort_keys=True).encode()).hexdigest()[:32]
 

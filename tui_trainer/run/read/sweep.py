@@ -1,9 +1,9 @@
 """How a sweep stands: its trials, and the ranking of their settings."""
 
 import contextlib
+import os
 import statistics
 from collections import Counter
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tui_trainer.errors import Refusal
@@ -90,7 +90,7 @@ class SweepReader:
             self._readers[number] = FolderReader(self.folder.member("trial", number))
         reader, stamp = self._readers[number], None
         with contextlib.suppress(OSError):
-            found = Path(f"{sweep}/{reader.folder.last_seen.name}/status.json").stat()
+            found = os.stat(f"{sweep}/{reader.folder.last_seen.name}/status.json")  # noqa: PTH116 (speed)
             stamp = found.st_ino, found.st_mtime_ns, goal, entry.verdict
         if stamp is not None and (known := self._ended.get(number)) and known[0] == stamp:
             return known[1]

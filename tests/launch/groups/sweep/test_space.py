@@ -1,5 +1,6 @@
 """What a command line sweeps, which sweep it means, and how it is shared out. Nothing trains here."""
 
+import itertools
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from tui_trainer.launch.groups.sweep.space import Space
 from tui_trainer.launch.groups.sweep.trial import with_share
 from tui_trainer.launch.resolve.choosing import DEMO
 from tui_trainer.run.ledger import Axis, read_ledger
+from tui_trainer.run.status import Status, write_status
 
 
 def space(*overrides, trials=None):
@@ -131,6 +133,27 @@ def test_no_folder_is_overwritten(capsys):
     Path("mine/trials.csv").write_text("mine")
     with pytest.raises(Refusal, match="would overwrite"):
         find("seed=1,2", run_dir="mine")
+
+
+def test_edited_code_or_moved_data_is_the_same_sweep_only_in_a_named_folder():
+    Path("net.py").write_text("first = 1")
+    seeds, files = space("seed=1,2", "vars.data_dir=/a/data"), [Path("net.py").absolute()]
+    first, _ = find_sweep(seeds, files, None, fresh=False, prune=False)
+    assert find("seed=1,2", "vars.data_dir=/b/data") != first
+    Path("net.py").write_text("second = 2")
+    assert find("seed=1,2", "vars.data_dir=/a/data") != first
+    assert find("seed=1,2", "vars.data_dir=/b/data", run_dir=first.path) == first
+
+
+def test_a_sweep_is_not_shared_with_a_host_whose_locks_we_do_not_see(monkeypatch):
+    folder, beats = find("seed=1,2"), itertools.count()
+    write_status(folder, Status(state="running", host="elsewhere"))
+    monkeypatch.setattr(
+        "tui_trainer.run.read.reader.read_snapshot",
+        lambda _: Status(state="running", host="elsewhere", heartbeat=next(beats)),
+    )
+    with pytest.raises(Refusal, match="at work on elsewhere, and cannot be shared"):
+        claim_sweep(folder, space("seed=1,2"))
 
 
 def test_only_one_command_leads():

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tui_trainer.config import diff
+from tui_trainer.config.changes import changes_results
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.groups.sweep.space import Space, grid, meaning
 from tui_trainer.launch.resolve.choosing import edited_sources
@@ -36,7 +37,7 @@ def find_sweep(
             folder = named if named.holds_run() else None
             if run_dir is None:
                 folder = None if fresh else _newest_match(directory, space, prune, notes)
-            elif folder is not None and (why := _difference(folder, space, prune)):
+            elif folder is not None and (why := _difference(folder, space, prune, may_move=True)):
                 raise Refusal(f"{folder} holds another sweep ({why}), and nothing is ever overwritten")
             if folder is None:
                 folder = _create(name, run_dir, space, files, prune)
@@ -84,8 +85,8 @@ def _newest_match(directory: Path, space: Space, prune: bool, notes: list[Note])
     return None
 
 
-def _difference(folder: RunFolder, space: Space, prune: bool) -> str | None:
-    """None if the command is that of this sweep, or extends it."""
+def _difference(folder: RunFolder, space: Space, prune: bool, *, may_move: bool = False) -> str | None:
+    """None if the command is that of this sweep, or extends it. `may_move` allows other paths."""
     ledger, identity = read_ledger(folder), folder.read_identity()
     if ledger.axes.keys() != space.axes.keys():
         return f"it sweeps {', '.join(ledger.axes)}"
@@ -96,9 +97,10 @@ def _difference(folder: RunFolder, space: Space, prune: bool) -> str | None:
     if ledger.prune != prune:
         return f"it was started {'with' if ledger.prune else 'without'} --prune"
     config = space.base(ledger.axes, identity.seed)
-    if config.fingerprint != identity.fingerprint:
-        return f"its config differs in {', '.join(one.key for one in diff(identity.config, config.flat))}"
-    return None
+    keys = [change.key for change in diff(identity.config, config.flat) if changes_results(change)]
+    if config.fingerprint == identity.fingerprint or (may_move and not keys):
+        return None
+    return f"its config differs in {', '.join(keys) or 'a path'}"
 
 
 def _lacking(axis: Axis, other: Axis) -> list[str]:
