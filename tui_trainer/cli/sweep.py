@@ -28,7 +28,6 @@ from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Level
 from tui_trainer.run.folder import RunFolder, tracked
 from tui_trainer.run.ledger import read_ledger
-from tui_trainer.run.outcome import Ending
 from tui_trainer.run.placement import launcher_placement
 from tui_trainer.run.write.writer import Listener
 
@@ -98,12 +97,9 @@ def _checked(slot: Slot) -> list[Path]:
     exited = slot.poll(None)
     assert exited is not None
     if not isinstance(exited.result, list):
-        why = (
-            exited.result.reason
-            if isinstance(exited.result, Ending)
-            else "importing its parts ended the process"
+        raise Refusal(
+            exited.result or f"importing the config's parts ended the process, with code {exited.code}"
         )
-        raise Refusal(why)
     return exited.result
 
 

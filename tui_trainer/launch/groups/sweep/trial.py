@@ -1,6 +1,7 @@
 """What happens in a slot's child: the check before a sweep, or one trial."""
 
 import contextlib
+import functools
 import os
 import signal
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from tui_trainer.config import Config
 from tui_trainer.errors import LiveElsewhere
+from tui_trainer.launch.failures import explain
 from tui_trainer.launch.groups import group
 from tui_trainer.launch.groups.sweep.space import Space
 from tui_trainer.launch.process.capture import OutputCapture
@@ -47,12 +49,22 @@ class Trainer:
     def __call__(self, assignment: Assignment | None, line: Connection) -> object:
         garbage.collect_as_usual()
         if assignment is None:
-            from tui_trainer.launch.groups.sweep.checking import check  # loads torch
-
-            return check(self.to_check)
+            return self._check()
         with contextlib.suppress(LiveElsewhere):
             return self._train(assignment, line)
         return NOT_OURS
+
+    def _check(self) -> list[Path] | str:
+        """The user's files, or why the sweep is refused."""
+        try:
+            from tui_trainer.launch.groups.sweep.checking import check  # loads torch
+
+            return check(self.to_check)
+        except BaseException as error:
+            ending, trace = explain(error)
+            return functools.reduce(
+                lambda words, config: config.redact(words), self.to_check, trace or ending.reason
+            )
 
     def _train(self, assignment: Assignment, line: Connection) -> Ending | str | None:
         sweep, number = tracked(RunFolder(assignment.sweep)), assignment.number
