@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +20,10 @@ from tui_trainer.launch.resolve.choosing import DEMO, Request, choose
 from tui_trainer.launch.runner import Runner
 from tui_trainer.launch.watched.run import WatchedRun
 from tui_trainer.run.commands import parse_command
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.reader import FolderLink
+from tui_trainer.run.status import read_snapshot
+from tui_trainer.run.tags import edit_tags
 
 ROOT = Path(__file__).resolve().parents[1]
 SCREENSHOTS = ROOT / "screenshots"
@@ -139,6 +144,31 @@ async def watched_script() -> None:
         await camera.until(lambda: run.wait(0))
 
 
+async def sweep_and_start() -> None:
+    """A sweep that is nearly through, among the runs that are there already."""
+    edit_tags(RunFolder(Path("runs/demo/002").absolute()), ["baseline"])
+    grid = [
+        "optimizer.lr=1e-4,3e-4,1e-3,1e-2",
+        "model.dropout=0.1,0.4,0.7",
+        "train.epochs=12",
+        "train.warmup_steps=50",
+    ]
+    command = [sys.executable, "-m", "tui_trainer", "sweep", shutil.copy(DEMO, "digits.yaml"), *grid]
+    folder = RunFolder(Path("runs/demo-sweep/001").absolute())
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as sweep:
+        try:
+            async with dashboard(size=(100, 16)) as camera:
+                await camera.until(
+                    lambda: (tenth := read_snapshot(folder.member("trial", 10))) and tenth.step > 150
+                )
+                await asyncio.sleep(1)  # for the list's next look
+                await camera.shoot("start", *["down"] * 4)
+            async with dashboard(FolderLink(folder), size=SMALL) as camera:
+                await camera.shoot("sweep", *["down"] * 5)
+        finally:
+            sweep.terminate()
+
+
 async def main() -> None:
     first = await steered_run()
     others = [
@@ -150,8 +180,7 @@ async def main() -> None:
     diverged = trained(config=ROOT / "configs/unstable.yaml")
     async with dashboard(FolderLink(diverged.folder), size=(110, 30)) as camera:
         await camera.shoot("diagnosis", "4")
-    async with dashboard(size=(80, 16)) as camera:
-        await camera.shoot("start", "down")
+    await sweep_and_start()
     writer = trained("train.steps=1000", "model.layers=2", config=ROOT / "configs/gpt.yaml")
     async with dashboard(FolderLink(writer.folder), size=SMALL) as camera:
         await camera.shoot("samples", "9", "left")

@@ -34,7 +34,7 @@ _BLOCKS = {"▀": (0, 0.5), "━": (0.4, 0.2)} | {bar: (1 - n / 8, n / 8) for n,
 class _Picture:
     def __init__(self, background: str) -> None:
         self.background = background
-        self.fills: dict[str, str] = defaultdict(str)
+        self.fills: dict[tuple[bool, str], str] = defaultdict(str)  # whole cells first, as they lie behind
         self.strokes: dict[tuple[str, float], str] = defaultdict(str)
         self.texts: list[str] = []
 
@@ -66,7 +66,7 @@ class _Picture:
 
     def _fill(self, colour: str, column: int, row: int, cells: int, top: float, height: float) -> None:
         corner = f"M{column * WIDTH} {(row + top) * HEIGHT:.1f}"
-        self.fills[colour] += f"{corner}h{cells * WIDTH}v{height * HEIGHT:.1f}h-{cells * WIDTH}z"
+        self.fills[height < 1, colour] += f"{corner}h{cells * WIDTH}v{height * HEIGHT:.1f}h-{cells * WIDTH}z"
 
 
 def _hex(colour: Color | None, default: str) -> str:
@@ -89,7 +89,7 @@ def terminal_svg(rows: Iterable[Iterable[Segment]], background: str) -> str:
             f'<g transform="translate({MARGIN} {MARGIN})" font-family="{FONTS}" font-size="15">',
             *(
                 f'<path fill="{ink}" shape-rendering="crispEdges" d="{d}"/>'
-                for ink, d in picture.fills.items()
+                for (_, ink), d in sorted(picture.fills.items())
             ),
             *(stroke.format(ink, size, path) for (ink, size), path in picture.strokes.items()),
             *picture.texts,

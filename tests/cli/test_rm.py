@@ -6,7 +6,7 @@ import pytest
 
 from tests.dashboard.fakes import FakeRun
 from tests.support.event_files import write_scalars
-from tests.support.training import assert_identical, scripted, small_job, train
+from tests.support.training import assert_identical, scripted, small_job, train, write_config
 from tui_trainer.errors import LiveElsewhere
 from tui_trainer.run.events import Checkpoints
 from tui_trainer.run.files import FileLock
@@ -52,14 +52,11 @@ def test_it_asks_first(run, command, monkeypatch, typed, code):
 def test_what_is_not_exactly_an_ended_run_is_refused_and_then_nothing_goes(
     run, command, tmp_path, monkeypatch
 ):
-    live = FakeRun(tmp_path / "runs/job/002").start()
-    (lock := FileLock(live.folder.lock_file)).acquire(0)
+    lock = FakeRun(tmp_path / "runs/job/002").start().go_live()
     write_scalars("logs", {"loss": {0: 1}})
     Path("latest").symlink_to(run.folder.path)
     Path("theirs").mkdir()
     Path("theirs/run.json").write_text("{}")
-    live.snapshot.host = ""
-    live.turn("running")
     before = files()
     for path, cause, code in [
         ("runs/job/002", "is live", 4),
@@ -139,3 +136,14 @@ def test_without_its_spare_checkpoints_a_run_is_scored_and_continued_as_before(c
     assert run.events(Checkpoints)[-1].removed == [0, 1, 3, 4]
     assert json.loads(command("eval", run.path, "--json").stdout) == scores
     assert_identical(train(job, run_dir=run.path), train(job, run_dir="unbroken"))
+
+
+@pytest.mark.slow
+def test_a_sweep_is_listed_and_goes_as_a_whole(cli):
+    words = ["sweep", write_config(small_job()), "optimizer.lr=0.01,0.1", "monitor=val/accuracy"]
+    cli.run(*words)
+    assert "small-sweep/001" in cli.run("ls", "--where", "optimizer.lr=0.01,0.1", "--sort", "best").stdout
+    assert "is a link" in cli.run("rm", "runs/small-sweep/001/best", "--yes", code=2).stderr
+    cli.run("rm", "runs/small-sweep/001", "--yes")
+    assert not Path("runs/small-sweep/001").exists()
+    assert "runs/small-sweep/002" in cli.run(*words).stdout

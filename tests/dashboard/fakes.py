@@ -15,6 +15,7 @@ from tui_trainer.dashboard.app import Dashboard
 from tui_trainer.dashboard.screens.run import RunScreen
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events
+from tui_trainer.run.files import FileLock
 from tui_trainer.run.folder import FORMAT, Identity, RunFolder
 from tui_trainer.run.journal import JournalReader, encode_events
 from tui_trainer.run.status import Status, write_status
@@ -164,6 +165,13 @@ class FakeRun:
         self.emit(events.StateChanged(state=state, reason=reason))
         write_status(self.folder, self.snapshot)
         return self
+
+    def go_live(self):
+        """For readers of its folder, which would else miss its heartbeat. Returns the lock that it holds."""
+        (lock := FileLock(self.folder.lock_file)).acquire(0)
+        self.snapshot.host = ""
+        self.turn("running")
+        return lock
 
     def print(self, *lines):
         with self.folder.log.open("a") as file:

@@ -4,6 +4,7 @@ from textual.actions import parse
 from tests.dashboard.fakes import dashboard, piloted
 from tui_trainer.dashboard.shortcuts import SHORTCUTS, VIEWS, shortcuts_in
 from tui_trainer.run import events
+from tui_trainer.run.ledger import Ledger, write_ledger
 
 
 @piloted
@@ -79,5 +80,8 @@ async def test_every_action_in_the_table_has_its_method(run):
             await user.press("tab")
             check(user.app.page)
     async with dashboard(None) as user:
+        check(user.app.page)
+    write_ledger(run.folder, Ledger(axes={}, total=0, prune=False))  # which makes it a sweep
+    async with dashboard(run) as user:
         check(user.app.page)
     assert checked == set(SHORTCUTS)

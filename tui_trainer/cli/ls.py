@@ -87,7 +87,7 @@ def _row(run: Listed, sort: str | None, differs: dict[str, Any]) -> dict[str, ob
         "RUN": run.folder,
         "STATE": status.state,
         "STEP": status.step,
-        "EPOCH": "-" if run.folder.foreign or status.watched else status.epoch,
+        "EPOCH": "-" if run.folder.foreign or status.watched or run.is_sweep else status.epoch,
         "BEST": _best(run),
         "TIME": text.duration(status.seconds),
     }

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from textual.filter import LineFilter, NoColor
 
@@ -16,11 +16,15 @@ from tui_trainer.dashboard.opening import PathPicker, should_launch
 from tui_trainer.dashboard.screens.base import HomeScreen
 from tui_trainer.dashboard.screens.run import RunScreen
 from tui_trainer.dashboard.screens.start import StartScreen
-from tui_trainer.dashboard.session import Session
+from tui_trainer.dashboard.session import Session, comparable
 from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.reader import Link
 from tui_trainer.run.read.sources import link_to
+from tui_trainer.run.read.sweep import is_sweep
+
+if TYPE_CHECKING:
+    from tui_trainer.dashboard.trials import Trials
 
 PATIENCE_SECONDS = 5.0  # after which a further Ctrl+C leaves without waiting for the save
 _POLL_SECONDS = 0.05  # between looks at a run that is saving before it leaves
@@ -61,7 +65,7 @@ class Dashboard(KeyboardApp):
     ) -> None:
         super().__init__(**options)
         self.host = host
-        self.session = None if link is None else Session(link, others)
+        self._turn_to(link, others)
         self.animation_level = "none"
         self._came_from_start = link is None
         self._listed = Home()
@@ -86,20 +90,44 @@ class Dashboard(KeyboardApp):
         while True:
             await self.take_key()
 
+    def _turn_to(self, link: Link | None, others: Sequence[RunFolder]) -> None:
+        """`session` stays the sweep's while one of its trials is on show, as leaving acts on the sweep."""
+        if link is not None and others and (best := comparable(link.folder)) != link.folder:
+            link = link_to(best, read_only=link.read_only)
+        self.session = None if link is None else Session(link, others)
+        self._trial: Session | None = None
+        self._trials: Trials | None = None
+
     def _new_home(self, view: str = "overview") -> HomeScreen:
-        self._home = (
-            RunScreen(self.session, view)
-            if self.session
-            else StartScreen(self._listed, self.open, self._look_at)
-        )
+        if self.session is None:
+            self._home: HomeScreen = StartScreen(self._listed, self.open, self._look_at)
+        elif self._trial is None and is_sweep(self.session.folder):
+            from tui_trainer.dashboard.screens.sweep import SweepScreen  # these two load NumPy
+            from tui_trainer.dashboard.trials import Trials
+
+            self._trials = self._trials or Trials(self.session.folder)
+            self._home = SweepScreen(self.session, self._trials, self._look_at_trial)
+        else:
+            self._home = RunScreen(self._trial or self.session, view)
         self.notices = self._home.notices
         return self._home
 
+    async def _switch(self, view: str = "overview") -> None:
+        await self.switch_screen(self._new_home(view))
+        await self._home.start()
+
     async def show(self, link: Link | None, others: Sequence[RunFolder] = ()) -> None:
         """Turn to another run, or for None to the start screen."""
-        self.session = None if link is None else Session(link, others)
-        await self.switch_screen(self._new_home("compare" if others else "overview"))
-        await self._home.start()
+        self._turn_to(link, others)
+        await self._switch("compare" if others else "overview")
+
+    async def _look_at_trial(self, folder: RunFolder) -> None:
+        assert self.session is not None
+        try:
+            self._trial = Session(link_to(folder, read_only=self.session.link.read_only), in_sweep=True)
+            await self._switch()
+        except Refusal as error:
+            self.notices.refuse(str(error))
 
     async def _look_at(self, first: RunFolder, *others: RunFolder) -> None:
         try:
@@ -112,9 +140,12 @@ class Dashboard(KeyboardApp):
         if self._is_opening:
             self.notices.refuse("still opening the last one")
             return
+        if self._trial is not None and self._trains_here():
+            self.notices.refuse("the sweep trains here: open that once it has ended, or in another terminal")
+            return
         self._is_opening = True
         try:
-            if path is None or await should_launch(path, self.session):
+            if path is None or await should_launch(path, self._trial or self.session):
                 await self._launch(path)
         except (Refusal, OSError) as error:
             self.notices.refuse("nothing was opened")
@@ -151,12 +182,20 @@ class Dashboard(KeyboardApp):
         if chosen := Path(path) if path else await PathPicker(self.session).ask():
             await self.open(chosen)
 
-    async def action_back_to_start(self) -> None:
-        if self._came_from_start:
+    async def action_back(self) -> None:
+        if self._trial is not None:
+            self._trial = None
+            await self._switch()
+        elif self._came_from_start:
             await self.show(None)
 
+    def _trains_here(self) -> bool:
+        if self.session is not None:
+            self.session.poll()  # a trial's screen does not look at the sweep
+        return self.session is not None and self.session.trains_here
+
     def action_detach(self) -> None:
-        if self.session is None or not self.session.trains_here:
+        if not self._trains_here():
             self.exit("quit")
         elif refusal := self.host.detach_refusal():
             self.notices.refuse(refusal)

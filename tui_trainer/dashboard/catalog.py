@@ -1,6 +1,7 @@
 """The configs, runs and checkpoints that lie around the working directory, and their rows in a table."""
 
 import contextlib
+import math
 import os
 import re
 from collections import deque
@@ -18,6 +19,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo
 from tui_trainer.run.folder import IDENTITY_FILE, RunFolder, is_event_file
 from tui_trainer.run.read.sources import reader_of
+from tui_trainer.run.read.sweep import Sweep
 from tui_trainer.run.read.tensorboard.folders import TensorBoardFolder, owner_of
 from tui_trainer.run.status import Status
 from tui_trainer.run.text import number
@@ -128,14 +130,14 @@ def run_cells(run: Run) -> Row:
     ]
 
 
-def progress(status: Status) -> str:
-    """A group's members count alike. A run whose length is unknown has its step."""
-    if not status.total_steps:
-        return f"{status.step:,}" if status.step else ""
-    share = min(status.step / status.total_steps, 1)
-    if (members := status.members) is not None and members.current in members.numbers:
-        share = (members.numbers.index(members.current) + share) / len(members.numbers)
-    return f"{int(share * 100)}%"
+def progress(step: int, total: int | None) -> str:
+    """A run whose length is unknown has its step."""
+    return f"{min(100 * step // total, 100)}%" if total else f"{step:,}" if step else ""
+
+
+def share_of_sweep(sweep: Sweep) -> float:
+    shares = (1 if one.is_over else min(one.step / (one.total_steps or math.inf), 1) for one in sweep.trials)
+    return sum(shares) / max(sweep.total, 1)
 
 
 def checkpoint_columns(status: Status) -> list[Column]:

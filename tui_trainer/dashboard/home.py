@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tui_trainer.dashboard import catalog
 from tui_trainer.dashboard.data.glance import small_curve
@@ -16,6 +16,7 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.listing import Listed, differences, has_value, in_order
 from tui_trainer.run.read.reader import FolderReader
 from tui_trainer.run.read.sources import reader_of
+from tui_trainer.run.read.sweep import SweepReader, is_sweep
 from tui_trainer.run.read.tensorboard.folders import TensorBoardFolder, owner_of
 
 Entry = Listed | Path | None  # a run, a config, or the demo
@@ -24,14 +25,22 @@ _SURVEY_SHARE = 0.01  # of a core, so the more folders there are, the later a ne
 _SETTLED_SECONDS = 2.0  # a second change this soon after the first may leave a folder's time as it was
 
 
+class Glance(NamedTuple):
+    """What is worked out only for the rows in sight."""
+
+    at: Listed | None = None
+    progress: str = ""
+    curve: str = ""
+
+
 class Home:
-    """`look`, `look_at_foreign` and `draw_curves` read the disk, and are for a thread."""
+    """`look`, `look_at_foreign` and `glance_at` read the disk, and are for a thread."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = [None]
         self.runs: list[Listed] = []
         self.differences: dict[RunFolder, dict[str, Any]] = {}
-        self.curves: dict[RunFolder, tuple[Listed, str]] = {}  # each with what it was drawn for
+        self.glances: dict[RunFolder, Glance] = {}
         self.sort, self.filter = "", ""
         self.marked: list[RunFolder] = []
         self.cursor = 0
@@ -39,6 +48,7 @@ class Home:
         self._configs: list[Path] = []
         self._ours: dict[str, tuple[float | None, Listed]] = {}  # each with the time of its folder
         self._foreign: list[Listed] = []
+        self._sweeps: dict[RunFolder, SweepReader] = {}
         self._owner_of = cache(owner_of)
         self._next_survey = 0.0
         self._foreign_is_due = False
@@ -100,13 +110,29 @@ class Home:
             self.runs = runs
         return has_changed
 
-    def draw_curves(self, in_sight: Iterable[Listed]) -> None:
+    def glance_at(self, in_sight: Iterable[Listed]) -> None:
         for run in in_sight:
-            members = run.status.members
-            trained = (
-                run.folder.member(members.kind, members.current) if members and members.current else None
+            try:
+                self.glances[run.folder] = Glance(run, *self._progress_and_curve(run))
+            except (Refusal, OSError):
+                self.glances[run.folder] = Glance(run)
+
+    def _progress_and_curve(self, run: Listed) -> tuple[str, str]:
+        """A sweep has its best trial's curve, and a cross-validation that of the fold under way."""
+        folder, members, step, total = run.folder, run.status.members, run.status.step, run.status.total_steps
+        if is_sweep(folder):
+            sweep = self._sweeps.setdefault(folder, SweepReader(folder)).read()
+            folder = next(
+                (trial.folder for trial in (sweep.best, *sweep.trials) if trial and trial.step), folder
             )
-            self.curves[run.folder] = run, small_curve(trained or run.folder)
+            return f"{int(100 * catalog.share_of_sweep(sweep))}%", small_curve(
+                (folder.members() or [folder])[0]
+            )
+        if members is not None and members.current in members.numbers:
+            folder = folder.member(members.kind, members.current)
+            step += members.numbers.index(members.current) * (total or 0)
+            total = total and total * len(members.numbers)
+        return catalog.progress(step, total), small_curve(folder)
 
     def arrange(self) -> None:
         """Makes `entries` anew."""

@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tui_trainer.dashboard.lines import Line, Span
-from tui_trainer.dashboard.shortcuts import FOR_A_SCRIPT, FOR_TENSORBOARD, Shortcut, shortcuts_in
+from tui_trainer.dashboard.shortcuts import FOR_A_SCRIPT, FOR_A_TRIAL, FOR_TENSORBOARD, Shortcut, shortcuts_in
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import Launched
 from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
 from tui_trainer.run.read.reader import FolderReader, Link, RunReader
 from tui_trainer.run.read.sources import reader_of
+from tui_trainer.run.read.sweep import is_sweep, read_sweep
 from tui_trainer.run.status import Status
 from tui_trainer.run.tags import edited, read_edits
 
@@ -118,6 +119,14 @@ class Run:
         return {}
 
 
+def comparable(folder: RunFolder) -> RunFolder:
+    """A sweep has no curves of its own, so its best trial stands for it."""
+    with contextlib.suppress(Refusal):
+        if is_sweep(folder) and (best := read_sweep(folder).best):
+            return best.folder
+    return folder
+
+
 @dataclass
 class ChartOptions:
     """Shared by all charts."""
@@ -130,10 +139,12 @@ class ChartOptions:
 class Session(Run):
     """The run on show, with the runs laid over it and what we have asked of it."""
 
-    def __init__(self, link: Link, others: Sequence[RunFolder] = ()) -> None:
+    def __init__(self, link: Link, others: Sequence[RunFolder] = (), *, in_sweep: bool = False) -> None:
+        """`in_sweep` is for a trial that was opened from its sweep's screen."""
         super().__init__(link)
-        self.link = link
-        self.overlays = [Run(reader_of(one)) for one in dict.fromkeys(others) if one != link.folder]
+        self.link, self.in_sweep = link, in_sweep
+        overlaid = dict.fromkeys(map(comparable, others))
+        self.overlays = [Run(reader_of(one)) for one in overlaid if one != link.folder]
         self.notices, self.options = Notices(), ChartOptions()
         self.problems: dict[str, str] = {}  # why the status or the history cannot be read
         self.poll()
@@ -196,6 +207,7 @@ class Session(Run):
         return behind
 
     def toggle_overlay(self, folder: RunFolder) -> None:
+        folder = comparable(folder)
         kept = [overlay for overlay in self.overlays if overlay.folder != folder]
         self.overlays = kept if len(kept) < len(self.overlays) else [*kept, Run(reader_of(folder))]
 
@@ -215,8 +227,15 @@ class Session(Run):
 
     def offered(self, *scopes: str) -> list[Shortcut]:
         helps = FOR_TENSORBOARD if self.folder.foreign else FOR_A_SCRIPT if self.status.watched else {}
+        helps = FOR_A_TRIAL if self.in_sweep else helps
         rows = (row._replace(help=helps.get(row.call, row.help)) for row in shortcuts_in(*scopes))
         return [row for row in rows if row.help and not (row.command and self.refusal(row.command))]
+
+    def toggle_pause(self) -> None:
+        paused = self.status.state == "paused"
+        for command in self.notices.pending.values():  # a second press takes back the first
+            paused = {"pause": True, "continue": False}.get(command.action, paused)
+        self.send("continue" if paused else "pause")
 
     def send(self, *words: str) -> bool:
         """Ask the run for something, and say so. False if it could not be asked."""

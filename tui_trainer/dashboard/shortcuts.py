@@ -95,6 +95,17 @@ SHORTCUTS = (
     Shortcut("samples", "right_square_bracket", "turn(10)", "by ten", "Ten times as far on"),
     Shortcut("samples", "0", "newest", "", "Follow the newest samples"),
     Shortcut("samples", "slash", "filter", "filter", "Filter the samples by name"),
+    Shortcut("sweep", "enter", "look", "open", "Open the trial's own dashboard; esc comes back"),
+    Shortcut("sweep", "D,delete", "drop", "drop", "Drop the trial, and go on with the others", "drop"),
+    Shortcut("sweep", "x", "stop", "stop sweep", "Stop the sweep", "stop"),
+    Shortcut("sweep", "p", "pause", "pause", "Pause or continue all trials", "pause"),
+    Shortcut("sweep", "s", "save", "", "Save a checkpoint of each running trial", "save"),
+    Shortcut("sweep", "d", "app.detach", "detach", "Detach: give the shell back and leave it training"),
+    Shortcut("sweep", "left", "key(-1)", "other keys", "The score against the swept key before"),
+    Shortcut("sweep", "right", "key(1)", "other keys", "The score against the next swept key"),
+    Shortcut("sweep", "g", "log_scale", "log scale", "Log scale on or off"),
+    Shortcut("sweep", "q", "quit", "quit", "Save and quit; an attached dashboard just closes"),
+    Shortcut("sweep", "escape", "back", "", "Go back"),
     Shortcut("start", "enter", "choose", "open", "Train the config, or look at the run"),
     Shortcut("start", "c", "continue", "continue", "Continue training the run"),
     Shortcut("start", "space", "mark", "compare", "Mark the run, to compare, tag or delete the marked ones"),
@@ -110,6 +121,7 @@ SHORTCUTS = (
 
 # Another help for some calls. An empty one takes the key out of the footer, the help and the palette.
 FOR_A_SCRIPT = {"stop": "Save, and stop the script", "restore": "", "axis": "Steps or time on the x axis"}
+FOR_A_TRIAL = {"quit": "Back to the sweep"}
 FOR_TENSORBOARD = {"app.detach": "", "quit": "Close", "axis": FOR_A_SCRIPT["axis"]}
 
 

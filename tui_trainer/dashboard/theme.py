@@ -50,12 +50,15 @@ STATE_ROLES = {
     "lost": "bad",
     "active": "good",
     "idle": "accent",
+    "waiting": "muted",  # these three are of a sweep's trials
+    "pruned": "muted",
+    "dropped": "muted",
 }
 _STAND_INS = str.maketrans(
     "╭╮╰╯┌┐└┘├┤┬┼✓─▔▁–━│┊▏▕▎▊▌…·●•★◆▲↑┴▼↓←◀→▶▸✗×█▀▄°\xa0○",
     "+++++++++++++----=|||||||~.****^^^vv<<>>>xx###  o",
 ) | dict.fromkeys(range(0x2800, 0x2900), ord(":"))  # braille
-_STAND_INS |= str.maketrans("▂▃▅▆▇", ".:=*#")
+_STAND_INS |= str.maketrans("▂▃▅▆▇±", ".:=*#~")
 
 
 def overlay_role(index: int) -> str:

@@ -17,6 +17,7 @@ from tui_trainer.run.files import FileLock, is_locked
 from tui_trainer.run.folder import RunFolder, find_runs, numbered_runs, retire_number
 from tui_trainer.run.journal import encode_events, last_event, open_journal
 from tui_trainer.run.read.reader import read_statuses
+from tui_trainer.run.read.sweep import is_sweep
 from tui_trainer.run.status import read_snapshot
 
 _PROBE_SECONDS = 0.5  # `status` takes the lock for an instant to see whether it is free
@@ -32,7 +33,8 @@ _OF_THE_ENGINE = [
     r"config\.yaml|model\.pt|replay\.json|(epochs|folds)\.csv|source/.+\.pyc?",
     r"images/[^/]+-\d{8,}\.png|nan/batch-\d{8,}\.pt|(curves|probes)/[^/]+\.pt",
 ]
-_OWN_FOLDER = r"(checkpoints|source)(/.+)?|tensorboard|images|nan|curves|probes"  # deleted once empty
+_OF_A_SWEEP = [r"sweep\.json|(trials|ranking)\.csv|best|\.sweep-lock|\.trials/\d+"]
+_OWN_FOLDER = r"(checkpoints|source)(/.+)?|tensorboard|images|nan|curves|probes|\.trials"  # once it is empty
 
 
 class Removal:
@@ -46,11 +48,11 @@ class Removal:
             group = self._groups[-1]
             raise Refusal(f"{self.folder} is a part of {group}, which needs it: delete the whole, or neither")
         self._runs = _with_members(self.folder)
-        everyone = [*self._groups, *self._runs]
+        everyone = [*self._groups[::-1], *self._runs[::-1]]  # the whole first, which is the one to end
         self._launches = {run: _launch_in(run) for run in everyone}
         statuses = dict(zip(everyone, read_statuses(everyone), strict=True))
         for run, status in statuses.items():
-            if status.live or is_locked(run.lock_file):
+            if status.live or any(map(is_locked, [run.lock_file, *run.path.glob(".trials/*")])):
                 raise LiveElsewhere(f"{run} is live. End it first, with: tui-trainer ctl {run} quit")
         self.left: list[str] = []  # once the run is deleted, the files that were not its own
         self.state = statuses[self.folder].state
@@ -104,10 +106,15 @@ class Removal:
             kept = _kept_checkpoints(run)
             spare = (file for file, name in names.items() if re.fullmatch(_CHECKPOINT, name))
             return [file for file in spare if names[file].partition(".")[0] not in kept]
-        pattern = "|".join(_OF_ANY_RUN if run.read_identity().watched else _OF_ANY_RUN + _OF_THE_ENGINE)
+        further = (
+            [] if run.read_identity().watched else _OF_THE_ENGINE + (_OF_A_SWEEP if is_sweep(run) else [])
+        )
+        pattern = "|".join(_OF_ANY_RUN + further)
         own = (file for file, name in names.items() if re.fullmatch(pattern, name))
         # What makes it a run goes last, so that a deletion which broke off can be repeated.
-        return sorted(own, key=lambda file: (file == run.lock_file, file == run.identity_file))
+        return sorted(
+            own, key=lambda file: (file == run.lock_file, file == run.identity_file, file == run.ledger)
+        )
 
     def _clear(self, run: RunFolder) -> None:
         steps = run.checkpoint_steps()

@@ -42,11 +42,13 @@ async def test_it_follows_new_and_live_runs_and_the_cursor_stays_on_its_run(runs
         await user.until(lambda: re.search(r"runs/job/002 +finished +15% +0\.4\d+ .* ▇[▁-▇]{8}▁", user.text))
         await user.press("down")
         assert "optimizer.lr=0.3" in user.text
-        live = FakeRun(tmp_path / "runs/job/004").start().train(1).turn("running")
+        lock = (live := FakeRun(tmp_path / "runs/job/004").start().train(1)).go_live()
         await user.until(lambda: re.search(r"004 +running +5%", user.text))
         live.train(1).turn("paused")
         await user.until(lambda: re.search(r"004 +paused +10%", user.text))
         assert order(user) == "4231" and "optimizer.lr=0.3" in user.text
+        lock.release()
+        await user.until(lambda: re.search(r"004 +lost", user.text))
 
 
 @piloted

@@ -40,6 +40,10 @@ class Canvas:
         dots = trace(x, y, self.width * DOTS_ACROSS, self.height * DOTS_DOWN)
         self._paint(self._braille(dots), role, marker, shares=True)
 
+    def set_back(self) -> None:
+        """Later lines hide those so far, and share no cell with them."""
+        self._has_line[:] = False
+
     def band(self, x: Floats, low: Floats, high: Floats, role: str, marker: str = "") -> None:
         """Fill between the extremes of each column, joined to its neighbour's so that it has no gaps."""
         columns = np.arange(self.width * DOTS_ACROSS)

@@ -20,6 +20,7 @@ MARKS = {
     "rewind": Span("◀", "warning"),
 }
 _MARKERS = "*o+x#%@&"
+_BEHIND = ("abandoned", "faint")  # of the two, only a faint curve has a say in the scale
 _GUTTER = 4  # the least room for y labels, so that they seldom move the plot
 
 Ink = Literal["colour", "plain", "ascii"]  # without colours, markers tell the curves apart
@@ -31,8 +32,9 @@ class Curve:
     role: str
     label: str = ""
     value: str = ""  # the latest, for the legend
-    kind: Literal["noisy", "exact", "abandoned"] = "exact"
+    kind: Literal["noisy", "exact", "abandoned", "faint", "dots"] = "exact"
     overlaid: bool = False  # another run's, which must not hide ours
+    mark: str = "•"  # of each of its dots
 
 
 @dataclass
@@ -102,6 +104,9 @@ def _dots(x: Floats, chart: Chart, dots: int) -> Floats:
 def _columns(curve: Curve, chart: Chart, dots: int) -> Floats:
     """A point for each column of dots that the curve has values in. The rows are x, low, high and mean."""
     buckets = curve.buckets[:, curve.buckets[HIGH] > (0 if chart.log else -np.inf)]
+    if curve.kind == "dots":
+        heights = np.log10(buckets[HIGH]) if chart.log else buckets[HIGH]
+        return np.array([_dots(buckets[FIRST], chart, dots), heights, heights, heights])
     # One point beyond each end is kept, for the line that leads out of the picture.
     x = _dots((buckets[FIRST] + buckets[LAST]) / 2, chart, dots)
     near = slice(max(int(x.searchsorted(0)) - 1, 0), int(x.searchsorted(dots)) + 1)
@@ -130,13 +135,20 @@ def _paint(canvas: Canvas, chart: Chart, scale: Scale, ink: Ink) -> None:
         if curve.kind == "abandoned":
             x, mean = _smoothed(x, shares[2] * canvas.top, chart.smoothing if len(x) > x[-1] - x[0] else 0)
             canvas.band(x, mean, mean, curve.role, marker)  # unlike a line, it may leave the picture
+        elif curve.kind == "faint":
+            canvas.line(
+                *_smoothed(x, mean, chart.smoothing if len(x) > x[-1] - x[0] else 0), curve.role, marker
+            )
         elif curve.kind == "noisy" and chart.smoothing:
             faint = "raw" if curve.role == "curve0" else "frame"
             canvas.band(x, low, high, faint, "." if ink == "ascii" else "")
-    placed = [entry for entry in placed if entry[0].kind != "abandoned"]
+    canvas.set_back()
+    placed = [entry for entry in placed if entry[0].kind not in _BEHIND]
     for curve, marker, x, shares in placed:
         low, high, mean = shares.clip(0, 1) * canvas.top
-        if len(x) == 1:
+        if curve.kind == "dots":
+            canvas.symbols(x, mean, curve.mark, curve.role)
+        elif len(x) == 1:
             canvas.symbols(x, mean, marker or "●", curve.role)
         elif curve.kind == "noisy" and chart.smoothing:
             canvas.line(*_smoothed(x, mean, chart.smoothing), curve.role, marker)
@@ -164,7 +176,7 @@ def _smoothed(x: Floats, y: Floats, radius: int) -> tuple[Floats, Floats]:
 def _markers(chart: Chart, ink: Ink) -> list[str]:
     markers, count = [], 0
     for curve in chart.curves:
-        if curve.kind == "abandoned":
+        if curve.kind in _BEHIND:
             markers.append("" if ink == "colour" else ",")
             continue
         dotted = ink == "colour" or (ink == "plain" and count == 0)

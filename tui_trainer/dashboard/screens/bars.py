@@ -29,9 +29,10 @@ _DOT = Span(" · ", "frame")
 def state_line(session: Session, width: int) -> Line:
     status, role = session.status, STATE_ROLES[session.status.state]
     name = session.label if session.label.startswith(status.name) else status.name
+    name = session.link.folder.path.name if session.in_sweep else name
     if (members := status.members) is not None and members.current is not None:
         place = members.numbers.index(members.current) + 1
-        name = f"{status.name} {members.kind} {place}/{len(members.numbers)}"
+        name = f"{name if session.in_sweep else status.name} {members.kind} {place}/{len(members.numbers)}"
     left = [Span(f" {status.state} ", f"bold reverse {role}"), gap(), Span(tail(name, width // 4), "bold")]
     if session.link.read_only or (session.link.attached and status.live and width >= 100):
         left.append(Span(" read-only" if session.link.read_only else " attached", "muted"))
@@ -87,12 +88,18 @@ def tabs_line(current: str, width: int) -> Line:
     )
 
 
-def banner_lines(session: Session, width: int, most: int, *, diagnosis: bool) -> list[Line]:
+def banner_lines(
+    session: Session, width: int, most: int, *, diagnosis: bool = False, has_views: bool = True
+) -> list[Line]:
     """What must not be missed, whichever view is open."""
     status = session.status
     texts = [(text, "bad") for text in session.problems.values()]
     if status.state in ("failed", "diverged", "lost"):
-        more = f" (more in the log: {VIEWS.index('log') + 1})" if status.exit_code == FAILED else ""
+        more = (
+            f" (more in the log: {VIEWS.index('log') + 1})"
+            if has_views and status.exit_code == FAILED
+            else ""
+        )
         texts.append(((status.reason or status.state) + more, "bad"))
     if diagnosis and status.diagnosis and (status.skips.in_a_row or status.state == "diverged"):
         texts.append((status.diagnosis.text, "warning"))
@@ -105,14 +112,18 @@ def banner_lines(session: Session, width: int, most: int, *, diagnosis: bool) ->
     return lines[:most]
 
 
-def footer_lines(session: Session, own: Sequence[Shortcut], width: int, height: int) -> list[Line]:
-    """The run's keys, under those of the view. The answer to a key takes the upper row for a while."""
-    labels = {
+def run_labels(session: Session) -> dict[str, str]:
+    """For the keys whose effect depends on how the run stands."""
+    return {
         "p": "continue" if session.status.state == "paused" else "pause",
         "d": "detach" if session.trains_here else "",
-        "q": "close" if session.link.attached else "quit",
+        "q": "to sweep" if session.in_sweep else "close" if session.link.attached else "quit",
     }
-    usable = relabelled(session.offered("run"), labels)
+
+
+def footer_lines(session: Session, own: Sequence[Shortcut], width: int, height: int) -> list[Line]:
+    """The run's keys, under those of the view. The answer to a key takes the upper row for a while."""
+    usable = relabelled(session.offered("run"), run_labels(session))
     leave = [row for row in usable if row.call == "quit"]
     steering = [row for row in usable if row.key not in {other.key for other in (*own, *leave)}]
     notice = session.notices.line()

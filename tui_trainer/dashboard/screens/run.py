@@ -74,10 +74,7 @@ class RunScreen(HomeScreen):
         self.session.send(*command.split())
 
     def action_pause(self) -> None:
-        paused = self.session.status.state == "paused"
-        for command in self.notices.pending.values():  # a second press takes back the first
-            paused = {"pause": True, "continue": False}.get(command.action, paused)
-        self.session.send("continue" if paused else "pause")
+        self.session.toggle_pause()
 
     async def action_stop(self) -> None:
         text = "It evaluates, writes the final weights and counts as finished."
@@ -125,7 +122,9 @@ class RunScreen(HomeScreen):
         if self.session.status.watched:
             can_save = "save" in self.session.status.actions
             text = "It is saved, and the script is stopped." if can_save else "This script cannot be saved."
-        if not self.session.has_work_to_save or await confirm("Save and quit?", text, "quit"):
+        if self.session.in_sweep:
+            await self.app.run_action("back")
+        elif not self.session.has_work_to_save or await confirm("Save and quit?", text, "quit"):
             await self.app.run_action("leave")
 
     # The views
@@ -155,7 +154,7 @@ class RunScreen(HomeScreen):
         elif self.view_name != self._first_view:
             await self.action_view(self._first_view)
         elif not self.session.trains_here:
-            await self.app.run_action("back_to_start")
+            await self.app.run_action("back")
 
     # The drawing
 

@@ -11,7 +11,7 @@ from textual.dom import DOMNode
 from tui_trainer import __version__
 from tui_trainer.dashboard import catalog
 from tui_trainer.dashboard.dialogs import Dialog, Filter, Paragraph, Picker, Prompt, choices_line, confirm
-from tui_trainer.dashboard.home import Entry, Home
+from tui_trainer.dashboard.home import Entry, Glance, Home
 from tui_trainer.dashboard.lines import Line, Span, as_yaml, gap, joined, muted, spread, tail, wrapped
 from tui_trainer.dashboard.screens.bars import keys_line
 from tui_trainer.dashboard.screens.base import HomeScreen
@@ -70,7 +70,7 @@ class StartScreen(HomeScreen):
         while await self._wants_curves.wait():
             self._wants_curves.clear()
             runs, self._without_curve = self._without_curve, {}
-            await asyncio.to_thread(self.home.draw_curves, runs.values())
+            await asyncio.to_thread(self.home.glance_at, runs.values())
             self.table.redraw()
 
     def _arrange(self) -> None:
@@ -129,7 +129,7 @@ class StartScreen(HomeScreen):
         if isinstance(entry, Path):
             return [Span("config", "accent"), tail(catalog.shown(entry), room), *[""] * 8]
         status, is_marked = entry.status, entry.folder in self.home.marked
-        kind = "sweep" if status.members and status.members.kind == "trial" else "run"
+        kind = "sweep" if entry.is_sweep else "run"
         first: Row = [
             Span(f"✓ {kind}", "bold good") if is_marked else Span(kind, "curve1"),
             tail(entry.shown, room),
@@ -137,19 +137,18 @@ class StartScreen(HomeScreen):
         ]
         if entry.folder.foreign:  # anything more would take reading all of it
             return [*first, "", "", "", muted("TensorBoard"), "", "", ""]
-        drawn_for, curve = self.home.curves.get(entry.folder, (None, ""))
-        if drawn_for is not entry:
+        if (glance := self.home.glances.get(entry.folder, Glance())).at is not entry:
             self._without_curve[entry.folder] = entry
             self._wants_curves.set()
         name, score = entry.score or ("", None)
         return [
             *first,
-            catalog.progress(status),
+            glance.progress,
             f"{status.step:,}",
             "" if score is None else text.number(score),
             muted(tail(name, 20)),
             _spelled(entry, sorted_by) if sorted_by else "",
-            Span(curve, "curve0"),
+            Span(glance.curve, "curve0"),
             Span(tail(" ".join(entry.tags), 30), "curve2"),
         ]
 
@@ -172,7 +171,7 @@ class StartScreen(HomeScreen):
         labels = {"enter": "train", "c": "", "space": "", "number_sign": "", "D": ""}
         if isinstance(entry := self.table.selected, Listed):
             labels = {"enter": "attach", "c": ""} if entry.status.live else {"enter": "look at it"}
-            labels |= {"c": ""} if entry.status.watched else {}
+            labels |= {"c": ""} if entry.status.watched or entry.is_sweep else {}
             labels |= {"c": "", "number_sign": "", "D": ""} if entry.folder.foreign else {}
             labels |= {"enter": "compare the marked", "space": "mark"} if self.home.marked else {}
         *own, leave = relabelled(shortcuts_in("start"), labels)

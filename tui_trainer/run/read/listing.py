@@ -13,8 +13,9 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run.events import Plan
 from tui_trainer.run.folder import RunFolder, differing_keys
 from tui_trainer.run.journal import JournalReader
+from tui_trainer.run.ledger import Axis, read_ledger
 from tui_trainer.run.names import metric_of
-from tui_trainer.run.read.reader import FolderReader, RunReader
+from tui_trainer.run.read.reader import RunReader
 from tui_trainer.run.status import Status
 from tui_trainer.run.tags import edited, read_edits
 
@@ -31,7 +32,10 @@ class Listed:
         """Raises `Refusal`."""
         identity = reader.folder.read_identity()
         config = identity.config | {"tags": edited(identity.config, read_edits(reader.folder))}
-        return cls(reader, reader.status(), config, identity.created)
+        run = cls(reader, reader.status(), config, identity.created)
+        if run.is_sweep:  # its own config has only the first value of each swept key
+            config |= {key: _as_typed(axis) for key, axis in read_ledger(run.folder).axes.items()}
+        return run
 
     @property
     def folder(self) -> RunFolder:
@@ -40,6 +44,10 @@ class Listed:
     @cached_property
     def shown(self) -> str:
         return str(self.folder)
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.status.members is not None and self.status.members.kind == "trial"
 
     @property
     def tags(self) -> list[str]:
@@ -74,6 +82,12 @@ COLUMNS: dict[str, Callable[[Listed], Any]] = {
     "time": lambda run: run.status.seconds,
     "created": lambda run: run.created or None,
 }
+
+
+def _as_typed(axis: Axis) -> str:
+    if axis.range is None:
+        return ",".join(axis.choices)
+    return f"{'log' if axis.log else 'interval'}({axis.range[0]:g},{axis.range[1]:g})"
 
 
 def names_in(runs: Sequence[Listed]) -> list[str]:
@@ -141,11 +155,11 @@ def in_order(runs: Sequence[Listed], name: str) -> list[Listed]:
 
 def _is_higher_better(run: Listed, name: str) -> bool:
     """The run's first plan says so, near the start of its journal."""
-    if name not in run.status.metrics or run.folder.foreign:
+    if run.folder.foreign or name not in (*run.status.metrics, run.status.monitor):
         return False
-    while members := run.folder.members():
-        run = Listed(FolderReader(members[0]), run.status)
     with contextlib.suppress(Refusal):
-        for plan in JournalReader(run.folder, [Plan]).read(1 << 14):
+        if run.is_sweep:
+            return read_ledger(run.folder).goal == (name, "max")
+        for plan in JournalReader((run.folder.members() or [run.folder])[0], [Plan]).read(1 << 14):
             return isinstance(plan, Plan) and plan.modes.get(metric_of(name)) == "max"
     return False
