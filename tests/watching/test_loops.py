@@ -313,7 +313,14 @@ def test_what_it_cannot_do_is_refused_with_a_reason_and_not_offered():
     model = net()
     with watch():
         update(model, torch.optim.SGD(model.parameters(), 0.1))
-        for words in (["eval"], ["rewind", "1"], ["set", "seed=1"], ["pin", "1"], ["input", "y"]):
+        for words in (
+            ["eval"],
+            ["rewind", "1"],
+            ["set", "seed=1"],
+            ["pin", "1"],
+            ["drop", "1"],
+            ["input", "y"],
+        ):
             answer = ask(*words)()
             assert not answer.ok and "script" in answer.text
         assert status().actions == ("save", "lr", "pause", "continue", "stop", "quit")

@@ -66,8 +66,8 @@ class Steering:
 
     def refusal(self, action: Action) -> str | None:
         plan = self._recording.plan
-        if action in _OUT_OF_REACH:
-            return _OUT_OF_REACH[action]
+        if action not in _STEERING:
+            return _OUT_OF_REACH.get(action, f"a watched script does not take {action}")
         if action == "lr" and not plan.get("has_rate", True):
             return "the script's optimizer has no rate"
         if action in ("save", "stop") and not plan.get("can_save", True):
