@@ -46,6 +46,8 @@ def test_the_public_names():
         "TrainingFailed",
         "fit",
         "load",
+        "log",
+        "watch",
     ]
     assert tui_trainer.__all__ == names
     assert [getattr(tui_trainer, name).__name__ for name in names] == names

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -279,7 +280,11 @@ def test_a_save_holds_the_whole_model_without_its_wrapper_and_all_else_that_trai
     assert content["parameters"] == [loose]
 
 
-def test_stop_saves_and_interrupts():
+def test_stop_saves_and_interrupts(request):
+    earlier = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # commands in this process leave theirs
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     model = net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with pytest.raises(KeyboardInterrupt), watch():
