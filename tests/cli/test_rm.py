@@ -104,6 +104,13 @@ def test_the_users_files_stay_and_no_link_is_followed(run, command, tmp_path):
     assert files("outside") == ["batch-00000001.pt"] and inner.folder.holds_run()
 
 
+def test_files_with_a_sweeps_names_stay_in_a_run_that_is_none(run, command, tmp_path):
+    for name in (names := ["sweep.json", "trials.csv"]):
+        (tmp_path / "runs/job/001" / name).write_text("{}")
+    command("rm", "runs/job/001", "--yes")
+    assert files("runs/job/001") == names
+
+
 def test_a_watched_script_keeps_what_it_wrote_itself(run, command):
     identity = run.folder.read_identity()
     identity.watched = True

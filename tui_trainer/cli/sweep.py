@@ -115,6 +115,7 @@ def _help(worker: Worker, space: Space, signals: SignalHandler) -> Claim | int:
     if signals.leave is not None:
         commands.put(Command("quit", source=signals.leave))
     say(f"joining {worker.folder}, which another command leads", "info")
+    worker.share_pause()
     with writing_to(worker.folder.path):
         while worker.has_work():
             while not commands.empty():

@@ -73,6 +73,13 @@ def read_ledger(folder: RunFolder) -> Ledger:
         raise Refusal(f"{folder.ledger} is damaged: {error}") from None
 
 
+def has_ledger(folder: RunFolder) -> bool:
+    """False also for a user's file of that name."""
+    with contextlib.suppress(Refusal, UnicodeDecodeError):
+        return bool(read_ledger(folder).axes)
+    return False
+
+
 def write_ledger(folder: RunFolder, ledger: Ledger) -> None:
     write_whole(folder.ledger, strict_json.encode(ledger) + b"\n")
     folder.keep(folder.ledger)

@@ -151,7 +151,7 @@ def _lock_unused(folder: RunFolder) -> FileLock:
 
 def _own_paths(folder: RunFolder) -> list[Path]:
     files = [folder.identity_file, folder.status_file, folder.config, folder.journal, folder.epochs]
-    return [*files, folder.log, folder.model, folder.replay, folder.checkpoints, folder.source]
+    return [*files, folder.log, folder.model, folder.replay, folder.ledger, folder.checkpoints, folder.source]
 
 
 def _make_numbered(directory: Path) -> Path:

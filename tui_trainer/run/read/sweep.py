@@ -95,7 +95,7 @@ class SweepReader:
         if stamp is not None and (known := self._ended.get(number)) and known[0] == stamp:
             return known[1]
         trial, status = Trial(number, reader.folder, entry.values), None
-        if stamp is not None:
+        if stamp is not None or reader.folder.holds_run():  # without `status.json`, the journal tells
             with contextlib.suppress(Refusal):  # it is being deleted
                 status = reader.status()
         if status is not None:

@@ -8,16 +8,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.dashboard.fakes import FakeRun
 from tests.support.training import small_job, write_config
 from tui_trainer.cli.main import run_command
 from tui_trainer.config import load_config
 from tui_trainer.errors import Refusal
+from tui_trainer.launch.groups.group import claim_member
 from tui_trainer.launch.groups.sweep.checking import check
 from tui_trainer.launch.groups.sweep.finding import claim_sweep, find_sweep
 from tui_trainer.launch.groups.sweep.space import Space
 from tui_trainer.launch.groups.sweep.trial import with_share
+from tui_trainer.launch.groups.sweep.worker import Worker
 from tui_trainer.launch.resolve.choosing import DEMO
-from tui_trainer.run.ledger import Axis, read_ledger
+from tui_trainer.run.commands import Command
+from tui_trainer.run.ledger import Axis, editing, read_ledger
+from tui_trainer.run.read.sweep import read_sweep
 from tui_trainer.run.status import Status, write_status
 
 
@@ -133,6 +138,59 @@ def test_no_folder_is_overwritten(capsys):
     Path("mine/trials.csv").write_text("mine")
     with pytest.raises(Refusal, match="would overwrite"):
         find("seed=1,2", run_dir="mine")
+
+
+def test_a_sweep_json_is_overwritten_only_if_a_killed_sweep_left_it(capsys):
+    Path("mine").mkdir()
+    (mine := Path("mine/sweep.json")).write_text("{}")
+    with pytest.raises(Refusal, match=r"has sweep\.json"):
+        find("seed=1,2", run_dir="mine")
+    assert run_command(["job.yaml", "--run-dir", "mine", "--headless"]) == 2  # it would pass for a sweep
+    assert mine.read_text() == "{}"
+    mine.write_bytes(find("seed=1,2").ledger.read_bytes())
+    assert len(read_ledger(find("seed=1,2,3", run_dir="mine")).trials) == 3
+
+
+def test_a_choice_whose_variable_has_changed_means_another_sweep(monkeypatch):
+    monkeypatch.setenv("RATE", "0.2")
+    folder = find(rates := "optimizer.lr=0.1,${env:RATE}")
+    config = space(rates).config(read_ledger(folder).trials[1].values, folder.read_identity().seed)
+    claim_member(folder, folder.member("trial", 2), config).lock.release()
+    assert find(rates) == folder
+    monkeypatch.setenv("RATE", "0.3")
+    with pytest.raises(Refusal, match=r"gives optimizer\.lr another value"):
+        find(rates, run_dir=folder.path)
+
+
+def test_a_new_seed_of_a_pruned_setting_is_pruned():
+    with editing(folder := find("optimizer.lr=0.1,0.2", "seed=1,2", prune=True)) as ledger:
+        ledger.trials[0].verdict = "dropped"
+        ledger.trials[2].verdict = ledger.trials[3].verdict = "pruned"
+    find("optimizer.lr=0.1,0.2", "seed=1,2,3", prune=True)
+    assert [trial.state for trial in read_sweep(folder).trials[4:]] == ["waiting", "pruned"]
+
+
+def test_a_finished_trial_that_has_lost_its_status_is_not_waited_for():
+    trial = (folder := find("seed=1,2")).member("trial", 1)
+    FakeRun(trial.path).start().train(2).turn("finished")
+    trial.status_file.unlink()
+    assert [trial.state for trial in read_sweep(folder).trials] == ["finished", "waiting"]
+
+
+@pytest.mark.parametrize(
+    ("orders", "state", "paused"),
+    [
+        (["pause", "save"], "paused", True),
+        (["pause"], "running", False),
+        (["pause", "continue"], "paused", False),
+    ],
+)
+def test_a_command_that_joins_a_paused_sweep_waits(orders, state, paused):
+    with editing(folder := find("seed=1,2")) as ledger:
+        ledger.orders += map(Command, orders)
+    write_status(folder, Status(state=state))
+    (worker := Worker(folder, space("seed=1,2").config({}), [])).share_pause()
+    assert worker.paused == paused
 
 
 def test_edited_code_or_moved_data_is_the_same_sweep_only_in_a_named_folder():

@@ -9,13 +9,25 @@ from pathlib import Path
 
 from tui_trainer.config import diff
 from tui_trainer.config.changes import changes_results
+from tui_trainer.config.config import is_under
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.groups.sweep.space import Space, grid, meaning
-from tui_trainer.launch.resolve.choosing import edited_sources
+from tui_trainer.launch.resolve.choosing import edited_sources, is_of_environment
 from tui_trainer.launch.resolve.claim import RUNS, Claim, Note, lock_new_run, writing_to
 from tui_trainer.run.files import FileLock
 from tui_trainer.run.folder import Identity, RunFolder, numbered_runs
-from tui_trainer.run.ledger import SEED, Axis, Entry, Ledger, editing, read_ledger, taking_turns, write_ledger
+from tui_trainer.run.ledger import (
+    SEED,
+    Axis,
+    Entry,
+    Ledger,
+    editing,
+    has_ledger,
+    read_ledger,
+    setting_of,
+    taking_turns,
+    write_ledger,
+)
 from tui_trainer.run.read.reader import read_status
 from tui_trainer.run.read.sweep import is_sweep
 from tui_trainer.run.status import Status, read_snapshot
@@ -96,11 +108,24 @@ def _difference(folder: RunFolder, space: Space, prune: bool, *, may_move: bool 
             return f"it has other values of {key}"
     if ledger.prune != prune:
         return f"it was started {'with' if ledger.prune else 'without'} --prune"
+    if variable := _with_other_variable(folder, space, ledger, identity.seed):
+        return f"the environment gives {variable} another value"
     config = space.base(ledger.axes, identity.seed)
     keys = [change.key for change in diff(identity.config, config.flat) if changes_results(change)]
     if config.fingerprint == identity.fingerprint or (may_move and not keys):
         return None
     return f"its config differs in {', '.join(keys) or 'a path'}"
+
+
+def _with_other_variable(folder: RunFolder, space: Space, ledger: Ledger, seed: int) -> str | None:
+    """A choice such as `${env:LR}` keeps its spelling when its value changes. Only its trials can tell."""
+    for number, entry in enumerate(ledger.trials, 1):
+        keys = [key for key, value in entry.values.items() if "${env:" in value]
+        if keys and (trial := folder.member("trial", number)).holds_run():
+            for change in diff(trial.read_identity().config, space.config(entry.values, seed).flat):
+                if is_under(change.key, keys) and is_of_environment(change) and changes_results(change):
+                    return change.key
+    return None
 
 
 def _lacking(axis: Axis, other: Axis) -> list[str]:
@@ -121,7 +146,10 @@ def _extend(ledger: Ledger, space: Space) -> None:
         wanted = list(grid(ledger.axes))
     known = {tuple(entry.values.values()) for entry in ledger.trials}
     unique = {tuple(values.values()): values for values in wanted}
-    ledger.trials += [Entry(values) for name, values in unique.items() if name not in known]
+    pruned = {tuple(setting_of(one.values).values()): one for one in ledger.trials if one.verdict == "pruned"}
+    for values in (values for name, values in unique.items() if name not in known):
+        judged = pruned.get(tuple(setting_of(values).values()), Entry(values))  # its seeds share a verdict
+        ledger.trials.append(Entry(values, judged.verdict, judged.cause))
     ledger.total = max(ledger.total, space.total, len(ledger.trials))
 
 
@@ -129,6 +157,8 @@ def _create(name: str, run_dir: Path | None, space: Space, files: Sequence[Path]
     for taken in ("trial-*", "trials.csv", "ranking.csv", "best"):
         if found := run_dir and next(run_dir.expanduser().glob(taken), None):
             raise Refusal(f"{run_dir} holds no sweep, but has {found.name}, which a sweep would overwrite")
+    if run_dir is not None and has_ledger(begun := RunFolder(run_dir.expanduser())):
+        begun.ledger.unlink()  # all that there is of a sweep which was killed while it was made
     folder, lock, _ = lock_new_run(name, run_dir)
     with contextlib.ExitStack() as stack:
         stack.callback(lock.release)

@@ -54,6 +54,12 @@ class Worker:
         if not self.sweep.ranking:
             self._again = {trial.number for trial in self.sweep.trials if trial.state == "failed"}
 
+    def share_pause(self) -> None:
+        """For a command that joins. The orders alone may be those of a leader that was killed."""
+        actions = [one.action for one in self._ledger.orders if one.action in ("pause", "continue")]
+        status = read_snapshot(self.folder)
+        self.paused = actions[-1:] == ["pause"] and status is not None and status.state == "paused"
+
     def follow(self, folder: RunFolder) -> None:
         self.folder, self._reader = folder, SweepReader(folder)
         self._look()
