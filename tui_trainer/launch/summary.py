@@ -46,7 +46,7 @@ def trial_line(trial: Trial, sweep: Sweep) -> str:
     score = (
         f"  {sweep.goal.name} {text.number(trial.score)}" if sweep.goal and trial.score is not None else ""
     )
-    cause = f": {trial.cause}" if trial.cause and trial.state != "finished" else ""
+    cause = f": {trial.cause}" if trial.cause and (trial.state != "finished" or not score) else ""
     return f"{trial.state} at step {trial.step}{score}  {in_words(trial.values)}{cause}"
 
 
@@ -54,7 +54,8 @@ def ranking_lines(sweep: Sweep) -> Iterator[str]:
     for rank, setting in enumerate(sweep.ranking[:_SETTINGS_SHOWN], 1):
         score = f"{sweep.goal and sweep.goal.name} {text.number(setting.mean)}"
         if SEED in sweep.keys:
-            score += f" +/- {text.number(setting.std)} ({text.plural(len(setting.trials), 'run')})"
+            spread = "" if setting.std is None else f" +/- {text.number(setting.std)}"
+            score += f"{spread} ({text.plural(len(setting.trials), 'run')})"
         yield f"{rank:>2}. {score}  {in_words(setting.values)}".rstrip()
 
 

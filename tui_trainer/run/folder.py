@@ -96,7 +96,7 @@ class RunFolder:
     checkpoints = _Place("checkpoints")
     last = _Place("checkpoints/last.pt")
     best = _Place("checkpoints/best.pt")
-    ledger = _Place("sweep.json")
+    ledger = _Place(".sweep.json")  # users have a `sweep.json` of their own, for Weights & Biases
     ranking = _Place("ranking.csv")
 
     def __init__(self, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""`sweep.json`: what a sweep tries, and what was decided about its trials. Their folders hold the rest.
+"""`.sweep.json`: what a sweep tries, and what was decided about its trials. Their folders hold the rest.
 
 All the commands that share a sweep, on whichever host, agree through this file.
 """
@@ -71,13 +71,6 @@ def read_ledger(folder: RunFolder) -> Ledger:
         raise Refusal(f"cannot read {folder.ledger}: {error.strerror}") from None
     except msgspec.DecodeError as error:
         raise Refusal(f"{folder.ledger} is damaged: {error}") from None
-
-
-def has_ledger(folder: RunFolder) -> bool:
-    """False also for a user's file of that name."""
-    with contextlib.suppress(Refusal, UnicodeDecodeError):
-        return bool(read_ledger(folder).axes)
-    return False
 
 
 def write_ledger(folder: RunFolder, ledger: Ledger) -> None:

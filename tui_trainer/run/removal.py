@@ -16,8 +16,8 @@ from tui_trainer.run.events import Checkpoints
 from tui_trainer.run.files import FileLock, is_locked
 from tui_trainer.run.folder import RunFolder, find_runs, numbered_runs, retire_number
 from tui_trainer.run.journal import encode_events, last_event, open_journal
-from tui_trainer.run.ledger import has_ledger
 from tui_trainer.run.read.reader import read_statuses
+from tui_trainer.run.read.sweep import is_sweep
 from tui_trainer.run.status import read_snapshot
 
 _PROBE_SECONDS = 0.5  # `status` takes the lock for an instant to see whether it is free
@@ -33,7 +33,7 @@ _OF_THE_ENGINE = [
     r"config\.yaml|model\.pt|replay\.json|(epochs|folds)\.csv|source/.+\.pyc?",
     r"images/[^/]+-\d{8,}\.png|nan/batch-\d{8,}\.pt|(curves|probes)/[^/]+\.pt",
 ]
-_OF_A_SWEEP = [r"sweep\.json|(trials|ranking)\.csv|best|\.sweep-lock|\.trials/\d+"]
+_OF_A_SWEEP = [r"\.sweep\.json|(trials|ranking)\.csv|best|\.sweep-lock|\.trials/\d+"]
 _OWN_FOLDER = r"(checkpoints|source)(/.+)?|tensorboard|images|nan|curves|probes|\.trials"  # once it is empty
 
 
@@ -107,7 +107,7 @@ class Removal:
             spare = (file for file, name in names.items() if re.fullmatch(_CHECKPOINT, name))
             return [file for file in spare if names[file].partition(".")[0] not in kept]
         further = (
-            [] if run.read_identity().watched else _OF_THE_ENGINE + (_OF_A_SWEEP if has_ledger(run) else [])
+            [] if run.read_identity().watched else _OF_THE_ENGINE + (_OF_A_SWEEP if is_sweep(run) else [])
         )
         pattern = "|".join(_OF_ANY_RUN + further)
         own = (file for file, name in names.items() if re.fullmatch(pattern, name))

@@ -102,6 +102,8 @@ class SweepReader:
             state = _STATES.get(status.state, status.state)
             figures = status.step, status.total_steps, _score(reader.folder, status, goal)
             trial = Trial(*trial[:3], state, *figures, status.reason, status.seconds)  # type: ignore[arg-type]
+            if goal and trial.state == "finished" and trial.score is None:
+                trial = trial._replace(cause=f"it has no {goal.name} to be ranked by")
         if entry.verdict is not None and not (status and status.live):
             trial = trial._replace(state=entry.verdict, cause=entry.cause)
         if trial.is_over:

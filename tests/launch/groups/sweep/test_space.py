@@ -95,6 +95,8 @@ def test_bad_input_is_refused_and_leaves_nothing(words, message, capsys, monkeyp
         ("model.dropout=0.1,7", "dropout"),
         ("optimizer.betas=[0.9,0.99],[2,0.99]", "beta"),
         ("optimizer._target_=SGD,Adamm", "Adamm"),
+        ("device=cpu,cuda:99", "cuda"),
+        ("data.val=null,0.3", "name a monitor"),
     ],
 )
 def test_the_parts_are_checked_for_the_whole_grid(override, message):
@@ -140,15 +142,12 @@ def test_no_folder_is_overwritten(capsys):
         find("seed=1,2", run_dir="mine")
 
 
-def test_a_sweep_json_is_overwritten_only_if_a_killed_sweep_left_it(capsys):
+def test_a_users_sweep_json_stays_and_what_a_killed_sweep_left_does_not():
     Path("mine").mkdir()
     (mine := Path("mine/sweep.json")).write_text("{}")
-    with pytest.raises(Refusal, match=r"has sweep\.json"):
-        find("seed=1,2", run_dir="mine")
-    assert run_command(["job.yaml", "--run-dir", "mine", "--headless"]) == 2  # it would pass for a sweep
-    assert mine.read_text() == "{}"
-    mine.write_bytes(find("seed=1,2").ledger.read_bytes())
+    Path("mine/.sweep.json").write_bytes(find("seed=1,2").ledger.read_bytes())
     assert len(read_ledger(find("seed=1,2,3", run_dir="mine")).trials) == 3
+    assert mine.read_text() == "{}"
 
 
 def test_a_choice_whose_variable_has_changed_means_another_sweep(monkeypatch):

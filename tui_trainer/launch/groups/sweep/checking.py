@@ -9,6 +9,8 @@ import torch
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.values import REF, TARGET, is_spec, walk
+from tui_trainer.engine.compute.devices import choose_device
+from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.sinks import require_extras
 
@@ -19,8 +21,11 @@ def check(configs: Sequence[Config]) -> list[Path]:
     """Returns the user's Python files."""
     files: dict[Path, None] = {}
     built: set[str] = set()
+    if len({config.settings.data.val is None for config in configs if not config.settings.monitor}) > 1:
+        raise Refusal("only some trials have data.val, so name a monitor by which all of them can be ranked")
     for config in configs:
         require_extras(config)
+        choose_device(config)
         (builder := make_builder(config)).check_targets()
         files |= dict.fromkeys(builder.user_files())
         builder.provide("data.train", SimpleNamespace(num_classes=2))  # any count will do

@@ -22,7 +22,6 @@ from tui_trainer.run.ledger import (
     Entry,
     Ledger,
     editing,
-    has_ledger,
     read_ledger,
     setting_of,
     taking_turns,
@@ -157,7 +156,7 @@ def _create(name: str, run_dir: Path | None, space: Space, files: Sequence[Path]
     for taken in ("trial-*", "trials.csv", "ranking.csv", "best"):
         if found := run_dir and next(run_dir.expanduser().glob(taken), None):
             raise Refusal(f"{run_dir} holds no sweep, but has {found.name}, which a sweep would overwrite")
-    if run_dir is not None and has_ledger(begun := RunFolder(run_dir.expanduser())):
+    if run_dir is not None and is_sweep(begun := RunFolder(run_dir.expanduser())):
         begun.ledger.unlink()  # all that there is of a sweep which was killed while it was made
     folder, lock, _ = lock_new_run(name, run_dir)
     with contextlib.ExitStack() as stack:
