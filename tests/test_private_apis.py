@@ -66,7 +66,7 @@ USES = {
     "_fused_adam_": ("engine/optim/fused_adam.py", lambda: torch._fused_adam_ and torch._fused_adamw_),
     "_optimizer_step_pre_hooks": ("engine/optim/fused_adam.py", lists_hooks),
     "_engine_run_backward": ("engine/optim/gradients.py", runs_backward_as_torch_does),
-    "_disable_dynamo": ("watching/steps.py", lambda: torch._disable_dynamo(lambda: True)()),
+    "_disable_dynamo": ("watching/patching.py", lambda: torch._disable_dynamo(lambda: True)()),
     "_opt_called": ("engine/optim/schedule.py", silences_the_order_warning),
     "_milestones": ("engine/optim/adapter.py", lambda: sequence()._milestones == [3]),
     "_schedulers": ("engine/optim/adapter.py", lambda: len(sequence()._schedulers) == 2),

@@ -56,3 +56,11 @@ class Patches:
 
             loader.exec_module = execute_and_patch
         return spec
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable` would import the compiler at once, and cost each step microseconds."""
+    torch = sys.modules["torch"]
+    disabled = torch._disable_dynamo(lambda *arguments, **keywords: function(*arguments, **keywords))
+    is_traced = torch.compiler.is_dynamo_compiling
+    return lambda *arguments, **keywords: (disabled if is_traced() else function)(*arguments, **keywords)

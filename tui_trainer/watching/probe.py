@@ -21,7 +21,7 @@ T = TypeVar("T")
 # By the module that the script imports: which of our modules patches it, and with which function.
 _PATCHES = {
     "torch": "steps.watch_torch",
-    "torch.distributed.fsdp.sharded_grad_scaler": "steps.watch_sharded_scaler",
+    "torch.distributed.fsdp.sharded_grad_scaler": "gradients.watch_sharded_scaler",
     "lightning.pytorch.trainer.call": "lightning.watch_lightning",
     "pytorch_lightning.trainer.call": "lightning.watch_lightning",
     "transformers.trainer_callback": "hugging_face.watch_trainer",

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from . import gradients
+from .patching import uncompiled
 from .plain import PlainLoop, is_sharded, parameters_of
 from .probe import Probe, place
 from .rate import rate_of
@@ -20,39 +22,22 @@ from .values import number, total
 
 _NORM_SECONDS = 0.05  # between two norms, since one costs a small model a tenth of a step
 _LONGEST_FIRST_TURN, _LONGEST_TURN = 200, 5000  # updates of another optimizer between two steps
-_SCALED = "tui-trainer"  # a key in the metadata of autograd's nodes
-_SCALED_DEPTH = 4  # operations between `scaler.scale` and `backward`
 
 Values = dict[str, Any]
-
-
-def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable` would import the compiler at once, and cost each step microseconds."""
-    disabled = torch._disable_dynamo(  # type: ignore[attr-defined]
-        lambda *arguments, **keywords: function(*arguments, **keywords)
-    )
-    is_traced = torch.compiler.is_dynamo_compiling
-    return lambda *arguments, **keywords: (disabled if is_traced() else function)(*arguments, **keywords)
 
 
 def watch_torch(probe: Probe, _: object) -> None:
     steps, patches = Steps(probe), probe.patches
     probe.steps = steps
-    patches.replace(torch.autograd, "backward", _uncompiled(steps.around_backward(torch.autograd.backward)))
-    patches.undo.enter_context(register_optimizer_step_pre_hook(_uncompiled(steps.before)))
-    patches.undo.enter_context(register_optimizer_step_post_hook(_uncompiled(steps.after)))
-    scaler = torch.amp.GradScaler if hasattr(torch.amp, "GradScaler") else torch.cuda.amp.GradScaler
+    patches.replace(torch.autograd, "backward", uncompiled(steps.around_backward(torch.autograd.backward)))
+    patches.undo.enter_context(register_optimizer_step_pre_hook(uncompiled(steps.before)))
+    patches.undo.enter_context(register_optimizer_step_post_hook(uncompiled(steps.after)))
+    scaler = torch.amp.GradScaler
     patches.replace(scaler, "step", steps.around_scaler_step(scaler.step))
-    _mark_scaled(probe, scaler)
-
-
-def watch_sharded_scaler(probe: Probe, module: Any) -> None:
-    _mark_scaled(probe, module.ShardedGradScaler)
+    gradients.mark_scaled(probe, scaler)
 
 
 class Steps:
-    is_scaled = False  # once any loss has been
-
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self.begin()
@@ -98,14 +83,21 @@ class Steps:
     def _add_loss(self, tensors: Any) -> None:
         if self._loss is None and not self._probe.step:
             self._probe.origin = time.monotonic()
-        if self._loss is None and type(tensors) is torch.Tensor and tensors.is_cpu and not self.is_scaled:
+        if (
+            self._loss is None
+            and type(tensors) is torch.Tensor
+            and tensors.is_cpu
+            and not gradients.is_scaled
+        ):
             self._loss = (
                 tensors.item() if not tensors.ndim and tensors.is_floating_point() else number(tensors)
             )
             return  # the usual case, where each call counts
         for tensor in tensors if isinstance(tensors, (list, tuple)) else (tensors,):
             if isinstance(tensor, torch.Tensor) and tensor.numel() == 1:
-                self._loss = total(self._loss, _unscaled(tensor) if self.is_scaled else number(tensor))
+                self._loss = total(
+                    self._loss, gradients.unscaled(tensor) if gradients.is_scaled else number(tensor)
+                )
 
     def around_scaler_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """An update that overflow leaves out is still a step, as it is to Lightning and Hugging Face."""
@@ -118,7 +110,7 @@ class Steps:
                 self.after()
             return result
 
-        return _uncompiled(wrapper)
+        return uncompiled(wrapper)
 
     def before(self, optimizer: Any, arguments: Any, keywords: Any, overflowed: bool = False) -> Any:
         probe = self._probe
@@ -145,7 +137,7 @@ class Steps:
 
     def _around_closure(self, optimizer: Any, closure: Callable[..., Any]) -> Callable[..., Any]:
         """Lightning's whole training step is one, and may read or write the rate."""
-        prepare = _uncompiled(lambda: self._prepare(optimizer, has_gradients=True))
+        prepare = uncompiled(lambda: self._prepare(optimizer, has_gradients=True))
 
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
             self._probe.rate.restore()
@@ -166,10 +158,10 @@ class Steps:
             if not (probe.records or (probe.is_on and not probe.step)):
                 return
             values["lr"] = rate_of(optimizer)
-            if self.is_scaled and (found := getattr(optimizer, "found_inf", None)) is not None:
+            if gradients.is_scaled and (found := getattr(optimizer, "found_inf", None)) is not None:
                 values["overflow"] = number(found)  # a fused optimizer leaves the update out by itself
             if has_gradients and time.monotonic() >= self._next_norm and self._first() in (optimizer, None):
-                values["grad_norm"] = _gradient_norm(optimizer)
+                values["grad_norm"] = gradients.norm_of(optimizer)
                 self._next_norm = time.monotonic() + _NORM_SECONDS
         except Exception as error:
             probe.give_up(error)
@@ -269,53 +261,3 @@ def _is_inside_a_step() -> bool:
 def _calls_closure_first(optimizer: Any) -> bool:
     """LBFGS reads its rate before it calls the closure."""
     return not isinstance(optimizer, torch.optim.LBFGS)
-
-
-def _gradient_norm(optimizer: Any) -> Any:
-    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
-    if not parameters or any(map(is_sharded, parameters)):
-        return None
-    with torch.no_grad():
-        gradients = [one.grad.coalesce().values() if one.grad.is_sparse else one.grad for one in parameters]
-        if all(gradient.dtype == torch.float32 for gradient in gradients):
-            norms = list(torch._foreach_norm(gradients))
-        else:  # the norm of float16 gradients may be too large for float16
-            kinds = [torch.promote_types(gradient.dtype, torch.float32) for gradient in gradients]
-            norms = [torch.linalg.vector_norm(one, dtype=kind).float() for one, kind in zip(gradients, kinds)]
-        norm = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
-        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer takes off the loss scale itself
-        return number(norm / scale.to(norm.device) if isinstance(scale, torch.Tensor) else norm)
-
-
-def _mark_scaled(probe: Probe, kind: Any) -> None:
-    """Leaves the loss as it was on the node that scales it, where `backward` finds it."""
-    scale = kind.scale
-
-    @probe.guarded
-    def mark(scaler: Any, losses: Any, results: Any) -> None:
-        if isinstance(results, (list, tuple)):
-            for loss, result in zip(losses, results):
-                mark(scaler, loss, result)
-        elif isinstance(results, torch.Tensor) and results.grad_fn is not None:
-            Steps.is_scaled = True
-            node: Any = results.grad_fn
-            node.metadata[_SCALED] = number(losses), lambda value: scale(scaler, value)
-
-    def wrapper(scaler: Any, outputs: Any) -> Any:
-        results = scale(scaler, outputs)
-        if results is not outputs:
-            _uncompiled(mark)(scaler, outputs, results)
-        return results
-
-    probe.patches.replace(kind, "scale", wrapper)
-
-
-def _unscaled(loss: Any) -> Any:
-    nodes = [loss.grad_fn] if loss.grad_fn is not None else []
-    for depth in range(_SCALED_DEPTH):
-        for node in nodes:
-            if _SCALED in node.metadata:
-                original, scale = node.metadata[_SCALED]
-                return number(loss.detach() / scale(loss.new_ones(()).float())) if depth else original
-        nodes = [below for node in nodes for below, _ in node.next_functions if below is not None]
-    return number(loss)
