@@ -349,7 +349,7 @@ def test_an_error_of_ours_ends_the_watching_with_one_warning_and_keeps_the_rate(
         update(model, optimizer)
         ask("lr", "0.5x")
         update(model, optimizer)
-        monkeypatch.setattr(steps, "number", lambda _: 1 / 0)
+        monkeypatch.setattr(steps, "rate_of", lambda _: 1 / 0)
         for _ in range(3):
             before = model[2].bias.item()
             update(model, optimizer)

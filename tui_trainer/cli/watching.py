@@ -66,8 +66,8 @@ def _start(
         console.write_line(f"{run.script.line_break() if run.script else ''}tui-trainer: {words}")
 
     run = WatchedRun(command, tell, flags.name, flags.run_dir, flags.save_every)
-    run.start(under_dashboard=under_dashboard)
     signals.pass_to(run.pass_signal)
+    run.start(under_dashboard=under_dashboard)
     if signals.leave is not None:  # it came before there was anyone to tell
         run.pass_signal(signal.Signals[signals.leave])
     return run, console

@@ -58,9 +58,7 @@ class Patches:
         return spec
 
 
-def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable` would import the compiler at once, and cost each step microseconds."""
-    torch = sys.modules["torch"]
-    disabled = torch._disable_dynamo(lambda *arguments, **keywords: function(*arguments, **keywords))
-    is_traced = torch.compiler.is_dynamo_compiling
-    return lambda *arguments, **keywords: (disabled if is_traced() else function)(*arguments, **keywords)
+def uncompiled(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.disable` would import the compiler with torch, before the script has set it up."""
+    # It sets an attribute, which a bound method does not take.
+    return sys.modules["torch"]._disable_dynamo(lambda *given, **named: function(*given, **named))

@@ -99,7 +99,7 @@ class Steps:
                     self._loss, gradients.unscaled(tensor) if gradients.is_scaled else number(tensor)
                 )
 
-    def around_scaler_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def around_scaler_step(self, step: Callable[..., Any]) -> Any:
         """An update that overflow leaves out is still a step, as it is to Lightning and Hugging Face."""
 
         def wrapper(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
