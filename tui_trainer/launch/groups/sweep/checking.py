@@ -25,8 +25,8 @@ def check(configs: Sequence[Config]) -> list[Path]:
         raise Refusal("only some trials have data.val, so name a monitor by which all of them can be ranked")
     for config in configs:
         require_extras(config)
-        choose_device(config)
         (builder := make_builder(config)).check_targets()
+        choose_device(config)  # after the user's imports, which may bring its backend
         files |= dict.fromkeys(builder.user_files())
         builder.provide("data.train", SimpleNamespace(num_classes=2))  # any count will do
         for key, spec in (("model", config.settings.model), ("optimizer", config.settings.optimizer)):
