@@ -194,12 +194,7 @@ class RunFolder:
         return self.identity_file.is_file()
 
     def read_identity(self) -> Identity:
-        try:
-            return decode_versioned(self.identity_file.read_bytes(), Identity, self.identity_file)
-        except OSError as error:
-            raise Refusal(f"cannot read {self.identity_file}: {error.strerror}") from None
-        except msgspec.DecodeError as error:
-            raise Refusal(f"{self.identity_file} is damaged: {error}") from None
+        return read_versioned(self.identity_file, Identity)
 
     def write_identity(self, identity: Identity) -> None:
         write_whole(self.identity_file, msgspec.json.format(strict_json.encode(identity)) + b"\n")
@@ -296,6 +291,16 @@ def _rescues_of(path: Path) -> list[Path]:
 
 class _Versioned(msgspec.Struct):
     format: int
+
+
+def read_versioned(file: Path, kind: type[T]) -> T:
+    """Raises `Refusal`."""
+    try:
+        return decode_versioned(file.read_bytes(), kind, file)
+    except OSError as error:
+        raise Refusal(f"cannot read {file}: {error.strerror}") from None
+    except msgspec.DecodeError as error:
+        raise Refusal(f"{file} is damaged: {error}") from None
 
 
 def decode_versioned(data: bytes, kind: type[T], file: Path) -> T:

@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
-from tui_trainer.errors import Refusal
 from tui_trainer.run import strict_json
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Mode
 from tui_trainer.run.files import FileLock, write_whole
-from tui_trainer.run.folder import FORMAT, RunFolder, decode_versioned
+from tui_trainer.run.folder import FORMAT, RunFolder, read_versioned
 
 SEED = "seed"  # the key whose values are repeats of one setting
 
@@ -65,12 +63,7 @@ def in_words(values: Values) -> str:
 
 
 def read_ledger(folder: RunFolder) -> Ledger:
-    try:
-        return decode_versioned(folder.ledger.read_bytes(), Ledger, folder.ledger)
-    except OSError as error:
-        raise Refusal(f"cannot read {folder.ledger}: {error.strerror}") from None
-    except msgspec.DecodeError as error:
-        raise Refusal(f"{folder.ledger} is damaged: {error}") from None
+    return read_versioned(folder.ledger, Ledger)
 
 
 def write_ledger(folder: RunFolder, ledger: Ledger) -> None:

@@ -64,7 +64,7 @@ class WatchedRun(LocalRun):
         self.signal: int | None = None  # the first that was passed on and asks to leave
         self._given_up: str | None = None
         self._is_watching = True
-        self._quit: tuple[Command, float] | None = None  # the first, and when it came
+        self._first_quit_at: float | None = None
         self._interrupted_by: str | None = None
         self._plan: events.Plan | None = None
         self._stepped = (0, time.monotonic())
@@ -163,7 +163,7 @@ class WatchedRun(LocalRun):
             parse_command([command.action, *command.arguments], command.source)
             if command.action == "input":
                 self._type(command)
-            elif command.action == "quit" and not self._may_quit_after_a_step(command):
+            elif command.action == "quit" and not self._may_quit_after_a_step():
                 self.quit_now(command.source)
                 self.writer.answer(command, "interrupted the script, without saving")
             elif refusal := self._given_up or self._steering.refusal(command.action):
@@ -173,9 +173,10 @@ class WatchedRun(LocalRun):
         except Refusal as error:
             self.writer.answer(command, str(error), ok=False)
 
-    def _may_quit_after_a_step(self, command: Command) -> bool:
-        self._quit = self._quit or (command, time.monotonic())
-        is_impatient = time.monotonic() - self._quit[1] >= _PATIENCE_SECONDS and not self._steering.is_paused
+    def _may_quit_after_a_step(self) -> bool:
+        self._first_quit_at = self._first_quit_at or time.monotonic()
+        waited = time.monotonic() - self._first_quit_at
+        is_impatient = waited >= _PATIENCE_SECONDS and not self._steering.is_paused
         return bool(self.ranks.training) and not (is_impatient or self._given_up or self.ranks.obstacle())
 
     def _type(self, command: Command) -> None:
@@ -231,13 +232,16 @@ class WatchedRun(LocalRun):
 
     def _hear(self, process: Process, message: Message) -> None:
         if message[0] == "broken":
-            self._given_up = self._given_up or f"the watching has ended, for an error of ours: {message[1]}"
+            self._give_up(f"for an error of ours: {message[1]}")
         elif self._given_up is None:
             self._recording.hear(process, message)
 
     def _fail(self, error: Exception) -> None:
-        cause = f"{type(error).__name__}: {error}"
-        self._given_up = self._given_up or f"the watching has ended, for an error of ours: {cause}"
+        self._give_up(f"for an error of ours: {type(error).__name__}: {error}")
+
+    def _give_up(self, why: str) -> None:
+        """From any thread. The next round ends the watching, and tells the first cause."""
+        self._given_up = self._given_up or f"the watching has ended, {why}"
 
     def _stop_watching(self) -> None:
         if self._is_watching:
@@ -252,7 +256,7 @@ class WatchedRun(LocalRun):
         for event in batch:
             if isinstance(event, events.Alert) and event.key == "journal":
                 cause = (event.text or "").rpartition(": ")[2]
-                self._given_up = self._given_up or f"the watching has ended, as its folder is full: {cause}"
+                self._give_up(f"as its folder is full: {cause}")
             elif isinstance(event, _TOLD) and (told := text.describe(event)) is not None:
                 self.tell(told[1] if told[0] == "info" else ": ".join(told))
 
