@@ -26,9 +26,10 @@ from tui_trainer.launch.runner import Runner
 from tui_trainer.launch.summary import summary
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Level
-from tui_trainer.run.folder import RunFolder, tracked
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.ledger import read_ledger
 from tui_trainer.run.placement import launcher_placement
+from tui_trainer.run.tracking import tracked
 from tui_trainer.run.write.writer import Listener
 
 _PROBE_SECONDS = 0.2  # `status` takes the lock for an instant to see whether it is free

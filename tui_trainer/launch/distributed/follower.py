@@ -16,11 +16,12 @@ from tui_trainer.launch.distributed.connection import Assignment, Connection, Do
 from tui_trainer.launch.failures import Failure, RankGone
 from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.run.commands import Command
-from tui_trainer.run.folder import RunFolder, tracked
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.linux import die_with_parent
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
 from tui_trainer.run.signals import TO_THE_RUN
+from tui_trainer.run.tracking import tracked
 from tui_trainer.run.write.reporter import Reporter
 
 _LINGER_SECONDS = 5.0

@@ -9,9 +9,10 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command, post, withdraw
 from tui_trainer.run.events import Event, Segment, StateChanged
 from tui_trainer.run.files import is_locked
-from tui_trainer.run.folder import RunFolder, tracked
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, Lineage, read_events, require_readable
 from tui_trainer.run.status import LINE_EVENTS, Status, read_snapshot
+from tui_trainer.run.tracking import tracked
 
 HEARTBEAT_SECONDS = 0.5
 _LOST_AFTER_SECONDS = 5.0

@@ -11,7 +11,8 @@ from typing import BinaryIO
 
 from tui_trainer.run.commands import Command
 from tui_trainer.run.files import AppendOnlyFile, FileLock, copy_open_file, link_whole
-from tui_trainer.run.folder import RunFolder, TrackedFolder
+from tui_trainer.run.folder import RunFolder
+from tui_trainer.run.tracking import TrackedFolder
 from tui_trainer.run.write.reporter import Reporter
 
 _DELETING_SECONDS = 0.5  # `rm -r runs` fails if a folder appears in there before it is done

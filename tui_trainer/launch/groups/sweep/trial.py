@@ -21,10 +21,11 @@ from tui_trainer.launch.runner import Runner
 from tui_trainer.run import garbage, linux
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import EpochEnded, Event, Plan, Scored
-from tui_trainer.run.folder import RunFolder, tracked
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.ledger import Goal, editing, read_ledger
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.signals import TO_THE_RUN
+from tui_trainer.run.tracking import tracked
 
 # Imported once for all trials. The first optimizer that is built imports the compiler, which takes seconds.
 MODULES = ("tui_trainer.engine.training", "torch._dynamo", "tui_trainer.launch.process.system")
