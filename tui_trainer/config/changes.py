@@ -38,14 +38,18 @@ _LIVE_KEYS = (
     *("optimizer.lr", "optimizer.weight_decay", "quit_after_minutes"),
     *(f"train.{name}" for name in ("clip_norm", "clip_value", "epochs", "steps", "warmup_steps")),
     *(f"evaluation.{name}" for name in ("every_epochs", "every_steps", "quick_every_steps")),
-    *(key for key in SETTINGS_BY_KEY if key.startswith(("stop.", "checkpoint.", "nan."))),
+    *(
+        key
+        for key in SETTINGS_BY_KEY
+        if key.startswith(("stop.", "checkpoint.every", "checkpoint.keep", "nan."))
+    ),
 )
 _LIVE_NUMBER = re.compile(r"(loss\.weights\.|scheduler\.)(?!_\w+_$)[^.]+")
 _ABOVE_ZERO = re.compile(r"optimizer\.lr|scheduler\.step_size")
 _RELAUNCH_SECTIONS = (
     *("device", "devices", "deterministic", "compile", "tags", "log", "name", "final_weights", "folds.only"),
     *("data.workers", "data.on_device", "data.batch_size", "data.test", "evaluation", "distributed", "speed"),
-    *("metrics", "monitor", "data.drop_last"),
+    *("metrics", "monitor", "data.drop_last", "memory", "stall", "notify", "checkpoint.trainable_only"),
 )
 # A run from before one of these keys existed has had its default.
 _ALWAYS_THERE = {key: value for key, value in leaves(DEFAULTS) if key in SETTINGS_BY_KEY and value != []}

@@ -20,7 +20,10 @@ from tui_trainer.config.schema import DEFAULTS, EvalSet, Section
 from tui_trainer.config.validation import validate
 from tui_trainer.config.values import REF, KeyPath, as_list, dotted, is_spec, items_of, read_number, walk
 
-NOT_IDENTIFYING = ("device", "data.workers", "tags", "log", "checkpoint", "quit_after_minutes")
+NOT_IDENTIFYING = (
+    *("device", "data.workers", "tags", "log", "checkpoint", "quit_after_minutes"),
+    *("memory", "distributed.shard", "stall", "notify"),
+)
 # Shorter values are no secrets, and replacing them would garble every message.
 _SHORTEST_SECRET = 4
 _SHORTEST_SECRET_NUMBER = 6

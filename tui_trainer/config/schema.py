@@ -38,6 +38,26 @@ def _shorthand(key: str, accepted: Any) -> BeforeValidator:
     )
 
 
+def _switch(section: type[Section]) -> BeforeValidator:
+    """Lets a section be turned on by `true`."""
+
+    def read(value: Any) -> Any:
+        return value if isinstance(value, dict | Section | None) else {} if values.flag(value) else None
+
+    return BeforeValidator(read, section | bool | None)
+
+
+def _auto_or(kind: Any) -> PlainValidator:
+    def read(value: Any) -> Any:
+        if values.read_number(value) is not None:
+            return TypeAdapter(kind).validate_python(value)
+        if str(value).strip().lower() != "auto":
+            raise ValueError(f"must be a number or `auto`, not {values.describe(value)}")
+        return "auto"
+
+    return PlainValidator(read, json_schema_input_type=kind | Literal["auto"])
+
+
 def _dataset_or_share(value: Any) -> Any:
     if (share := values.read_number(value)) is None:
         return values.component(value)
@@ -131,6 +151,7 @@ class CheckpointSettings(Section):
     keep: Count | None = _about("How many of the newest to keep; null keeps all.", 3)
     keep_every_epochs: Count | None = _about("Also keep one for every this many epochs.")
     keep_every_hours: Positive | None = _about("Also keep one for every this many hours.")
+    trainable_only: Flag = _about("Leave out frozen parameters, which building the model brings back.", False)
 
 
 class NanSettings(Section):
@@ -201,7 +222,28 @@ class Folds(Section):
         return self
 
 
+class Layers(Section):
+    match: values.Texts = _about("Glob patterns on the layers' names.", [])
+    types: values.Texts = _about("Names of layer classes.", [])
+
+
+class MemorySettings(Section):
+    recompute: Layers | None = _about("Layers whose activations are recomputed in the backward pass.")
+    split: Annotated[int | Literal["auto"], _auto_or(Count)] = _about(
+        "Pieces that each batch is cut into. `auto` doubles them when memory runs out.", 1
+    )
+
+    @model_validator(mode="after")
+    def _names_layers(self) -> Self:
+        if self.recompute is not None and not (self.recompute.match or self.recompute.types):
+            raise BadEntry("recompute", "must say which layers, as in `{types: Block}`")
+        return self
+
+
 class DistributedSettings(Section):
+    shard: Annotated[Layers | None, _switch(Layers)] = _about(
+        "Shard the model with FSDP2: `true`, or the layers to shard one by one."
+    )
     sync_batchnorm: Flag = _about("Compute BatchNorm's statistics over all ranks.", False)
     find_unused_parameters: Flag = _about("Allow parameters that get no gradient in some steps.", False)
     timeout_minutes: Positive = _about("How long a rank waits for the others.", 30.0)
@@ -220,6 +262,21 @@ class SpeedSettings(Section):
     threads: Count | None = _about("Torch's CPU threads; null leaves its own choice.")
 
 
+class StallSettings(Section):
+    after_minutes: Annotated[float | Literal["auto"], _auto_or(Positive)] = _about(
+        "This long without progress is a stall. `auto` follows from the run's own pace.", "auto"
+    )
+    action: Annotated[Literal["warn", "quit"], AnyCase] = _about("`quit` ends a stalled run with 75.", "warn")
+
+
+class NotifySettings(Section):
+    urls: values.Texts = _about("Apprise URLs, each as `${env:NAME}`.", [])
+    events: Annotated[
+        list[Annotated[Literal["finished", "failed", "diverged", "stalled"], AnyCase]],
+        BeforeValidator(values.as_list),
+    ] = _about("What to send word of.", ["finished", "failed", "diverged", "stalled"])
+
+
 class TensorBoardSettings(Section):
     histograms_every_steps: Count | None = _about("Log weight and gradient histograms every this many steps.")
 
@@ -227,15 +284,6 @@ class TensorBoardSettings(Section):
 class MlflowSettings(Section):
     uri: Text | None = _about("The tracking server; null leaves it to MLflow's environment.")
     experiment: Text | None = _about("The experiment's name.")
-
-
-def _switch(section: type[Section]) -> BeforeValidator:
-    """Lets a section be turned on by `true`."""
-
-    def read(value: Any) -> Any:
-        return value if isinstance(value, dict | Section | None) else {} if values.flag(value) else None
-
-    return BeforeValidator(read, section | bool | None)
 
 
 class LogSettings(Section):
@@ -320,6 +368,9 @@ class Settings(Section):
         "Cross-validation: the number of folds, or a mapping."
     )
     distributed: DistributedSettings = _section(DistributedSettings, "Several ranks.")
+    memory: MemorySettings = _section(MemorySettings, "For a model or a batch that does not fit.")
+    stall: StallSettings = _section(StallSettings, "A run that makes no progress.")
+    notify: NotifySettings = _section(NotifySettings, "Messages about a run that nobody watches.")
     speed: SpeedSettings = _section(SpeedSettings, "Tuning for the hardware.")
     log: LogSettings = _section(LogSettings, "What is recorded, and where.")
     callbacks: values.Components = _about("Callbacks, by name. Null drops one.", {})

@@ -296,6 +296,7 @@ class GpuReading(Struct, frozen=True):
     celsius: float | None
     watts: float | None
     watts_limit: float | None
+    memory_peak: int | None = None  # the most that this run's tensors have taken
 
 
 class System(Event):
@@ -309,6 +310,8 @@ class System(Event):
     disk_free: int | None
     disk_total: int | None
     gpus: list[GpuReading]
+    process_peak: int | None = None  # the most that it has been in this launch
+    memory_limit: int | None = None  # what the run may take: the host's, or less in a container or a job
 
 
 class RankReading(Struct, frozen=True):
