@@ -106,6 +106,9 @@ def trial(config: Config, complain: Callable[[str], None]) -> Iterator[Transcrip
     postponements = itertools.count()
 
     def interrupt(number: int, frame: Any) -> None:
+        if number in signal.pthread_sigmask(signal.SIG_BLOCK, ()):  # another thread took it for this one
+            signal.raise_signal(number)
+            return
         is_fragile = frame is not None and frame.f_globals.get("__name__", "").startswith(_FRAGILE_MODULES)
         if not is_fragile or next(postponements) >= _MOST_POSTPONEMENTS:
             raise KeyboardInterrupt if number == signal.SIGINT else _Terminated

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import threading
 import time
 from contextlib import closing
 
@@ -200,3 +201,18 @@ def test_a_loaders_persistent_workers_are_not_reused():
     with closing(workers.Batches(workers.prepared(loader))) as batches:
         assert next(batches) != theirs
     assert next(iter(loader)) == theirs
+
+
+def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named_as_the_cause(monkeypatch):
+    with closing(workers.mapped(Indexed(lambda seconds: time.sleep(seconds)), [600], 1, False)) as batches:
+        (worker,) = multiprocessing.active_children()
+
+        def broken(timeout):
+            threading.Timer(0.05, worker.kill).start()  # its connection breaks before it is seen to be dead
+            raise ConnectionResetError
+
+        monkeypatch.setattr(batches._iterator._data_queue, "get", broken)
+        handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's does not reach the engine's thread
+        with pytest.raises(RuntimeError, match=rf"pid.* {worker.pid}\) exited unexpectedly"):
+            next(batches)
+    signal.signal(signal.SIGCHLD, handler)

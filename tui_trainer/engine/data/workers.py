@@ -15,7 +15,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from multiprocessing import resource_tracker
+from multiprocessing import connection, resource_tracker
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run import linux, signals
 
 _GRACE_SECONDS = 0.5
+_DYING_SECONDS = 5.0
 
 _started: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -41,9 +42,16 @@ class Batches:
             return next(self._iterator)
         except StopIteration as stop:
             # Torch lets one through that was raised while fetching, here or in a worker.
-            calls = {frame.f_code.co_name for frame, _ in traceback.walk_tb(stop.__traceback__)}
-            if self._has_indexes and calls & {"fetch", "reraise"}:
+            if self._has_indexes and _is_the_users(stop):
                 raise RuntimeError("the data set raised StopIteration") from stop
+            raise
+        except (OSError, EOFError) as error:
+            # A worker that dies while it hands over a batch breaks the connection before torch sees it dead.
+            workers = {worker.sentinel: worker.pid for worker in getattr(self._iterator, "_workers", ())}
+            if workers and not _is_the_users(error) and (dead := connection.wait(workers, _DYING_SECONDS)):
+                raise RuntimeError(
+                    f"DataLoader worker (pid {workers[dead[0]]}) exited unexpectedly"
+                ) from error
             raise
 
     @property
@@ -58,6 +66,11 @@ class Batches:
                 worker.join = functools.partial(_join_briefly, worker)
             with suppress(RuntimeError, OSError):
                 self._iterator._shutdown_workers()
+
+
+def _is_the_users(error: BaseException) -> bool:
+    calls = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return bool(calls & {"fetch", "reraise"})
 
 
 def is_plain(loader: DataLoader[Any]) -> bool:
