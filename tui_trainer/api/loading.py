@@ -41,7 +41,7 @@ def load(run: str | os.PathLike[str], *overrides: str, weights: str | int | None
     if edits := edits_since(found, config):
         warnings.warn(edits, stacklevel=2)
     with keeping_all_generators():
-        model = _filled(config.with_values(_ON_THE_CPU), found)
+        model = _filled(config.with_values(_ON_THE_CPU | {"memory.recompute": None}), found)
         model.to(choose_device(config))  # after the building, whose imports may make a device known
     return model.eval()
 

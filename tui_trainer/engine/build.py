@@ -16,6 +16,7 @@ from tui_trainer.engine.callbacks.protocol import Run
 from tui_trainer.engine.compute.devices import choose_device
 from tui_trainer.engine.compute.hardware import Hardware
 from tui_trainer.engine.compute.modes import start_training
+from tui_trainer.engine.compute.recompute import recompute_layers
 from tui_trainer.engine.compute.seeding import Seeder
 from tui_trainer.engine.data.sets import Data, DataBuilder
 from tui_trainer.engine.environment import Environment
@@ -151,6 +152,7 @@ def _build_task(env: Environment, config: Config, builder: Builder, progress: Pr
     env.hardware.place_module(model)
     if kept := start_training(model):
         env.reporter.say(f"left in eval mode, as you built it: {text.some_of(kept, 2) or 'the model'}")
+    recompute_layers(model, config)
     env.ranks.prepare(model)
     builder.provide("model", model)
 
