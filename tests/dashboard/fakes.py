@@ -197,9 +197,10 @@ def eventful_run(path):
         run.train(1).emit(*_model_events(), events.Timing(data=4.2, compute=5.0, evaluation=0.6, saving=0.2))
     for index in range(60):
         gpu = events.GpuReading(
-            0, "Test GPU", True, 55.0 + index % 7 * 5, 9 * 10**9, 24 * 10**9, 61.0, None, 350.0
+            0, "Test GPU", True, 55.0 + index % 7 * 5, 9 * 10**9, 24 * 10**9, 61.0, None, 350.0, 8 * 10**9
         )
         memory = {"memory_used": 21 * 10**9, "memory_total": 64 * 10**9, "process_memory": 3 * 10**9}
+        memory |= {"process_peak": 5 * 10**9, "memory_limit": 64 * 10**9}
         disk = {"disk_free": None, "disk_total": None}
         run.emit(events.System(cpu_percent=40.0 + index % 9 * 3, cpu_count=16, gpus=[gpu], **memory, **disk))
     run.emit(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -51,10 +52,12 @@ def test_in_a_container_our_gpu_is_known_by_its_id(tmp_path, two_gpus, monkeypat
         is_initialized=lambda: True,
         device_count=lambda: 2,
         memory_reserved=lambda index: GIGABYTE * (index == 0),
+        max_memory_allocated=lambda index: 700 + index,
         get_device_properties=lambda index: SimpleNamespace(uuid=f"id{1 - index}"),  # CUDA has its own order
     )
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
-    assert [gpu.in_use for gpu in system.read_system(tmp_path, has_nvml=True).gpus] == [False, True]
+    gpus = system.read_system(tmp_path, has_nvml=True).gpus
+    assert [(gpu.in_use, gpu.memory_peak) for gpu in gpus] == [(False, None), (True, 700)]
 
 
 def test_the_host_is_read_without_nvml_and_after_the_folder_has_gone(tmp_path, monkeypatch):
@@ -82,4 +85,30 @@ def test_only_what_a_scheduler_granted_counts(tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.cpu_percent", lambda percpu: [0.0, 100.0, 0.0, 50.0])
     reading = system.read_system(tmp_path, has_nvml=False)
     assert (reading.cpu_percent, reading.cpu_count) == (75, 2)
-    assert (reading.memory_used, reading.memory_total) == (450, 1000)
+    assert (reading.memory_used, reading.memory_total, reading.memory_limit) == (450, 1000, 1000)
+
+
+_PEAKING = """
+import pathlib, types
+from tui_trainer.launch.process.system import watch_system
+
+def hold(size):
+    len(b"x" * size)
+
+class Over:
+    sizes = [0, 260 * 10**6, 0]
+
+    def wait(self, seconds):
+        return not self.sizes or hold(self.sizes.pop(0))
+
+hold(200 * 10**6)
+folder = types.SimpleNamespace(last_seen=pathlib.Path())
+watch_system(folder, lambda reading: print(reading.process_peak - reading.process_memory), Over())
+"""
+
+
+def test_a_peak_between_two_readings_counts_and_one_before_the_launch_does_not():
+    # Through a shell that stays, since a program inherits the mark of the process that it replaces.
+    command = ["sh", "-c", '"$0" -c "$1"; exit $?', sys.executable, _PEAKING]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert list(map(int, printed.split())) == pytest.approx([0, 260e6, 260e6], abs=10e6)

@@ -108,11 +108,17 @@ def _memory(label: str, used: int | None, total: int | None, tight: float, own: 
     return _Gauge(label, _share(used, total), "" if used is None else text, tight=tight)
 
 
+def _peak(peak: int | None, limit: int | None, whose: str) -> Iterator[_Gauge]:
+    if peak is not None:
+        yield _memory("  peak", peak, limit, 0.9)._replace(remark=f"  {whose}")
+
+
 def _host_gauges(host: System) -> Iterator[_Gauge]:
     cores = f" of {plural(host.cpu_count, 'core')}" if host.cpu_count else ""
     cpu = "" if host.cpu_percent is None else f"{host.cpu_percent:.0f}%{cores}"
     yield _Gauge("CPU", _share(host.cpu_percent, 100), cpu)
     yield _memory("memory", host.memory_used, host.memory_total, 0.9, host.process_memory)
+    yield from _peak(host.process_peak, host.memory_limit, "this run")
     free = _share(host.disk_free, host.disk_total)
     disk = "" if host.disk_free is None else f"{size(host.disk_free)} free"
     yield _Gauge("disk", None if free is None else 1 - free, disk, tight=0.95)
@@ -126,6 +132,7 @@ def _host_gauges(host: System) -> Iterator[_Gauge]:
         yield _Gauge(f"GPU {gpu.index}", _share(gpu.percent, 100), text, remark)
         if gpu.in_use:
             yield _memory("  memory", gpu.memory_used, gpu.memory_total, 0.97)
+            yield from _peak(gpu.memory_peak, gpu.memory_total, "its tensors")
 
 
 def _rank_gauges(ranks: Ranks) -> Iterator[_Gauge]:

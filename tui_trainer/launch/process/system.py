@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import socket
 import sys
 import threading
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 import pynvml
+from msgspec.structs import replace
 
 from tui_trainer.run import linux
 from tui_trainer.run.events import GpuReading, RankReading, System
@@ -36,9 +38,13 @@ def watch_system(
     """Returns when `over` is set. `pid` gives the process that trains."""
     has_nvml = _maybe(lambda: pynvml.nvmlInit() or True)
     _maybe(_read_cpus)  # each reading covers the time since the one before
-    wait = 0.5
+    wait, peak, earlier = 0.5, 0, own_peak()
     while not over.wait(wait):
-        emit(read_system(folder.last_seen, has_nvml=bool(has_nvml), pid=pid()))
+        reading = read_system(folder.last_seen, has_nvml=bool(has_nvml), pid=pid())
+        # The system's mark also shows a peak between two readings, but an old one is not this launch's.
+        marked = own_peak() if pid() == os.getpid() else 0
+        peak = max(peak, reading.process_memory or 0, marked if marked > earlier else 0)
+        emit(replace(reading, process_peak=peak or None))
         wait = _SECONDS_BETWEEN
     if has_nvml:
         _maybe(pynvml.nvmlShutdown)
@@ -58,7 +64,13 @@ def read_system(folder: Path, *, has_nvml: bool, pid: int | None = None) -> Syst
         disk_free=None if disk is None else disk.free,
         disk_total=None if disk is None else disk.total,
         gpus=[gpu for gpu in gpus if gpu is not None],
+        memory_limit=total,
     )
+
+
+def own_peak() -> int:
+    """Of resident memory. It begins at that of the process that started this one."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _read_cpus() -> list[float]:
@@ -77,16 +89,18 @@ def _read_gpu(index: int) -> GpuReading:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     memory: Any = _maybe(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle))
     processes = _maybe(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) or []
+    peak = _torch_peak(handle)
     return GpuReading(
         index=index,
         name=_maybe(lambda: pynvml.nvmlDeviceGetName(handle)) or f"GPU {index}",
-        in_use=any(_is_ours(process.pid) for process in processes) or _torch_uses(handle),
+        in_use=any(_is_ours(process.pid) for process in processes) or peak is not None,
         percent=_maybe(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
         memory_used=None if memory is None else memory.used,
         memory_total=None if memory is None else memory.total,
         celsius=_maybe(lambda: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)),
         watts=_maybe(lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
         watts_limit=_maybe(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1000),
+        memory_peak=peak,
     )
 
 
@@ -96,14 +110,15 @@ def _is_ours(pid: int) -> bool:
     return os.getpid() in (pid, *(parent.pid for parent in parents))
 
 
-def _torch_uses(handle: Any) -> bool:
-    """In a container NVML lists the host's process ids, in which we cannot find our own."""
+def _torch_peak(handle: Any) -> int | None:
+    """None if torch does not use it. In a container only that tells, as NVML lists the host's process ids."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not cuda.is_initialized():
-        return False
+        return None
     uuid = _maybe(lambda: pynvml.nvmlDeviceGetUUID(handle))
     used = (index for index in range(cuda.device_count()) if cuda.memory_reserved(index))
-    return any(uuid == f"GPU-{cuda.get_device_properties(index).uuid}" for index in used)
+    same = (index for index in used if uuid == f"GPU-{cuda.get_device_properties(index).uuid}")
+    return next(map(cuda.max_memory_allocated, same), None)
 
 
 def _maybe(read: Callable[[], T]) -> T | None:
