@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.check import speed
+from tui_trainer.cli.check.memory import MemoryReport
 from tui_trainer.cli.check.rehearsal import Rehearsal
 from tui_trainer.cli.check.samples import write_samples
 from tui_trainer.cli.output import complain, show, table
@@ -57,11 +58,17 @@ def check_command(
         show(config.redact("\n".join([title, *(f"  {line}" for line in lines), ""])))
 
     section("Config, without the keys that have their defaults", _config_lines(config))
-    with trial(config, complain) as transcript, scratch_setup(config.with_values(_WHILE_CHECKING)) as setup:
+    memory = MemoryReport(config, section)
+    with (
+        trial(config, complain) as transcript,
+        scratch_setup(config.with_values(_WHILE_CHECKING)) as setup,
+        memory.telling_if_it_runs_out(),
+    ):
         require_extras(config)
         rehearsal = Rehearsal(setup, transcript.warn, steps)
         with built_job(rehearsal.setup, fresh=True) as job:
             make_sinks(setup.config, rehearsal.setup.builder, setup.folder)  # they get no events
+            memory.begin(job)
             section("Data", _data_lines(job))
             batch = job.data.train.first_batch()
             section("First batch", _batch_lines(batch))
@@ -74,11 +81,13 @@ def check_command(
             figures = [(f"step {step}", text.figures(values)) for step, values in rehearsal.steps.items()]
             section("Training", table([figures[0], figures[-1]] if len(figures) > 1 else figures))
             if ending.state in ("diverged", "failed"):
+                memory.tell_if_it_ran_out(ending.reason)
                 complain(f"error: {ending.state} at step {job.progress.step}: {config.redact(ending.reason)}")
                 return ending.exit_code
             scores, seconds = speed.evaluate_briefly(job)
             title = f"Evaluation, on up to {speed.EVALUATED_BATCHES} batches a set"
             section(title, _score_lines(job, scores))
+            memory.measure(job)
             section("Speed", speed.speed_lines(job, rehearsal.step_seconds(), seconds))
         del job  # before the second is built
         section("Stop and resume", rehearsal.resume())

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch.utils.data import DataLoader
 
+from tui_trainer.cli.check.footprint import drawn_window
 from tui_trainer.cli.output import table
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.data.feed import Window
@@ -71,9 +72,7 @@ def _time_loader(job: Job) -> float:
 
 
 def _time_step(job: Job) -> float:
-    window = Window(job.data.train, job.settings.train.accumulate, cycle=True)
-    for _ in window:  # it keeps the batches that it has drawn
-        pass
+    window = drawn_window(job)
     job.data.train.close()  # workers would compete for the cores
 
     def step() -> None:
