@@ -9,7 +9,7 @@ from tui_trainer.config.schema import Settings
 
 _TYPE_WORDS = {"boolean": "flag", "integer": "whole number", "string": "text", "object": "mapping"}
 _BOUND_WORDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_BY_NAME = {"EvalSet": "data.val, data.test", "GroupSettings": "groups.NAME"}
+_BY_NAME = {"EvalSet": "data.val, data.test", "GroupSettings": "groups.NAME", "TurnSettings": "turns.NAME"}
 _INTRODUCTION = """\
 # Config reference
 

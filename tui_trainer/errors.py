@@ -19,3 +19,9 @@ class Exit(Exception):
     def __init__(self, exit_code: int) -> None:
         super().__init__(exit_code)
         self.exit_code = exit_code
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    in_words = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
+    return by_type or (isinstance(error, RuntimeError) and in_words)

@@ -60,18 +60,35 @@ def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
         return copy.copy(value).apply(lambda item: map_tensors(item, function))
     if (items := items_of(value)) is None:
         return function(value) if hasattr(kind, "to") and hasattr(kind, "pin_memory") else value
-    mapped = {key: map_tensors(item, function) for key, item in items.items()}
+    return with_items(value, {key: map_tensors(item, function) for key, item in items.items()})
+
+
+def with_items(value: Any, items: dict[Any, Any]) -> Any:
+    """A container like this one, with other items under the keys of `items_of`."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind(items.values())
     if isinstance(value, tuple):
-        return kind(*mapped.values()) if hasattr(value, "_fields") else value
+        return kind(*items.values()) if hasattr(value, "_fields") else value
     if kind is dict or (isinstance(value, Mapping) and not isinstance(value, MutableMapping)):
-        return mapped
+        return items
     value = copy.copy(value)
-    for key, item in mapped.items():
+    for key, item in items.items():
         if isinstance(value, list | deque | MutableMapping):
             value[key] = item
         else:
             object.__setattr__(value, key, item)  # a dataclass may be frozen
     return value
+
+
+def copied(batch: Any) -> Any:
+    """For code that may change it in place."""
+
+    def own(value: Any) -> Any:
+        is_tensor = isinstance(value, Tensor)
+        return value.detach().clone().requires_grad_(value.requires_grad) if is_tensor else copy.copy(value)
+
+    return map_tensors(batch, own)
 
 
 def digest(batch: Any) -> str:

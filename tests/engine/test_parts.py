@@ -36,13 +36,15 @@ from tui_trainer.engine.optim.gradients import LossScale
 from tui_trainer.engine.optim.groups import Groups
 from tui_trainer.engine.optim.learner import Learner
 from tui_trainer.engine.optim.optimizers import Built
-from tui_trainer.engine.optim.rate import LearningRate
+from tui_trainer.engine.optim.rate import LearningRate, scale, undo
 from tui_trainer.engine.optim.schedule import Length, Schedule
+from tui_trainer.engine.outcome import Outcome
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.plan import Planner, reason_to_stop
 from tui_trainer.engine.progress import Progress, Timer
-from tui_trainer.engine.step import Outcome, Step
+from tui_trainer.engine.splitting import Splitter
+from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
@@ -78,12 +80,12 @@ def task_of(env, model, progress):
     def step(model, batch, context):
         return cross_entropy(model(batch[0]), batch[1])
 
-    return Task(env, model, None, step, Forward(model, step, None, env.hardware, print), progress)
+    return Task(env, model, None, step, Forward(model, step, (), env.hardware, print), progress)
 
 
 def learner_of(module, config):
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
-    groups = Groups(module, lambda _: Built(optimizer, []), print)
+    groups = Groups(dict(module.named_parameters()), lambda _: Built(optimizer, []), print)
     rate = LearningRate(optimizer, Schedule(make_builder(config), optimizer, "min", print), [])
     (learner := Learner(groups, rate, LossScale(False))).configure(config, Length(18, 3, 6))
     return learner
@@ -95,12 +97,16 @@ def data_of(count=22):
 
 
 def no_callbacks():
-    return mock.Mock(around_step=contextlib.nullcontext, before_update=None, take_logged=dict)
+    return mock.Mock(
+        around_step=contextlib.nullcontext, before_update=None, sees_batches=False, take_logged=dict
+    )
 
 
 def step_of(env, model, learners, progress):
-    task = task_of(env, model, progress)
-    return Step(env, config_of().settings, task, learners, Metrics([], []), no_callbacks(), progress)
+    task, splitter = task_of(env, model, progress), Splitter(env, 1, model, progress)
+    return Step(
+        env, config_of().settings, task, learners, splitter, Metrics([], []), no_callbacks(), progress
+    )
 
 
 def outcome_of(loss, skipped=None):
@@ -113,11 +119,11 @@ def test_the_rate_is_the_product_of_its_parts():
     config = config_of("scheduler={_target_: StepLR, step_size: 1, gamma: 0.5}", "train.warmup_steps=4")
     learner = learner_of(net(), config)
     learner.rate.after_epoch()
-    learner.rate.scale(0.1)
+    scale([learner.rate], [learner.rate], 0.1)
     learner.rate.script(3, is_factor=True)
     learner.begin_step(2)
     assert learner.optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * 0.5 * (2 / 4) * 0.1 * 3)
-    learner.rate.undo()
+    undo([learner.rate], [learner.rate])
     assert learner.rate.at(4) == pytest.approx(0.1 * 0.5 * 3)
 
 
@@ -127,6 +133,8 @@ def test_learners_take_turns_and_each_sees_what_the_one_before_left():
     step = step_of(
         environment(), model, [learner_of(model[index], config_of()) for index in (0, 4)], progress
     )
+    step.task.turns = mock.Mock()
+    step.learners[0].turn, step.learners[1].turn = "first", "second"
     assert step(lambda: data.window(1, cycle=False)).applied and progress.step == 1
     for layer in (twin[0], twin[4]):
         twin.zero_grad()
@@ -151,7 +159,9 @@ def test_the_models_wrapper_can_be_replaced():
 
 def test_uneven_batches_weigh_by_their_counts():
     weight = torch.ones((), requires_grad=True)
-    accumulation = Accumulation(environment(), config_of("train.accumulate=2").settings, [], LossScale(True))
+    accumulation = Accumulation(
+        environment(), config_of("train.accumulate=2").settings, [], LossScale(True), 1
+    )
     for slope, count in ((2.0, 3), (6.0, 1)):
         accumulation.weigh(slope * weight, count, is_padding=False).backward()
         accumulation.add(BatchResult(torch.tensor(slope), count, count, None, None, {}))
@@ -161,14 +171,15 @@ def test_uneven_batches_weigh_by_their_counts():
 
 def test_the_evaluator_gives_the_mean_over_all_samples():
     env, model, data = environment(), net(), data_of()
-    evaluate = Evaluator(env, task_of(env, model, Progress()), [], data, Metrics([], []), dict, mock.Mock())
+    task, splitter = task_of(env, model, Progress()), Splitter(env, 1, model, Progress())
+    evaluate = Evaluator(env, task, [], splitter, data, Metrics([], []), dict, mock.Mock())
     inputs, labels = points().tensors
     assert evaluate(data.val) == {"val/loss": pytest.approx(cross_entropy(model(inputs), labels).item())}
 
 
 def test_the_guard_gives_up_at_the_end_of_a_streak():
     env, settings = environment(), config_of("nan.max_in_a_row=2").settings.nan
-    guard = Guard(env, None, None, None, Progress())
+    guard = Guard(env, None, mock.Mock(learners=[mock.Mock(turn=None)]), None, Progress())
     for skipped in ("loss", None, "overflow", "loss"):
         guard.review(outcome_of(1.0, skipped), settings)
     with pytest.raises(Divergence, match="2 steps in a row"):
@@ -186,7 +197,7 @@ def test_an_epoch_is_scored_and_closed_after_its_last_step():
         lambda _: {"val/loss": 0.5},
         Metrics([], []),
         monitor,
-        rate,
+        [rate],
         no_callbacks(),
         progress,
         planner,
@@ -206,7 +217,8 @@ def overrides_of(env, progress):
     config, model = config_of(), net()
     planner = Planner(env, data_of().train, progress, Monitor("val/loss", "min"), {}, ACTIONS, 6)
     task, epochs = task_of(env, model, progress), SimpleNamespace(settled=True)
-    return Overrides(env, config, task, learner_of(model, config), {}, planner, epochs, progress)
+    learners, splitter = [learner_of(model, config)], Splitter(env, 1, model, progress)
+    return Overrides(env, config, task, learners, splitter, {}, planner, epochs, progress)
 
 
 def test_overrides_pass_whole_to_another_launch_and_a_refused_one_leaves_nothing():
@@ -216,13 +228,16 @@ def test_overrides_pass_whole_to_another_launch_and_a_refused_one_leaves_nothing
     with pytest.raises(Refusal, match="no scheduler"):
         one.change({"optimizer.lr": 1.0, "scheduler.gamma": 0.5})
     other.take_over(one.as_event())
-    assert (other.learner.rate.at(1), other.rollbacks) == (0.05 * other.settings.nan.rollback_lr_factor, 1)
+    assert (other.learners[0].rate.at(1), other.rollbacks) == (
+        0.05 * other.settings.nan.rollback_lr_factor,
+        1,
+    )
 
 
 def test_serving_answers_each_command_and_returns_what_the_loop_must_do():
     env, progress = environment(), Progress()
     overrides = overrides_of(env, progress)
-    control = Control(env, overrides, overrides.learner.rate, None, {}, progress, None, None)
+    control = Control(env, overrides, None, {}, progress, None, None)
     assert control.serve() is None
     for command in (Command("lr", ("0.5x",)), Command("eval"), stop := Command("stop")):
         env.reporter.commands.put(command)

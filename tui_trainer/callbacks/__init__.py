@@ -7,6 +7,7 @@ _CLASSES = {
     "curriculum": ["Curriculum"],
     "periodic": ["Periodic"],
     "generate": ["Generate"],
+    "noise_samples": ["NoiseSamples"],
     "saved": ["Saved"],
     "starting_weights": ["Initialise", "WarmStart"],
 }

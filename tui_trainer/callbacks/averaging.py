@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tui_trainer import Callback, Run
 from tui_trainer.builtin.arguments import as_list, finite_number, flag
+from tui_trainer.callbacks.arguments import Texts, criteria, parameter_names, refusal
 from tui_trainer.nested import tables_of
 
 _STATISTICS = ("running_mean", "running_var")
@@ -20,11 +22,16 @@ class EMA(Callback):
     """After each applied step, average = decay x average + (1 - decay) x weights.
 
     With `warmup`, update n uses a decay of at most (1 + n) / (10 + n), which forgets the initial weights
-    sooner. With `final`, the first average replaces the weights when the run ends.
+    sooner. With `final`, the first average replaces the weights when the run ends. With `match`, such as
+    `g.*`, only what has such a name is averaged, and the rest follows the live model.
     """
 
     def __init__(
-        self, decay: float | Sequence[float] = 0.999, warmup: bool = False, final: bool = False
+        self,
+        decay: float | Sequence[float] = 0.999,
+        warmup: bool = False,
+        final: bool = False,
+        match: Texts = None,
     ) -> None:
         self._decays = [finite_number("decay", each) for each in as_list(decay)]
         if not self._decays or not all(0 < each < 1 for each in self._decays):
@@ -32,16 +39,18 @@ class EMA(Callback):
         if len(set(self._decays)) < len(self._decays):
             raise ValueError(f"decay has the same number twice: {decay!r}")
         self._warmup, self._final = flag("warmup", warmup), flag("final", final)
-        self._updates = 0
+        self._match, self._updates = criteria(match)[0], 0
 
     def setup(self, run: Run) -> None:
+        if self._match and not run.parameters(self._match):
+            raise refusal(run, f"match fits no parameter; the model has {parameter_names(run)}")
         self._live, name = run.model, run.callback_name
         self._names = [name] if len(self._decays) == 1 else [f"{name}_{decay}" for decay in self._decays]
 
     @cached_property
     def _averages(self) -> dict[str, "_Average"]:
         """Made at their first use, since a later callback's `setup` may still change the weights."""
-        return {name: _Average(self._live) for name in self._names}
+        return {name: _Average(self._live, self._match) for name in self._names}
 
     def start(self, run: Run) -> None:
         self.models()
@@ -76,8 +85,8 @@ class EMA(Callback):
 class _Average:
     """Parameters and normalisation statistics are averaged. Other buffers follow the live model's."""
 
-    def __init__(self, live: nn.Module) -> None:
-        self._live = live
+    def __init__(self, live: nn.Module, match: Sequence[str]) -> None:
+        self._live, self._match = live, match
         self._sources: list[Any] = []
         self._copy_model({})
 
@@ -99,7 +108,7 @@ class _Average:
 
     @torch.no_grad()
     def as_model(self) -> nn.Module:
-        values = self.values()
+        values = _averaged(self._live) | self.values()
         for name, own in _averaged(self._model).items():
             if own is not values[name]:
                 own.copy_(values[name])
@@ -115,13 +124,13 @@ class _Average:
     @torch.no_grad()
     def _copy_model(self, earlier: dict[Tensor, Tensor]) -> None:
         with _Detaching():
-            self._model, sources = copy.deepcopy(self._live), _averaged(self._live)
+            self._model, sources = copy.deepcopy(self._live), _averaged(self._live, self._match)
         self._model.requires_grad_(False).zero_grad()
         # The copy's own tensors, and no aliases: an RNN on CUDA moves its weights to new storage.
         # In half precision a small update would round away, so those get a wider twin.
         self._values: dict[str, Tensor] = {
             name: own.to(torch.promote_types(own.dtype, torch.float32))
-            for name, own in _averaged(self._model).items()
+            for name, own in _averaged(self._model, self._match).items()
         }
         self._sources = list(sources.values())
         self._places: list[tuple[dict[str, Any], str]] = []  # much quicker than a walk through the model
@@ -141,7 +150,12 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _averaged(model: nn.Module) -> dict[str, Tensor]:
+def _averaged(model: nn.Module, match: Sequence[str] = ()) -> dict[str, Tensor]:
     statistics = {name: each for name, each in model.named_buffers() if name.split(".")[-1] in _STATISTICS}
     tensors: dict[str, Tensor] = dict(model.named_parameters()) | statistics
-    return {name: each for name, each in tensors.items() if each.is_floating_point() or each.is_complex()}
+    return {
+        name: each
+        for name, each in tensors.items()
+        if (each.is_floating_point() or each.is_complex())
+        and (not match or any(fnmatchcase(name, pattern) for pattern in match))
+    }

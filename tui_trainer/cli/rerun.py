@@ -7,6 +7,7 @@ from tui_trainer.cli.arguments import split_words
 from tui_trainer.cli.output import complain, show
 from tui_trainer.config import load_config
 from tui_trainer.engine.build import Job
+from tui_trainer.engine.forward import Pass
 from tui_trainer.engine.health import saved_batch
 from tui_trainer.engine.health.diagnosis import Diagnoser
 from tui_trainer.errors import Refusal
@@ -31,7 +32,10 @@ def rerun_command(file: Path, words: Sequence[str]) -> int:
         job.progress.load_state_dict(saved["position"])
         job.learner.groups.freeze_for(job.progress.epoch + 1)
         batch = saved_batch.unpack(saved, job.data.train)
-        finding = Diagnoser(job.task, job.step, saved["index"], saved["rank"]).examine(batch)
+        place = Pass(saved["index"], saved.get("piece", 0), saved["rank"], saved.get("turn"))
+        if job.settings.turns and place.turn is None:
+            raise config.error("turns", "the batch is of a run that had none")
+        finding = Diagnoser(job.task, job.step, place).examine(batch)
     if finding is None:
         show("the loss and all gradients are finite")
         return 0

@@ -45,6 +45,7 @@ _LIVE_KEYS = (
     ),
 )
 _LIVE_NUMBER = re.compile(r"(loss\.weights\.|scheduler\.)(?!_\w+_$)[^.]+")
+_OF_A_TURN = re.compile(r"turns\.[^.]+\.(clip_norm|(?:optimizer|scheduler)\..+)")
 _ABOVE_ZERO = re.compile(r"optimizer\.lr|scheduler\.step_size")
 _RELAUNCH_SECTIONS = (
     *("device", "devices", "deterministic", "compile", "tags", "log", "name", "final_weights", "folds.only"),
@@ -77,8 +78,14 @@ def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
     return [Change(key, value(old, key), value(new, key)) for key in {**old, **new} if differs(key)]
 
 
+def without_turn(key: str) -> str:
+    """The key that a turn's own stands in for: `optimizer.lr` for `turns.d.optimizer.lr`."""
+    found = _OF_A_TURN.fullmatch(key)
+    return key if found is None else "train.clip_norm" if found[1] == "clip_norm" else found[1]
+
+
 def reach(change: Change) -> Reach:
-    key, values = change.key, (change.old, change.new)
+    key, values = without_turn(change.key), (change.old, change.new)
     # A variable's value is hidden, but as a rate it can only be a number.
     are_numbers = all(
         type(value) in (int, float, NoneType) or (key.endswith("_lr") and "${env:" in str(value))
@@ -155,8 +162,8 @@ def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not (key and equals and text):
             raise ConfigError(f"{pair!r} must be KEY=VALUE")
-        if key not in _LIVE_KEYS and not _LIVE_NUMBER.fullmatch(key):
-            if key in SETTINGS_BY_KEY or is_under(key, ("model", "loss", "scheduler", "data")):
+        if (plain := without_turn(key)) not in _LIVE_KEYS and not _LIVE_NUMBER.fullmatch(plain):
+            if key in SETTINGS_BY_KEY or is_under(key, ("model", "loss", "scheduler", "data", "turns")):
                 raise ConfigError(f"{key}: cannot change while the run is training")
             raise ConfigError(f"{key}: is no key that can change live{did_you_mean(key, _LIVE_KEYS)}")
         settings[key] = _live_value(key, text)
@@ -165,7 +172,8 @@ def parse_settings(pairs: Sequence[str]) -> dict[str, Any]:
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """Live settings on top of a config. None takes an argument away from its component."""
-    absent = {key for key, value in settings.items() if value is None and key not in SETTINGS_BY_KEY}
+    unset = (key for key, value in settings.items() if value is None)
+    absent = {key for key in unset if without_turn(key) not in SETTINGS_BY_KEY}
     if deletions := [f"~{key}" for key in absent if key in config.flat]:
         config = config.with_overrides(deletions)
     values = {key: value for key, value in settings.items() if key not in absent}
@@ -174,7 +182,7 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
 
 def _live_value(key: str, text: str) -> Scalar:
     value = read_scalar(text)
-    field = SETTINGS_BY_KEY.get(key)
+    field = SETTINGS_BY_KEY.get(plain := without_turn(key))
     if field is not None and field.annotation is bool:
         if (flag := read_flag(value)) is None:
             raise ConfigError(f"{key}: must be true or false, not {text!r}")
@@ -189,8 +197,8 @@ def _live_value(key: str, text: str) -> Scalar:
     if number is None or not math.isfinite(number):
         raise ConfigError(f"{key}: must be a finite number, not {text!r}")
     # A component checks its arguments when it is built, if at all, and these are set on a built one.
-    if _ABOVE_ZERO.fullmatch(key) and number <= 0:
+    if _ABOVE_ZERO.fullmatch(plain) and number <= 0:
         raise ConfigError(f"{key}: must be above 0, not {text}")
-    if key.startswith(("optimizer.", "scheduler.")) and number < 0:
+    if plain.startswith(("optimizer.", "scheduler.")) and number < 0:
         raise ConfigError(f"{key}: must not be negative, as {text} is")
     return number

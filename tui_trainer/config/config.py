@@ -45,6 +45,8 @@ class Config:
             raise ConfigError(self.redact(str(error))) from None
         masked = Resolver(root, DEFAULTS, masked=True).value(root, ())
         self._flat = _without_spent_vars(self._as_data(self.settings, masked), resolver.referenced)
+        if self.settings.turns:  # in another order they are another run
+            self._flat["turns"] = list(self.settings.turns)
         pairs = zip(walk(values), walk(masked), strict=True)
         self.source_names = SourceNames((value, mask) for (_, value), (_, mask) in pairs if _is_masked(mask))
         self.has_live_objects = bool(self._lives)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
@@ -187,10 +188,21 @@ class EvaluationSettings(Section):
         return {"every_epochs": None} | value if by_steps else value
 
 
-class GroupSettings(Section):
+class Parameters(Section):
     match: values.Texts = _about("Glob patterns on parameter names.", [])
     types: values.Texts = _about("Names of layer classes.", [])
     ndim: values.Wholes = _about("Numbers of dimensions.", [])
+
+
+class TurnSettings(Parameters):
+    step: Component = Field(description="The turn's `step(model, batch, context)`.")
+    optimizer: values.Optimizer | None = _about("In place of `optimizer`.")
+    scheduler: values.Scheduler | None = _about("In place of `scheduler`.")
+    clip_norm: Positive | None = _about("In place of `train.clip_norm`.")
+    every: Count = _about("The turn runs in every step that is a multiple of this.", 1)
+
+
+class GroupSettings(Parameters):
     lr: values.NonNegative | None = _about("The group's own rate.")
     lr_scale: values.NonNegative | None = _about("The group's rate as a multiple of the optimizer's.")
     weight_decay: values.NonNegative | None = _about("The group's own weight decay.")
@@ -351,6 +363,9 @@ class Settings(Section):
     groups: Annotated[dict[str, GroupSettings], BeforeValidator(values.named)] = _about(
         "Parameter groups, by name.", {}
     )
+    turns: Annotated[dict[str, TurnSettings], BeforeValidator(values.named)] = _about(
+        "Parts of the model that train in turn, as a GAN's do, by name.", {}
+    )
     scheduler: values.Scheduler | None = _about("Any torch scheduler. ReduceLROnPlateau is fed by `monitor`.")
     monitor: Annotated[Monitor | None, _shorthand("name", Monitor | str | None)] = _about(
         "The value that picks `best.pt`. By default `val/loss`, or `train/loss` without `data.val`."
@@ -377,9 +392,37 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.stop.min_lr is not None and self.scheduler is None:
+        first = next(iter(self.turns), None)
+        if self.stop.min_lr is not None and self.for_turn(first, "scheduler")[1] is None:
             raise BadEntry("stop.min_lr", "waits for the scheduler's own rate, and there is no scheduler")
+        is_sharded, splits_itself = self.distributed.shard is not None, self.memory.split == "auto"
+        if not self.turns:
+            return self
+        for key, is_set, reason in (
+            ("groups", self.groups, "each turn has its parameters, and its optimizer may form groups"),
+            ("model_input", self.model_input != "auto", "their step functions call the model"),
+            ("distributed.shard", is_sharded, "a turn calls parts of the model, past their gathering"),
+            ("memory.split", splits_itself, "`auto` cannot try a later turn again, so give a number"),
+        ):
+            if is_set:
+                raise BadEntry(key, f"cannot stand beside `turns`: {reason}")
+        for name in self.turns:
+            if not re.fullmatch(r"[\w-]+", name) or name in self.callbacks:
+                raise BadEntry(
+                    f"turns.{name}", "needs a name of letters, digits, _ and - that no callback has"
+                )
+        if all(turn.every > 1 for turn in self.turns.values()):
+            raise BadEntry(
+                f"turns.{first}.every", "some steps would have no turn: one must run in every step"
+            )
         return self
+
+    def for_turn(self, turn: str | None, key: str) -> tuple[str, Any]:
+        """The `optimizer`, `scheduler` or `train.clip_norm` that a turn goes by: its key and its value."""
+        name = key.rpartition(".")[2]
+        if turn is not None and (own := getattr(self.turns[turn], name)) is not None:
+            return f"turns.{turn}.{name}", own
+        return key, attrgetter(key)(self)
 
     @property
     def ends_with_best(self) -> bool:
@@ -390,8 +433,7 @@ def _settings(section: type[Section], prefix: str = "") -> Iterator[tuple[str, F
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for inner in get_args(field.annotation) or [field.annotation]:
-            is_by_name = inner in (EvalSet, GroupSettings)
-            if inner in Section.__subclasses__() and not is_by_name:
+            if inner in Section.__subclasses__() and inner is not EvalSet:  # those go by names, as groups do
                 yield from _settings(inner, f"{prefix}{name}.")
 
 

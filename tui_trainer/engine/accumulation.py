@@ -20,10 +20,11 @@ from tui_trainer.nested import read_numbers
 
 class Accumulation:
     def __init__(
-        self, env: Environment, settings: Settings, metrics: Sequence[Any], scale: LossScale
+        self, env: Environment, settings: Settings, metrics: Sequence[Any], scale: LossScale, pieces: int
     ) -> None:
         self._env, self._settings, self._metrics, self._scale = env, settings, metrics, scale
-        self._weighs = settings.train.accumulate > 1 or env.ranks.size > 1
+        self._passes = settings.train.accumulate * pieces
+        self._weighs = self._passes > 1 or env.ranks.size > 1
         self._nominal: Any = None
         self._pending = Pending(metrics)
         self.add = self._pending.add
@@ -39,10 +40,10 @@ class Accumulation:
         """The nominal count, from that of the first batch."""
         ranks, scale, batches = self._env.ranks, self._scale, self._settings.train.accumulate
         if ranks.size == 1:
-            return (first + (first == 0)) * batches
+            return (first + (first == 0)) * self._passes
         # All ranks must guess alike, and agreeing costs a collective. Only fp16 minds a poor guess.
         if scale.enabled and not scale.largest_count:
-            scale.largest_count = max(ranks.gather(float(first))) * batches
+            scale.largest_count = max(ranks.gather(float(first))) * self._passes
         return max((self._settings.data.batch_size or 1) * batches, scale.largest_count)
 
     def read(self, norm: Tensor) -> tuple[Totals, float, float]:

@@ -31,16 +31,18 @@ from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.optim.gradients import LossScale
 from tui_trainer.engine.optim.groups import Groups
 from tui_trainer.engine.optim.learner import Learner
-from tui_trainer.engine.optim.optimizers import build_optimizer
+from tui_trainer.engine.optim.optimizers import Named, build_optimizer, parameters_by_turn
 from tui_trainer.engine.optim.rate import LearningRate
 from tui_trainer.engine.optim.schedule import Schedule
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.engine.plan import Planner, run_length, steps_per_epoch
 from tui_trainer.engine.progress import Progress, Timer
+from tui_trainer.engine.splitting import Splitter
 from tui_trainer.engine.state import JobState
 from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
+from tui_trainer.engine.turns import Turns
 from tui_trainer.losses import adapt_loss
 from tui_trainer.run import garbage, text
 from tui_trainer.run.commands import ACTIONS
@@ -100,33 +102,47 @@ class Job:
         may_change = bool(hooks.callbacks) and not ahead
         if not env.hardware.is_cpu and ahead is not False and data.can_fetch_ahead(may_change=may_change):
             data.upload_ahead = env.hardware.place_batch
-        self.learner = learner = _build_learner(env, config, builder, task, monitor.mode)
-        learners.append(learner)
+        by_turn = parameters_by_turn(config, task.model, task.forward)
+        for turn, own in by_turn.items():
+            learners.append(_build_learner(env, config, builder, task, monitor.mode, turn, own))
+        self.learner = learners[0]
+        taken = {id(named.parameter) for own in by_turn.values() for named in own}
+        task.in_no_turn = {name: one for name, one in task.model.named_parameters() if id(one) not in taken}
 
         # What runs them.
-        self.step = Step(env, settings, task, learners, metrics, hooks, progress)
-        self.evaluator = Evaluator(env, task, learners, data, metrics, hooks.models, hooks.after_batch)
-        can = {"lr": learner.rate.exists, "eval": bool(data.val)}
+        splitter = Splitter(env, settings.memory.split, task.model, progress)
+        self.step = Step(env, settings, task, learners, splitter, metrics, hooks, progress)
+        self.evaluator = Evaluator(
+            env, task, learners, splitter, data, metrics, hooks.models, hooks.after_batch
+        )
+        rates = [learner.rate for learner in learners]
+        can = {"lr": any(rate.exists for rate in rates), "eval": bool(data.val)}
         actions = tuple(action for action in ACTIONS if can.get(action, True))
         self.planner = planner = Planner(
             env, data.train, progress, monitor, metrics.modes, actions, per_epoch
         )
         self.epochs = epochs = Epochs(
-            env, data, self.evaluator, metrics, monitor, learner.rate, hooks, progress, planner
+            env, data, self.evaluator, metrics, monitor, rates, hooks, progress, planner
         )
 
         # What watches, steers and saves them.
         self.guard = guard = Guard(env, task, self.step, data.train, progress)
         watches = settings.log.layers and env.ranks.leads
         self.layers = LayerWatch(
-            task.model, progress, learner.scale, env.reporter, on=watches, compiled=settings.compile
+            task.model, progress, learners, env.reporter, on=watches, compiled=settings.compile
         )
-        self.overrides = Overrides(env, config, task, learner, hooks.callbacks, planner, epochs, progress)
+        self.overrides = Overrides(
+            env, config, task, learners, splitter, hooks.callbacks, planner, epochs, progress
+        )
+        splitter.on_change = self.overrides.publish
         self.state = JobState(
-            env, task, data, hooks, learner, guard.health, monitor, epochs, progress, self.overrides
+            env, task, data, hooks, learners, guard.health, monitor, epochs, progress, self.overrides
         )
         if settings.compile:
-            task.forward.use_model(torch.compile(task.model))
+            turns, model = task.turns, task.model
+            task.forward.use_model(
+                torch.compile(model) if turns is None else turns.compile(model, torch.compile)
+            )
 
     @property
     def settings(self) -> Settings:
@@ -158,21 +174,33 @@ def _build_task(env: Environment, config: Config, builder: Builder, progress: Pr
 
     loss = _build_callable(env, builder, settings.loss, "loss")
     step = _build_callable(env, builder, settings.step, "step")
-    try:
-        adapted = None if loss is None or step is not None else adapt_loss(loss)
-    except ValueError as error:
-        raise config.error("loss", str(error)) from None
-    call = DefaultStep(model, adapted, settings.model_input) if step is None else step
-    return Task(env, model, loss, step, Forward(model, call, loss, env.hardware, env.warn), progress)
+    steps = {
+        name: _build_callable(env, builder, turn.step, f"turns.{name}.step")
+        for name, turn in settings.turns.items()
+    }
+    turns = Turns(steps, step, env.reporter.say) if steps else None
+    if (call := turns or step) is None:
+        try:
+            call = DefaultStep(model, None if loss is None else adapt_loss(loss), settings.model_input)
+        except ValueError as error:
+            raise config.error("loss", str(error)) from None
+    forward = Forward(model, call, (step, loss, *steps.values()), env.hardware, env.warn)
+    return Task(
+        env, model, loss, step, forward, progress, turns, bool(turns) or settings.memory.split == "auto"
+    )
 
 
 def _build_metrics(env: Environment, config: Config, builder: Builder) -> Metrics:
     specs = config.settings.metrics
     built = [_build_callable(env, builder, spec, f"metrics.{index}") for index, spec in enumerate(specs)]
     try:
-        return Metrics(built, specs)
+        metrics = Metrics(built, specs)
     except ValueError as error:
         raise config.error("metrics", str(error)) from None
+    of_the_loss = [metric.name for metric in metrics.evaluation if not metric.needs_output]
+    if of_the_loss and config.settings.turns and config.settings.step is None:
+        raise config.error("metrics", f"{of_the_loss[0]} follows from the loss, and each turn has its own")
+    return metrics
 
 
 def _build_callable(env: Environment, builder: Builder, spec: Any, key: str) -> Any:
@@ -199,11 +227,21 @@ def _build_callbacks(env: Environment, config: Config, builder: Builder) -> dict
     return callbacks
 
 
-def _build_learner(env: Environment, config: Config, builder: Builder, task: Task, mode: Mode) -> Learner:
+def _build_learner(
+    env: Environment,
+    config: Config,
+    builder: Builder,
+    task: Task,
+    mode: Mode,
+    turn: str | None,
+    own: list[Named],
+) -> Learner:
     env.seeder.reseed("build", "optimizer")
-    build = functools.partial(build_optimizer, config, builder, task.model, task.forward)
-    groups = Groups(task.forward, build, env.warn)
+    held = {id(named.parameter) for named in own}
+    parameters = {name: one for name, one in task.forward.named_parameters() if id(one) in held}
+    groups = Groups(parameters, functools.partial(build_optimizer, config, builder, turn, own), env.warn)
     builder.provide("optimizer", groups.optimizer)
-    schedule = Schedule(builder, groups.optimizer, mode, env.warn)
+    schedule = Schedule(builder, groups.optimizer, mode, env.warn, turn)
     rate = LearningRate(groups.optimizer, schedule, [group.lr_scale for group in groups.settings])
-    return Learner(groups, rate, LossScale(config.settings.precision == "fp16"))
+    every = 1 if turn is None else config.settings.turns[turn].every
+    return Learner(groups, rate, LossScale(config.settings.precision == "fp16"), turn, every)

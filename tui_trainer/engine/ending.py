@@ -17,7 +17,7 @@ from tui_trainer.run.outcome import Ending, failed, left_by
 def leave(job: Job, checkpointer: Checkpointer, command: Command) -> Ending:
     job.env.reporter.activity = "saving"
     error = checkpointer.save_now()
-    job.learner.eval()  # for a caller of `fit`, who keeps the model
+    _leave_at_eval_point(job)  # for a caller of `fit`, who keeps the model
     return left(command, error)
 
 
@@ -34,7 +34,7 @@ def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
         raise Divergence("the last update left weights that are not finite", fatal=True)
     job.env.reporter.activity = "saving"
     error = checkpointer.save_now()
-    job.learner.eval()
+    _leave_at_eval_point(job)
     if job.epochs.after_training(job.settings):
         best_step = step
         checkpointer.with_store(lambda store: store.announce_all(step) if store.infos else None)
@@ -49,6 +49,11 @@ def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
         )
     job.epochs.evaluate("test", job.data.test)
     return done if error is None else failed(f"{done.reason}, but the last save failed: {error}")
+
+
+def _leave_at_eval_point(job: Job) -> None:
+    for learner in job.step.learners:
+        learner.eval()
 
 
 def _restore(job: Job, checkpointer: Checkpointer, step: int) -> int:

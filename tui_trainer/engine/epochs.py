@@ -15,9 +15,9 @@ from tui_trainer.engine.evaluation.metrics import Metrics
 from tui_trainer.engine.evaluation.monitor import Monitor, missing_monitor
 from tui_trainer.engine.evaluation.totals import Totals
 from tui_trainer.engine.optim.rate import LearningRate
+from tui_trainer.engine.outcome import Outcome
 from tui_trainer.engine.plan import Planner
 from tui_trainer.engine.progress import Progress
-from tui_trainer.engine.step import Outcome
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import EpochEnded, Evaluated, NewBest, Scored
 
@@ -32,7 +32,7 @@ class Epochs:
     evaluator: Evaluator
     metrics: Metrics
     monitor: Monitor
-    rate: LearningRate
+    rates: list[LearningRate]
     hooks: Hooks
     progress: Progress
     planner: Planner
@@ -76,19 +76,22 @@ class Epochs:
                 self._recent.add(totals, metrics)
                 self._recent_seconds += now - before
         values = totals.values("train", metrics)
-        differ = self._rates.keys() - {"lr"} or len(set(outcome.group_rates.values())) > 1
+        differ = outcome.turns or self._rates.keys() - {"lr"} or len(set(outcome.group_rates.values())) > 1
         self._rates = {} if outcome.rate is None else {"lr": outcome.rate}
         self._rates |= outcome.group_rates if differ else {}
         self._row |= self._rates
         values |= self._rates
         values["grad_norm"] = outcome.grad_norm
+        for name, turn in outcome.turns.items():
+            values[f"grad_norm/{name}"] = turn.grad_norm
         if logged := self.hooks.take_logged():
             self._row |= logged
             values |= logged
         self.env.reporter.log_step(
             progress.step, progress.epoch + 1, totals.samples, now, values, totals.tokens
         )
-        self.rate.after_step(progress.step)
+        for rate in self.rates:
+            rate.after_step(progress.step)
         if is_due(progress.step, evaluation.quick_every_steps) and self.data.val:
             self._due.append("quick")
         if is_due(progress.step, evaluation.every_steps):
@@ -205,7 +208,8 @@ class Epochs:
             if monitor.name not in row and (split != "train" or self._totals.count):
                 raise missing_monitor(config, monitor.name, row)
             value = row.get(monitor.name, float("nan"))  # every step was skipped
-            self.rate.after_evaluation(value, afresh=monitor.replaced is not None)
+            for rate in self.rates:
+                rate.after_evaluation(value, afresh=monitor.replaced is not None)
             if is_best := monitor.record(value, self.progress.step, target_counts=target_counts):
                 self._announce_best(value)
         self._evaluated_at = self.progress.step
@@ -223,7 +227,8 @@ class Epochs:
         )
         progress.end_epoch()
         self._totals, self._row, self._late_metrics = Totals(), {}, []
-        self.rate.after_epoch()
+        for rate in self.rates:
+            rate.after_epoch()
         self.data.refresh()
         if settings.train.steps_per_epoch is None:
             self.data.train.next_pass()

@@ -1,9 +1,9 @@
 """One batch through the model and the loss, the same in training, evaluation and diagnosis."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,25 @@ from tui_trainer.engine.data.feed import Draw, Size, size_of
 from tui_trainer.errors import Refusal
 from tui_trainer.losses import NO_LABEL, RESERVED_KEYS, TARGET_KEYS, AdaptedLoss, ModelCall
 from tui_trainer.nested import map_tensors
+
+BY_TURN = "_by_turn_"  # under this key, an evaluation gets what each turn's step function returned
+
+
+class Again(Exception):
+    """The passes so far do not count. What they failed on has been changed, and they are to be run again."""
+
+
+class Pass(NamedTuple):
+    """A forward pass's place in its step."""
+
+    index: int  # type: ignore[assignment]  # of the batch
+    piece: int
+    rank: int
+    turn: str | None
+
+    @property
+    def seed(self) -> tuple[object, ...]:
+        return self if self.piece or self.turn else (self.index, self.rank)
 
 
 @dataclass(slots=True)
@@ -28,6 +47,8 @@ class Context:
     run_dir: Path
     loss: Any  # the configured one
     module: nn.Module  # the model, neither compiled nor wrapped
+    turn: str | None = None
+    shared: dict[str, Any] = field(default_factory=dict)  # lasts for one batch, through all turns
 
 
 @dataclass(slots=True)
@@ -40,6 +61,7 @@ class BatchResult:
     output: Any
     target: Any
     scalars: dict[str, Any]
+    turns: Sequence["BatchResult"] = ()  # in an evaluation: each one's scalars, over its own count
 
 
 StepFunction = Callable[[Any, Any, Context], Any]
@@ -49,11 +71,17 @@ class Forward(nn.Module):
     """Holds all that has parameters, so that DDP sees one call a batch whatever the step function does."""
 
     def __init__(
-        self, model: nn.Module, step: StepFunction, loss: Any, hardware: Hardware, warn: Callable[[str], None]
+        self,
+        model: nn.Module,
+        step: StepFunction,
+        others: Iterable[Any],
+        hardware: Hardware,
+        warn: Callable[[str], None],
     ) -> None:
+        """`others` may have parameters too: the step functions and the loss."""
         super().__init__()
         self._warn: Callable[[str], None] | None = warn  # until it has done so once
-        self.parts = nn.ModuleList(part for part in (model, step, loss) if isinstance(part, nn.Module))
+        self.parts = nn.ModuleList(part for part in (model, *others) if isinstance(part, nn.Module))
         self._calls = (model, step, hardware)  # in a tuple, so as not to register the modules twice
 
     def use_model(self, model: Any) -> None:
@@ -63,7 +91,7 @@ class Forward(nn.Module):
         own_model, step, hardware = self._calls
         with hardware.autocast(), hardware.default_device():
             returned = step(own_model if model is None else model, batch, context)
-        return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        return as_dict(returned)
 
     def read(self, returned: dict[str, Any], draw: Draw, context: Context) -> BatchResult:
         """As `read_result`, for a batch from a feed."""
@@ -77,9 +105,16 @@ class Forward(nn.Module):
         return read_result(returned, draw.batch, context, draw.size)
 
 
+def as_dict(returned: Any) -> dict[str, Any]:
+    return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+
+
 def read_result(
     returned: dict[str, Any], batch: Any, context: Context, size: Size | None = None
 ) -> BatchResult:
+    if BY_TURN in returned:
+        turns = returned[BY_TURN].items()
+        return _of_turns({turn: detached(read_result(one, batch, context, size)) for turn, one in turns})
     loss = returned.get("loss")
     if context.training and not isinstance(loss, Tensor):
         raise Refusal(f"the step function must return a tensor, or a dict with one as `loss`, not {loss!r}")
@@ -91,11 +126,24 @@ def read_result(
     return BatchResult(loss, count, samples, returned.get("output"), returned.get("target"), scalars)
 
 
+def _of_turns(results: Mapping[str, BatchResult]) -> BatchResult:
+    """The sum of the losses, with the output of the first turn that has one."""
+    losses, turns = [result.loss for result in results.values() if result.loss is not None], []
+    for turn, result in results.items():
+        means = ({} if result.loss is None else {"loss": result.loss}) | result.scalars
+        scalars = {f"{turn}/{name}": mean for name, mean in means.items()}
+        turns.append(BatchResult(None, result.count, 0, None, None, scalars))
+    scored = min(results.values(), key=lambda result: result.output is None)
+    return replace(scored, loss=sum(losses) if losses else None, scalars={}, turns=turns)
+
+
 def detached(result: BatchResult) -> BatchResult:
     """For metrics and callbacks, which must not keep the graph alive."""
     output = map_tensors(result.output, _detach)
     loss = None if result.loss is None else result.loss.detach()
-    return BatchResult(loss, result.count, result.samples, output, result.target, result.scalars)
+    return BatchResult(
+        loss, result.count, result.samples, output, result.target, result.scalars, result.turns
+    )
 
 
 def _detach(value: Any) -> Any:

@@ -13,8 +13,10 @@ from tui_trainer.engine.epochs import is_due
 from tui_trainer.engine.health.guard import Divergence
 from tui_trainer.engine.health.layers import histograms_of
 from tui_trainer.engine.inbox import Interrupted
+from tui_trainer.engine.outcome import Outcome
 from tui_trainer.engine.plan import reason_to_stop
-from tui_trainer.engine.step import Outcome
+from tui_trainer.engine.splitting import remedies
+from tui_trainer.errors import is_out_of_memory
 from tui_trainer.run.outcome import Ending, diverged, stopped_by
 
 
@@ -34,6 +36,10 @@ class Loop:
                 rolled_back = self.replay is None and self.timeline.roll_back(divergence)
                 if not rolled_back and divergence.fatal:
                     return diverged(str(divergence))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    error.add_note(remedies(self.job.settings))
+                raise
 
     def _train(self) -> Ending:
         job = self.job
@@ -53,7 +59,7 @@ class Loop:
 
     def _take_step(self) -> None:
         job, settings = self.job, self.job.settings
-        outcome = job.step(self._draw, job.layers.watching, self._on_skip)
+        outcome = job.step(self._draw, job.layers.watching, self._on_skip, self._on_undone)
         if outcome is None:  # a stream has run out
             job.epochs.after_last_step(settings)
             return
@@ -74,6 +80,12 @@ class Loop:
     def _on_skip(self, outcome: Outcome) -> None:
         self.job.layers.hurry()
         self.job.guard.diagnose(outcome, self.job.settings.nan)
+
+    def _on_undone(self, error: Exception) -> None:
+        """When another rank runs out of memory, all that this one sees is a broken collective."""
+        if is_out_of_memory(error) or self.job.env.ranks.size > 1:
+            self.job.task.forward.zero_grad()
+            self.checkpointer.save_before_failing(error)
 
     def _settle(self) -> None:
         """The evaluations and the epoch's end that the last step calls for."""

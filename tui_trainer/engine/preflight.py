@@ -16,6 +16,10 @@ def check_job(job: Job) -> None:
         raise config.error("stop.wait_for", f"there is no callback {awaited} with a `done` attribute")
     if settings.evaluation.quick_every_steps is not None and not job.data.val:
         raise config.error("evaluation.quick_every_steps", "needs a data.val to take its batch from")
+    if settings.memory.split == "auto" and settings.distributed.sync_batchnorm and job.env.ranks.size > 1:
+        raise config.error(
+            "memory.split", "cannot be `auto` with sync_batchnorm, where ranks wait in mid-pass"
+        )
     terms = getattr(loss, "terms", ()) if hasattr(loss, "set_weight") else ()
     if clash := set(job.metrics.names) & set(terms):
         raise config.error("metrics", f"a metric and a term of the loss are both called {min(clash)}")
@@ -34,7 +38,9 @@ def _check_monitor(job: Job) -> None:
     if name.startswith("val/") and not job.data.val:
         raise config.error("monitor", f"nothing logs {name}, as there is no data.val")
     if name.startswith("train/"):
-        may_add_names = task.step_function is not None or task.loss is None or not is_torch_loss(task.loss)
+        may_add_names = (
+            task.step_function is not None or task.turns or task.loss is None or not is_torch_loss(task.loss)
+        )
         if may_add_names or any(name.startswith(f"{prefix}/") for prefix in known):
             return
     with contextlib.suppress(Interrupted):

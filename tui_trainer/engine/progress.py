@@ -20,6 +20,7 @@ class Progress:
         self.epoch_steps = 0  # of the epoch under way
         self.epoch_batches = 0
         self.seconds = 0.0
+        self.turn: str | None = None  # the one under way
         self._in_step = False
         self._clocked = time.perf_counter()
 

@@ -30,6 +30,8 @@ class Suggestion(NamedTuple):
 
 def sweep(job: Job, low: float, high: float, steps: int) -> Iterator[Point]:
     """The rate is `optimizer.lr`. Schedule and warm-up are left out, and so are skipped steps."""
+    if job.settings.turns:
+        raise job.overrides.config.error("turns", "find-lr needs one loss that falls, and turns have several")
     if not job.learner.rate.exists:
         raise Refusal(f"{NO_RATE} to find")
     settings = job.settings

@@ -18,7 +18,7 @@ from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs, is_due
 from tui_trainer.engine.evaluation.monitor import Monitor
 from tui_trainer.engine.health.guard import Health
-from tui_trainer.engine.optim.learner import Learner
+from tui_trainer.engine.optim.learner import Learner, at_eval_point
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
@@ -33,8 +33,8 @@ class JobState:
     task: Task
     data: Data
     hooks: Hooks
-    learner: Learner
-    health: Health
+    learners: list[Learner]
+    health: Mapping[str | None, Health]  # by turn
     monitor: Monitor
     epochs: Epochs
     progress: Progress
@@ -45,11 +45,12 @@ class JobState:
         self.parameters = {name for name, _ in self.task.model.named_parameters(remove_duplicate=False)}
 
     def _parts(self) -> dict[str, Any]:
-        """In the order of loading. The learner comes after them."""
+        """In the order of loading. The learners come after them."""
         sets = self.data.stateful()
         feed = sets.pop("feed")  # it follows the data sets, which a callback's state may change
         callbacks = {f"callbacks/{name}": one for name, one in self.hooks.callbacks.items()}
-        own = {"feed": feed, "health": self.health, "monitor": self.monitor, "progress": self.epochs}
+        health = {f"health/{turn}" if turn else "health": one for turn, one in self.health.items()}
+        own = {"feed": feed, **health, "monitor": self.monitor, "progress": self.epochs}
         parts = self.task.stateful() | sets | callbacks | own
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
@@ -76,7 +77,7 @@ class JobState:
             epoch=progress.epoch,
             time=time.time(),
             size=0,
-            healthy=self.health.calm,
+            healthy=all(health.calm for health in self.health.values()),
             pinned=False,
             best_step=monitor.best_step,
             value=monitor.latest if monitor.latest_step == progress.step else None,
@@ -84,8 +85,9 @@ class JobState:
             seq=seq,
             seconds=progress.seconds,
         )
-        learned = snapshot(self.learner.state_dict(), pool)
-        with self.learner.at_eval_point():
+        turns = {learner.turn: learner.state_dict() for learner in self.learners}
+        learned = snapshot(turns.get(None) or {"turns": turns}, pool)
+        with at_eval_point(self.learners):
             states = {name: part.state_dict() for name, part in self._parts().items()}
             models = {name: model.state_dict() for name, model in self.hooks.models().items()}
             copied = snapshot(states | {"models": models}, pool)
@@ -123,8 +125,9 @@ class JobState:
             for parameter in self.task.model.parameters()
             if not torch.nn.parameter.is_lazy(parameter)
         )
-        for state in self.learner.optimizer.state.values():
-            yield from state.values() if isinstance(state, Mapping) else ()
+        for learner in self.learners:
+            for state in learner.optimizer.state.values():
+                yield from state.values() if isinstance(state, Mapping) else ()
 
     def load(self, checkpoint: Checkpoint, only: Collection[str] | None = None) -> None:
         """`only` names parts by their first word, such as `model` and `callbacks`."""
@@ -137,12 +140,12 @@ class JobState:
                 with self._fitting(name):
                     load_into(part, states[name], self.env.hardware.device, on_device.get(name))
         if only is None:
-            with self._fitting("optimizer"):
-                self.learner.load_state_dict(
-                    restored({key: states[key] for key in states.keys() - parts.keys()})
-                )
-            if "modes" not in checkpoint["state"]:  # older runs did not note what was frozen
-                self.learner.groups.freeze_for(self.progress.epoch + 1)
+            learned = restored({key: states[key] for key in states.keys() - parts.keys()})
+            for learner in self.learners:
+                with self._fitting("optimizer"):
+                    learner.load_state_dict(learned["turns"][learner.turn] if learner.turn else learned)
+                if "modes" not in checkpoint["state"]:  # older runs did not note what was frozen
+                    learner.groups.freeze_for(self.progress.epoch + 1)
         self.data.after_loading()
 
     @contextlib.contextmanager

@@ -1,10 +1,13 @@
 """One training step: forward, backward, one look at the numbers, and the update."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from torch import Tensor
 
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.accumulation import Accumulation
@@ -13,23 +16,13 @@ from tui_trainer.engine.compute.modes import BufferBackup
 from tui_trainer.engine.data.feed import Draw, Window
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.metrics import Metrics
-from tui_trainer.engine.evaluation.totals import Totals
-from tui_trainer.engine.forward import BatchResult, Context, detached
-from tui_trainer.engine.optim.gradients import backward, total_norm
+from tui_trainer.engine.forward import Again, BatchResult, Context, Pass, detached
+from tui_trainer.engine.optim.gradients import total_norm
 from tui_trainer.engine.optim.learner import Learner
+from tui_trainer.engine.outcome import Outcome
 from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.splitting import Splitter
 from tui_trainer.engine.task import Task
-from tui_trainer.run.events import SkipCause
-
-
-class Outcome(NamedTuple):
-    window: Window  # the step's batches
-    totals: Totals  # over all ranks
-    grad_norm: float  # before clipping
-    rate: float | None  # of the first group
-    skipped: SkipCause | None
-    applied: bool  # False also for a step that had nothing to count
-    group_rates: Mapping[str, float] = {}  # if there are several
 
 
 @dataclass(eq=False)
@@ -40,20 +33,27 @@ class Step:
     settings: Settings  # of the launch
     task: Task
     learners: list[Learner]  # each takes its turn on the step's batches; usually there is one
+    splitter: Splitter
     metrics: Metrics
     hooks: Hooks
     progress: Progress
 
     def __post_init__(self) -> None:
-        self._buffers = BufferBackup(self.task.forward)
+        self._buffers = {learner: BufferBackup(self.task.forward) for learner in self.learners}
+        self._shared: defaultdict[tuple[int, int], dict[str, Any]] = defaultdict(dict)  # by batch and piece
+        self._undo: BufferBackup | None = None  # while the step has changed nothing but the buffers
 
     def __call__(
         self,
         draw: Callable[[], Window],
         watching: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
         on_skip: Callable[[Outcome], None] = lambda _: None,
+        on_undone: Callable[[Exception], None] = lambda _: None,
     ) -> Outcome | None:
-        """None if a stream has run out. `watching` and `on_skip` see the model before callbacks change it."""
+        """None if a stream has run out. `watching` and `on_skip` see the model before callbacks change it.
+
+        If it fails, and could be taken back whole, `on_undone` hears of that first.
+        """
         self.progress.begin_step()
         if not self.progress.epoch_steps:
             for learner in self.learners:
@@ -62,32 +62,46 @@ class Step:
         self.task.follow_freezing()
         window, outcome = draw(), None
         if window.draws:
-            with watching():
-                for learner in self.learners:
-                    if (outcome := self._train(learner, window)).skipped:
-                        break
-            assert outcome is not None
+            self.task.wrapper.share_buffers()
+            try:
+                with watching():
+                    if self.task.turns is None:
+                        outcome = self._train(self.learners[0], window, self.metrics.training, is_first=True)
+                    else:
+                        outcome = self._take_turns(window)
+            except Exception as error:
+                if self._take_back(window):
+                    on_undone(error)
+                raise
             if outcome.skipped:
                 on_skip(outcome)
             self.hooks.step_end(outcome.applied)
         self.progress.end_step(len(window.draws))
         return outcome
 
-    def _train(self, learner: Learner, window: Window) -> Outcome:
+    def _train(self, learner: Learner, window: Window, metrics: Sequence[Any], *, is_first: bool) -> Outcome:
         learner.begin_step(self.progress.current_step)  # sets the rate
-        self._buffers.take()
-        with self.hooks.around_step():
-            accumulation = self._forward_and_backward(learner, window)
+        buffers = self._buffers[learner]
+        buffers.take()
+        self._undo = buffers if is_first else None
+        while True:
+            try:
+                with self.hooks.around_step():
+                    accumulation = self._forward_and_backward(learner, window, metrics)
+                break
+            except Again:  # in smaller pieces, or uncompiled
+                buffers.restore()
 
         gradients = learner.gradients()
         norm = total_norm(gradients, self.env.hardware.device)
         window.prepare_next()  # while the device is still busy
         self.env.seeder.reseed_device("update", self.progress.current_step)  # whether or not that fetched
         totals, grad_norm, correction = accumulation.read(norm)
+        self._undo = None
         loss = totals.loss
         skipped = learner.judge(loss, grad_norm) if totals.count else None
         if skipped or not totals.count:
-            self._buffers.restore()
+            buffers.restore()
             rate, rates = learner.rate.in_use, learner.groups.rates()
             return Outcome(window, totals, grad_norm, rate, skipped, applied=False, group_rates=rates)
 
@@ -102,36 +116,97 @@ class Step:
         learner.update(gradients, norm, loss, lambda: self._repeat(learner, window))
         return Outcome(window, totals, grad_norm, rate, None, applied=True, group_rates=rates)
 
-    def _forward_and_backward(self, learner: Learner, window: Window, *, again: bool = False) -> Accumulation:
+    def _forward_and_backward(
+        self, learner: Learner, window: Window, metrics: Sequence[Any], *, again: bool = False
+    ) -> Accumulation:
+        wrapper, rank, pieces = self.task.wrapper, self.env.ranks.rank, self.splitter.pieces()
+        accumulation = Accumulation(self.env, self.settings, metrics, learner.scale, pieces)
+        unseen: list[tuple[Any, BatchResult, Context]] = []  # callbacks must not see an attempt that fails
+        waits = self.splitter.is_auto and self.hooks.sees_batches
+
+        def count_in(batch: Any, result: BatchResult, context: Context) -> None:
+            if self.hooks.sees_batches and not again:
+                self._undo = None
+                self.hooks.after_batch(batch, result, context)
+            if result.output is None and learner.turn is None:
+                self.metrics.do_without_output(self.env.warn)
+            accumulation.add(result)
+
+        def run_passes() -> None:
+            for index, whole, is_last in window:
+                draws = self.splitter.cut(whole, pieces)
+                for piece, draw in enumerate(draws):
+                    shared = {} if learner.turn is None else self._shared[index, piece]
+                    with wrapper.accumulating(is_last and piece == len(draws) - 1):
+                        place = Pass(index, piece, rank, learner.turn)
+                        batch, context, result = self.forward(draw, place, shared, wrapper)
+                        learner.backward(accumulation.weigh(result.loss, result.count, draw.padding))
+                    if not draw.padding and waits:
+                        unseen.append((batch, detached(result), context))
+                    elif not draw.padding:
+                        count_in(batch, detached(result), context)
+                    del batch, result  # the next piece needs the room
+
         learner.zero_grad()
-        accumulation = Accumulation(
-            self.env, self.settings, () if again else self.metrics.training, learner.scale
-        )
-        for index, draw, is_last in window:
-            with self.task.wrapper.accumulating(is_last):
-                batch, context, result = self.forward(draw, index, self.env.ranks.rank, self.task.wrapper)
-                backward(accumulation.weigh(result.loss, result.count, draw.padding))
-            if not draw.padding:
-                result = detached(result)
-                if not again:
-                    self.hooks.after_batch(batch, result, context)
-                if result.output is None:
-                    self.metrics.do_without_output(self.env.warn)
-                accumulation.add(result)
+        self.splitter.attempt(run_passes)
+        for finished in unseen:
+            count_in(*finished)
+        wrapper.average(learner.groups.parameters)
         return accumulation
 
     def forward(
-        self, draw: Draw, index: int, rank: int, call: Callable[[Any, Context], dict[str, Any]]
+        self, draw: Draw, place: Pass, shared: dict[str, Any], call: Callable[[Any, Context], dict[str, Any]]
     ) -> tuple[Any, Context, BatchResult]:
-        """The step's batch number `index`, with the random draws that it has on that rank."""
+        """A batch, with the random draws that it has at that place in the step."""
         batch = self.env.hardware.place_batch(draw.batch)
-        context = self.task.context("train", self.progress.epoch_batches + index)
-        self.env.seeder.reseed("forward", context.step, index, rank)
+        context = self.task.context("train", self.progress.epoch_batches + place.index)
+        context.turn, context.shared = place.turn, shared
+        self.env.seeder.reseed("forward", context.step, *place.seed)
         return batch, context, self.task.forward.read(call(batch, context), draw, context)
+
+    def _take_turns(self, window: Window) -> Outcome:
+        step, metrics = self.progress.current_step, self.metrics.training
+        due = [learner for learner in self.learners if step % learner.every == 0]
+        outcomes: dict[str, Outcome] = {}
+        gradients: dict[Tensor, Tensor] = {}  # set aside, so that no turn's callbacks see another's
+        window.place(self.env.hardware.place_batch)
+        for learner in self.learners:
+            learner.zero_grad()
+        try:
+            for learner in due:
+                self.progress.turn = turn = str(learner.turn)
+                outcomes[turn] = outcome = self._train(learner, window, metrics, is_first=not outcomes)
+                gradients |= learner.take_gradients()
+                metrics = [] if outcome.totals.tallies else metrics  # they score the first with an output
+                if outcome.skipped:
+                    if not self._buffers[learner].is_finite():  # an earlier turn ran the part at fault
+                        self._buffers[due[0]].restore()
+                    break
+        finally:
+            self.progress.turn = None
+            self._shared.clear()
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        if metrics and len(outcomes) == len(self.learners):
+            self.metrics.do_without_output(self.env.warn)
+        first = self.learners[0].rate
+        return Outcome.of_turns(outcomes, first.in_use if due[0].rate is first else first.at(step))
 
     def _repeat(self, learner: Learner, window: Window) -> float:
         """For an optimizer that runs the step's batches again, as LBFGS does."""
-        accumulation = self._forward_and_backward(learner, window, again=True)
+        accumulation = self._forward_and_backward(learner, window, (), again=True)
         totals, _, correction = accumulation.read(total_norm([], self.env.hardware.device))
         learner.scale_gradients(correction)
         return totals.loss
+
+    def _take_back(self, window: Window) -> bool:
+        """Returns the job to where it was before the step, if the step has not come too far for that."""
+        buffers, self._undo = self._undo, None
+        began_epoch = self.hooks.begins_epochs and not self.progress.epoch_steps
+        if buffers is None or began_epoch or not window.put_back():
+            return False
+        with contextlib.suppress(RuntimeError):  # a device that has failed must not hide the cause
+            buffers.restore()
+            self.progress.end_step(0)
+            return True
+        return False

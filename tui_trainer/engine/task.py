@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tui_trainer.engine.compute.modes import Modes, evaluating, modes_of, set_modes
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult, Context, Forward, read_result
 from tui_trainer.engine.progress import Progress
+from tui_trainer.engine.turns import Turns
 from tui_trainer.run.events import ModelSummary, ModuleInfo
+from tui_trainer.run.text import some_of
 
 
 @dataclass(eq=False)
@@ -21,10 +23,14 @@ class Task:
     step_function: Any
     forward: Forward  # all three as one module
     progress: Progress
+    turns: Turns | None = None
+    averages_afterwards: bool = False  # the gradients over the ranks, and not during the backward pass
 
     def __post_init__(self) -> None:
-        self.wrapper = self.env.ranks.wrap(self.forward)
+        ranks = self.env.ranks
+        self.wrapper = ranks.averaging(self.forward) if self.averages_afterwards else ranks.wrap(self.forward)
         self._trainable: list[bool] | None = None
+        self.in_no_turn: dict[str, Tensor] = {}  # frozen parameters, by name
         self._training_modes, self._has_warned = modes_of(self.model), False
         self.take_stock()
 
@@ -52,6 +58,8 @@ class Task:
             self._trainable = trainable
             self.wrapper.reset()
             self.env.reporter.emit(summarise(self.model))
+            if idle := [name for name, parameter in self.in_no_turn.items() if parameter.requires_grad]:
+                self.env.warn(f"{some_of(idle, 2)} will not train though released, as no turn matches that")
 
     def context(self, split: str, batch_index: int, module: nn.Module | None = None) -> Context:
         progress, training = self.progress, split == "train"
@@ -68,12 +76,12 @@ class Task:
         )
 
     def ready_to_evaluate(
-        self, batch: Any, key: str, split: str, index: int, module: nn.Module | None = None
+        self, batch: Any, key: str, split: str, index: int, module: nn.Module | None = None, piece: int = 0
     ) -> tuple[Any, Context]:
         """Places a batch of the set `key`, and seeds for it. The training set too is then not trained on."""
         batch, context = self.env.hardware.place_batch(batch), self.context("val", index, module)
         context.split = split
-        self.env.seeder.reseed("evaluation", key, index, self.env.ranks.rank)
+        self.env.seeder.reseed("evaluation", key, index, self.env.ranks.rank, *[piece] if piece else [])
         return batch, context
 
     def evaluate(self, batch: Any) -> BatchResult:
@@ -91,6 +99,9 @@ class Task:
 
     def stateful(self) -> dict[str, Any]:
         parts = {"model": self.model, "loss": self.loss, "step": self.step_function, "modes": self.modes}
+        if self.turns is not None:
+            parts |= {f"step/{turn}": step for turn, step in self.turns.steps.items()}
+            parts["turn_steps"] = self.turns
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
 

@@ -52,7 +52,7 @@ def open_store(setup: Setup) -> Store | None:
 
 def make_loop(job: Job, store: Store | None, script: Script | None = None) -> Loop:
     """Adds to a job what a run has besides: checkpoints, a history to move along, and commands."""
-    env, overrides, epochs, progress, learner = job.env, job.overrides, job.epochs, job.progress, job.learner
+    env, overrides, epochs, progress = job.env, job.overrides, job.epochs, job.progress
     checkpointer = Checkpointer(env, store, job.state, lambda: overrides.settings.checkpoint)
     config_change = ConfigChange(
         overrides.launch_config.flat,
@@ -63,11 +63,11 @@ def make_loop(job: Job, store: Store | None, script: Script | None = None) -> Lo
         job.planner,
     )
     timeline = Timeline(env, job.state, config_change, overrides, checkpointer, epochs, job.hooks, progress)
-    control = Control(env, overrides, learner.rate, epochs, job.data.val, progress, checkpointer, timeline)
+    control = Control(env, overrides, epochs, job.data.val, progress, checkpointer, timeline)
     replay = None
     if script is not None:
         control.vet, job.planner.actions = refuse_steering, REPLAY_ACTIONS
-        replay = Replay(env, script, overrides, control, learner.optimizer, progress, epochs, checkpointer)
+        replay = Replay(env, script, overrides, control, progress, epochs, checkpointer)
     return Loop(job, checkpointer, timeline, control, replay)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tui_trainer
-from tui_trainer.errors import Refusal
+from tui_trainer.errors import Refusal, is_out_of_memory
 from tui_trainer.run.outcome import Ending, failed
 
 _PACKAGE = Path(tui_trainer.__file__).parent
@@ -49,14 +49,9 @@ def explain(error: BaseException) -> tuple[Ending, str | None]:
     lines = [line for line in str(error).splitlines() if line.strip()] or [""]
     message = lines[-1 if "Original Traceback" in str(error) else 0]  # a loader worker's ends with the cause
     reason = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    if _is_out_of_memory(error):
-        reason = f"out of memory ({reason})"
+    if is_out_of_memory(error):
+        reason = ": ".join([f"out of memory ({reason})", *getattr(error, "__notes__", ())])
     if "more than 1 value per channel" in message:  # BatchNorm's words for a batch of one sample
         reason += "; if that was an epoch's short last batch, data.drop_last=true leaves it out"
         reason += " (a DataLoader has a drop_last of its own)"
     return failed(reason), "".join(report.format()).rstrip()
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return by_type or "can't allocate memory" in str(error)

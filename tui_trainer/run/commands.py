@@ -68,10 +68,11 @@ def parse_command(words: Sequence[str], source: str) -> Command:
         raise Refusal(f"{named}; the actions are {', '.join(ACTIONS)}")
     action, *arguments = words
     if action in _ONE_ARGUMENT:
-        if len(arguments) != 1 or not (action == "lr" or arguments[0].isdecimal()):
+        names_a_turn = action == "lr" and len(arguments) == 2
+        if len(arguments) != 1 + names_a_turn or not (action == "lr" or arguments[0].isdecimal()):
             raise Refusal(f"{action} takes {_ONE_ARGUMENT[action]}")
-        if action == "lr" and arguments[0] != "undo":
-            parse_rate(arguments[0])
+        if action == "lr" and arguments[-1] != "undo":
+            parse_rate(arguments[-1])
     elif action == "set":
         if not arguments or not all("=" in argument for argument in arguments):
             raise Refusal("set takes KEY=VALUE")

@@ -155,6 +155,7 @@ class Skipped(Event):
 
     cause: SkipCause
     in_a_row: int
+    turn: str | None = None  # the turns before it were applied
 
 
 class NonFinite(Event):
@@ -168,6 +169,7 @@ class NonFinite(Event):
 class Spike(Event):
     loss: float
     typical: float
+    turn: str | None = None
 
 
 class Diagnosed(Event):
@@ -178,6 +180,22 @@ class Diagnosed(Event):
     samples: list[int]  # indexes into the training set
     text: str
     file: str | None = None  # the saved batch, relative to the run folder
+
+
+class SteeredRate(Struct, frozen=True):
+    """One turn's. `Steered` has the same fields for the first, or for a run without turns."""
+
+    factors: list[float]
+    in_scheduler: float
+    configured_lr: float | None
+
+
+class Split(Struct, frozen=True):
+    """From this step on, batches are cut into this many pieces: all of them, or those of evaluations."""
+
+    step: int
+    pieces: int
+    training: bool = True
 
 
 class Steered(Event):
@@ -192,6 +210,8 @@ class Steered(Event):
     rolled_back_from: int | None = None
     in_scheduler: float = 1.0  # the part of `optimizer.lr`'s change that the scheduler's own rates have made
     configured_lr: float | None = None  # `optimizer.lr`, which a flat config hides if a variable gave it
+    turns: dict[str, SteeredRate] = {}
+    splits: list[Split] = []
 
 
 class Answered(Event):

@@ -82,6 +82,7 @@ class Status(Struct, kw_only=True):
     tokens_per_second: float | None = None  # if the loss counts tokens
 
     lr_factor: float = 1.0
+    turns: dict[str, float] = {}  # in their order, each with its own `lr_factor`
     settings: dict[str, Any] = {}
     rollbacks: int = 0
     checkpoint_step: int | None = None
@@ -166,6 +167,7 @@ class Status(Struct, kw_only=True):
             case events.Steered():
                 self.lr_factor, self.settings = event.factors[-1], event.settings
                 self.rollbacks = event.rollbacks
+                self.turns = {name: turn.factors[-1] for name, turn in event.turns.items()}
             case events.Answered():
                 self.answers = [*self.answers[1 - _ANSWERS_KEPT :], event]
             case events.Checkpoints() if event.saved:

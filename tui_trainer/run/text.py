@@ -113,6 +113,11 @@ def some_of(names: Collection[object], most: int = 8) -> str:
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
+def of_turn(turn: str | None) -> str:
+    """To follow a step's number."""
+    return "" if turn is None else f", turn {turn}"
+
+
 def timestamp(event: Event) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
 
@@ -147,12 +152,15 @@ def describe(event: Event, width: float = math.inf, monitor: str | None = None) 
             line = f"step {event.step}  {event.name}: {event.text[:WIDTH_IN_A_FILE]}"
             return "info", cropped(line.translate(_BREAKS), min(width, WIDTH_IN_A_FILE))
         case events.Skipped() if event.cause != "overflow":
-            return "warning", f"step {event.step} skipped: {_SKIP_CAUSES[event.cause]}"
+            return "warning", f"step {event.step}{of_turn(event.turn)} skipped: {_SKIP_CAUSES[event.cause]}"
         case events.NonFinite(in_a_row=1):
             return "warning", f"step {event.step}: {_SKIP_CAUSES[event.cause]}"
         case events.Spike():
             loss, typical = number(event.loss), number(event.typical)
-            return "warning", f"step {event.step}: the loss spiked to {loss}, from about {typical}"
+            return (
+                "warning",
+                f"step {event.step}{of_turn(event.turn)}: the loss spiked to {loss}, from about {typical}",
+            )
         case events.Diagnosed():
             return "warning", event.text
         case events.StateChanged(exit_code=Refusal.exit_code):

@@ -34,9 +34,9 @@ def test_an_image_is_stored_and_previewed_pixel_for_pixel(tmp_path, image):
 
 
 def test_a_large_preview_is_averaged_and_odd_values_are_clamped(tmp_path):
-    stripes = torch.tensor([0.0, 0.8]).repeat(20, 96)
+    stripes = torch.tensor([0.0, 0.8]).repeat(20, 192)
     event = store_image(RunFolder(tmp_path), "stripes", 1, stripes)
-    assert (event.width, event.height, set(zlib.decompress(event.preview))) == (96, 10, {102})
+    assert (event.width, event.height, set(zlib.decompress(event.preview))) == (192, 10, {102})
     assert as_rgb([[torch.nan, -1.0, torch.inf]])[0].tolist() == [[0, 0, 255]]
     with pytest.raises(ValueError, match=r"not \[2, 5, 5\]"):
         as_rgb(torch.zeros(2, 5, 5))

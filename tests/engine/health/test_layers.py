@@ -9,6 +9,7 @@ from torch import nn
 from tests.support.parts import net, points
 from tests.support.training import part, small_job, train
 from tui_trainer.engine.health.layers import LayerWatch
+from tui_trainer.engine.optim.gradients import LossScale
 from tui_trainer.engine.task import summarise
 from tui_trainer.run.events import LayerStats
 
@@ -16,9 +17,11 @@ from tui_trainer.run.events import LayerStats
 def watched(model, inputs, *, step=1, overflow=False):
     """The readings of one step of SGD, by layer."""
     emitted = []
-    progress, scale = SimpleNamespace(step=step, seconds=0.0), SimpleNamespace(value=8.0)
+    progress, scale = SimpleNamespace(step=step, seconds=0.0), LossScale(True)
     reporter = SimpleNamespace(emit=lambda event, step: emitted.extend(event.layers))
-    with LayerWatch(model, progress, scale, reporter, on=True, compiled=False).watching():
+    with LayerWatch(
+        model, progress, [SimpleNamespace(scale=scale, every=1)], reporter, on=True, compiled=False
+    ).watching():
         (model(inputs) - 1).square().mean().backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
         scale.value /= 1 + overflow

@@ -32,7 +32,7 @@ from tui_trainer.config.values import (
 
 Injector = Callable[[Any, dict[str, Any]], Mapping[str, Any]]
 
-_OPTIMIZER_KEY = re.compile(r"optimizer|groups\..+\.optimizer")
+_OPTIMIZER_KEY = re.compile(r"optimizer|(groups|turns)\..+\.optimizer")
 _BUILD_ORDER = ("vars", "data", "model", "optimizer", "scheduler")
 _BAD_ARGUMENT_ERRORS = (ValueError, TypeError, AssertionError, FileNotFoundError)
 _WRAPPERS = frozenset({"Optional", "Union", "None", "NoneType", "class", "Tensor"})

@@ -28,6 +28,7 @@ _LONGEST_PLAIN_LIST = 1_000  # from Python, a longer one is data and is passed o
 
 _COMPONENT_KEY = re.compile(
     r"model|loss|step|optimizer|scheduler|(metrics|callbacks|log/sinks)/[^/]*|groups/[^/]*/optimizer"
+    r"|turns/[^/]*/(step|optimizer|scheduler)"
     r"|data/(train|collate|train_collate|sampler|batch_sampler)"
     r"|data/(val|test)(/[^/]*(/dataset|/collate|/sampler)?)?"
 )

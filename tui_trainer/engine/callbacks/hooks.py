@@ -39,7 +39,8 @@ class Hook:
     def results(self, *arguments: Any, place: tuple[object, ...] | None = None) -> Iterator[Any]:
         """The seed leaves out the rank, so that all ranks' weights change alike."""
         for method, run in self._methods:
-            self._seeder.reseed("callback", run.callback_name, self._name, *(place or (run.step,)))
+            turn = () if run.turn is None else (run.turn,)
+            self._seeder.reseed("callback", run.callback_name, self._name, *(place or (run.step,)), *turn)
             yield method(run, *arguments)
 
 
@@ -49,13 +50,14 @@ class Hooks:
             if (fault := _fault_of(callback)) is not None:
                 raise config.error(f"callbacks.{name}", fault)
         self._config, self.callbacks, self._task, self._data = config, callbacks, task, data
-        self._logged = run._logged
+        self._logged, run._models = run._logged, self.models
         named = [(callback, run._for(name)) for name, callback in callbacks.items()]
         hook = functools.partial(Hook, callbacks=named, seeder=task.env.seeder)
         self._setup, self._start, self._epoch_start = hook("setup"), hook("start"), hook("epoch_start")
         self._around_step, self._after_batch = hook("around_step"), hook("after_batch")
         self.before_update, self._step_end = hook("before_update"), hook("step_end")
         self._epoch_end, self.finish = hook("epoch_end"), hook("finish")
+        self.begins_epochs, self.sees_batches = bool(self._epoch_start), bool(self._after_batch)
 
     def setup(self) -> None:
         self._in_training_mode(self._setup)

@@ -14,7 +14,7 @@ from tui_trainer.run.events import Image
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 
-_PREVIEW_PIXELS = 96
+_PREVIEW_HEIGHT, _PREVIEW_WIDTH = 96, 192  # as a large terminal shows
 
 
 def as_rgb(image: Any) -> Tensor:
@@ -48,7 +48,7 @@ def store_image(folder: RunFolder, name: str, step: int, image: Any) -> Image:
     file = f"images/{stem}-{step:08d}.png"
     (folder.path / "images").mkdir(exist_ok=True)
     write_whole(folder.path / file, png_of(rgb), durable=False)
-    if (shrink := _PREVIEW_PIXELS / max(rgb.shape[1:])) < 1:
+    if (shrink := min(_PREVIEW_HEIGHT / rgb.shape[1], _PREVIEW_WIDTH / rgb.shape[2])) < 1:
         size = [max(1, round(side * shrink)) for side in rgb.shape[1:]]
         rgb = functional.interpolate(rgb[None].float(), size, mode="area")[0].round().byte()
     preview = zlib.compress(rgb.permute(1, 2, 0).numpy().tobytes())

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.data.sets import Data, make_feed
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult, Context
-from tui_trainer.engine.optim.learner import Learner, at_eval_point
+from tui_trainer.engine.optim.learner import Learner, at_eval_point, named
 from tui_trainer.engine.optim.optimizers import Selection, parameters_of
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
@@ -48,6 +48,7 @@ class Run:
     def __post_init__(self) -> None:
         self.callback_name = ""  # the receiving callback's key under `callbacks`
         self._logged: dict[str, float] = {}  # one for all callbacks
+        self._models: Callable[[], Mapping[str, nn.Module]] = dict
         data = self._data
         self._split_length = len(data.whole) if data.train.dataset is not data.whole else None
 
@@ -70,6 +71,11 @@ class Run:
         return self._progress.current_epoch
 
     @property
+    def turn(self) -> str | None:
+        """With `turns`, the one under way: in `around_step`, `after_batch` and `before_update`."""
+        return self._progress.turn
+
+    @property
     def fresh(self) -> bool:
         """False if this launch continues from a checkpoint."""
         return self._fresh
@@ -80,8 +86,13 @@ class Run:
         return self._task.model
 
     @property
+    def models(self) -> Mapping[str, nn.Module]:
+        """The callbacks' further models, such as an average, by name. Not yet there in `setup`."""
+        return self._models()
+
+    @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """Not yet there in `setup`."""
+        """With `turns`, the first one's. Not yet there in `setup`."""
         return self._learner.optimizer
 
     @property
@@ -215,14 +226,19 @@ class Run:
         With several ranks any one may send it, and it may take a step longer. `lr` must come from all.
         """
         command = parse_command(words, "callback")
-        if command.action != "lr" or words[1] == "undo":
+        if command.action != "lr" or words[-1] == "undo":
             self._env.inbox.post(command)
             return
         # After a crash or a rewind the callback sends this again, so it must be undone with the weights.
         self._env.inbox.expect_of_all(command)
-        rate = self._learner.rate
-        rate.script(*parse_rate(words[1]))
-        self._env.reporter.answer(command, f"the rate is now {rate.at(self.step + 1):.3g}", step=self.step)
+        number, is_factor = parse_rate(words[-1])
+        learners = named(self._learners or [self._learner], *words[1:-1])
+        if len(learners) > 1 and not is_factor:
+            raise self._error(f'say which turn gets this rate, as in send("lr", "{learners[0].turn}", ...)')
+        for learner in learners:
+            learner.rate.script(number, is_factor)
+        rates = (f"the rate{one.suffix} is now {one.rate.at(self.step + 1):.3g}" for one in learners)
+        self._env.reporter.answer(command, ", ".join(rates), step=self.step)
 
 
 class Callback:
@@ -243,7 +259,7 @@ class Callback:
         """Before an epoch's first batch is drawn."""
 
     def around_step(self, run: Run) -> AbstractContextManager[Any]:
-        """A context around the forward and backward passes of one step."""
+        """A context around the forward and backward passes of one step, or of each of its turns."""
         return contextlib.nullcontext()
 
     def after_batch(
@@ -256,7 +272,7 @@ class Callback:
         return None
 
     def before_update(self, run: Run) -> None:
-        """The gradients are finite, unscaled and not yet clipped."""
+        """The gradients are finite, unscaled and not yet clipped. With `turns` it is called for each."""
 
     def step_end(self, run: Run, applied: bool) -> None:
         """`applied` is False if the update was skipped."""

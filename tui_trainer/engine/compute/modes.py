@@ -127,6 +127,9 @@ class BufferBackup:
             elif 0 not in live.stride() or not torch.equal(live, copy):  # an expanded constant is read-only
                 live.copy_(copy)
 
+    def is_finite(self) -> bool:
+        return all(bool(copy.isfinite().all()) for copy in self._copies)
+
     def _replaced(self) -> list[nn.Module]:
         """The layers that have assigned a new tensor to a buffer, or resized one."""
         return [

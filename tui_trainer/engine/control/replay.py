@@ -6,7 +6,6 @@ from collections import deque
 from dataclasses import dataclass
 
 import msgspec
-from torch.optim import Optimizer
 
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer
 from tui_trainer.engine.control.serving import Control
@@ -31,7 +30,6 @@ class Replay:
     script: Script
     overrides: Overrides
     control: Control
-    optimizer: Optimizer
     progress: Progress
     epochs: Epochs
     checkpointer: Checkpointer
@@ -78,11 +76,11 @@ class Replay:
 
     def _with_defaults(self, cue: Steered) -> Steered:
         """For arguments that a later launch left out: our optimizer was built with the first launch's."""
-        arguments = inspect.signature(type(self.optimizer)).parameters
         defaults = {
             key: argument.default
-            for name, argument in arguments.items()
-            if cue.settings.get(key := f"optimizer.{name}", 0) is None
+            for learner in self.overrides.learners
+            for name, argument in inspect.signature(type(learner.optimizer)).parameters.items()
+            if cue.settings.get(key := f"{learner.rate.optimizer_key}.{name}", 0) is None
             and isinstance(argument.default, int | float)
         }
         return msgspec.structs.replace(cue, settings=cue.settings | defaults)

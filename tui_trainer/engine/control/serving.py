@@ -10,12 +10,11 @@ from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.inbox import Interrupted
-from tui_trainer.engine.optim.rate import NO_RATE, LearningRate
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.progress import Progress
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
-from tui_trainer.run.commands import Command, parse_command, parse_rate
+from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import StateChanged
 from tui_trainer.run.outcome import Ending
 
@@ -26,7 +25,6 @@ _PAUSE_SECONDS = 0.1
 class Control:
     env: Environment
     overrides: Overrides
-    rate: LearningRate
     epochs: Epochs
     val: dict[str, Feed]
     progress: Progress
@@ -93,7 +91,7 @@ class Control:
             case "save":
                 self.checkpointer.save(asked_by=command)
             case "lr":
-                return self._change_rate(command.arguments[0])
+                return self._change_rate(command.arguments)
             case "set":
                 return self._change_settings(command.arguments)
             case "pause" | "continue":
@@ -125,18 +123,10 @@ class Control:
         self.checkpointer.with_store(lambda store: store.pin(step, pinned))
         return f"step {step} is {'kept for good' if pinned else 'rotated like any other'}"
 
-    def _change_rate(self, argument: str) -> str:
-        if (before := self.rate.at(self.progress.step + 1)) is None:
-            raise Refusal(NO_RATE)
-        if argument == "undo":
-            self.rate.undo()
-        else:
-            number, is_factor = parse_rate(argument)
-            if not is_factor and not before:
-                raise Refusal("the scheduler's rate is 0, and no factor can raise that")
-            self.rate.scale(number if is_factor else number / before)
+    def _change_rate(self, arguments: tuple[str, ...]) -> str:
+        answer = self.overrides.change_rate(*reversed(arguments))
         self.overrides.publish()
-        return f"the rate went from {text.rate(before)} to {text.rate(self.rate.at(self.progress.step + 1))}"
+        return answer
 
     def _change_settings(self, pairs: tuple[str, ...]) -> str:
         values = parse_settings(pairs)

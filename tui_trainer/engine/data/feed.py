@@ -166,17 +166,17 @@ class Feed(ABC):
         """Has the next batch ready on the device. Nothing shows until it is drawn, not even its fault."""
         if self._ahead is not None or self.pass_is_over:
             return
-        here = self._place()
+        here = self.place()
         outcome: Draw | Exception | None
         try:
             with keeping_host_generators():
                 outcome = (draw := self.draw()) and draw._replace(batch=upload(draw.batch))
         except Exception as error:
             outcome = error
-        self._ahead = outcome, self._place()
+        self._ahead = outcome, self.place()
         vars(self).update(here)
 
-    def _place(self) -> dict[str, Any]:
+    def place(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._MOVING}
 
     @property
@@ -241,12 +241,19 @@ class Window:
     """Draws each batch one ahead of its use, so that the last is known as such while loading overlaps."""
 
     def __init__(
-        self, feed: Feed, size: int, upload: Callable[[Any], Any] | None = None, *, cycle: bool
+        self,
+        feed: Feed,
+        size: int,
+        upload: Callable[[Any], Any] | None = None,
+        *,
+        cycle: bool,
+        can_put_back: bool = False,
     ) -> None:
         """Without `cycle`, it ends with the pass, and is empty if a stream turns out to be over."""
         self._feed, self._size, self._upload, self._cycle = feed, size, upload, cycle
         self.draws: list[Draw] = []
         self.waited = 0.0  # seconds
+        self._start = feed.place() if can_put_back else None
         self._draw()
 
     def __iter__(self) -> Iterator[tuple[int, Draw, bool]]:
@@ -255,6 +262,16 @@ class Window:
             if len(self.draws) == index + 1 < self._size:
                 self._draw()
             yield index, draw, len(self.draws) == index + 1
+
+    def place(self, upload: Callable[[Any], Any]) -> None:
+        """Draws all of its batches, and keeps them on the device, for several passes over them."""
+        self.draws = [draw._replace(batch=upload(draw.batch)) for _, draw, _ in self]
+        self._size = len(self.draws)
+
+    def put_back(self) -> bool:
+        """For a last save: the feed's state is as before this window, but it is not fit to be drawn from."""
+        vars(self._feed).update(self._start or {})
+        return self._start is not None
 
     def prepare_next(self) -> None:
         """The next step's first batch, if the window was given a way to `upload` it."""
@@ -268,6 +285,7 @@ class Window:
         draw = self._feed.draw()
         if draw is None and self._cycle:
             self._feed.next_pass()
+            self._start = None if self.draws or self._start is None else self._feed.place()
             if (draw := self._feed.draw()) is None:
                 raise Refusal("data.train: the data set gives no batch")
         if draw is not None:

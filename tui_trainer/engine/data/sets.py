@@ -59,7 +59,8 @@ class Data:
     def window(self, batches: int, *, cycle: bool, is_last: bool = False) -> Window:
         """The next step's."""
         self.refresh()
-        return Window(self.train, batches, None if is_last else self.upload_ahead, cycle=cycle)
+        upload, can_put_back = None if is_last else self.upload_ahead, self.can_fetch_ahead(may_change=False)
+        return Window(self.train, batches, upload, cycle=cycle, can_put_back=can_put_back)
 
     def after_loading(self) -> None:
         """The training feed has just been put in its place, and the others' data sets may have changed."""

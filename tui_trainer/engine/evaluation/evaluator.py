@@ -1,5 +1,7 @@
 """Scores models on evaluation sets. It changes nothing that training depends on."""
 
+import contextlib
+import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,13 +12,14 @@ from torch import nn
 from tui_trainer.engine.checkpoints.file import write_tensors
 from tui_trainer.engine.checkpoints.snapshot import snapshot
 from tui_trainer.engine.compute.modes import evaluating
-from tui_trainer.engine.data.feed import Feed
+from tui_trainer.engine.data.feed import Draw, Feed
 from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.evaluation.metrics import Metrics, StatefulTally
 from tui_trainer.engine.evaluation.totals import Pending, Totals, combined
-from tui_trainer.engine.forward import BatchResult, Context, detached
+from tui_trainer.engine.forward import Again, BatchResult, Context, detached
 from tui_trainer.engine.optim.learner import Learner, at_eval_point
+from tui_trainer.engine.splitting import Splitter
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.nested import read_numbers
@@ -38,6 +41,7 @@ class Evaluator:
     env: Environment
     task: Task
     learners: list[Learner]
+    splitter: Splitter
     data: Data
     metrics: Metrics
     further_models: Callable[[], Mapping[str, nn.Module]]  # the callbacks'
@@ -45,6 +49,11 @@ class Evaluator:
 
     def __call__(self, feeds: Mapping[str, Feed]) -> dict[str, float]:
         """The live model and the further ones, on each set. Raises `Interrupted` for a `quit`."""
+        while True:
+            with contextlib.suppress(Again):  # in smaller pieces, from the start, as a replay will run it
+                return self._evaluate(feeds)
+
+    def _evaluate(self, feeds: Mapping[str, Feed]) -> dict[str, float]:
         passes: list[_Pass] = []
         self.data.refresh()
         self.env.ranks.copy_buffers(self.task.forward)
@@ -103,19 +112,24 @@ class Evaluator:
             self.env.warn(f"{name} was not saved: {error}")
 
     def _run_batches(self, feed: Feed, split: str, model: nn.Module | None, tally: StatefulTally) -> Pending:
-        forward = self.task.forward
+        forward, pieces = self.task.forward, self.splitter.pieces(training=False)
         pending = Pending(self.metrics.evaluation)
-        for index, draw in enumerate(feed):
-            self.env.inbox.give_way_to_quit()
+
+        def run(draw: Draw, index: int, piece: int) -> BatchResult | None:
             if draw.padding:
-                tally.add(None)
-                continue
-            batch, context = self.task.ready_to_evaluate(draw.batch, feed.options.key, split, index, model)
+                return None
+            key = feed.options.key
+            batch, context = self.task.ready_to_evaluate(draw.batch, key, split, index, model, piece)
             result = detached(forward.read(forward.forward(batch, context, model), draw, context))
             if model is None:
                 self.after_batch(batch, result, context)
             if result.output is None:
                 self.metrics.require_output()
             pending.add(result)
-            tally.add(result)
+            return result
+
+        for index, whole in enumerate(feed):
+            self.env.inbox.give_way_to_quit()
+            for piece, draw in enumerate(self.splitter.cut(whole, pieces, training=False)):
+                tally.add(self.splitter.attempt(functools.partial(run, draw, index, piece), training=False))
         return pending

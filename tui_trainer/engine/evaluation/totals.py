@@ -112,6 +112,8 @@ class Pending:
                     tallies.append((metric, list(map(hold, tally))))
         of_tokens = result.count is not result.samples and _may_count_tokens(result)
         self._batches.append((result.samples, count, of_tokens, means, tallies))
+        for turn in result.turns:
+            self.add(turn)
         if len(self._tensors) > _MOST_TENSORS:
             self._tensors = [joined(self._tensors)]
 

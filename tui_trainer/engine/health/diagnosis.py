@@ -1,7 +1,6 @@
 """Runs a bad batch again, with probes, to find where a non-finite value appears and for which samples."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,10 +12,12 @@ from torch import Tensor, nn
 from tui_trainer.engine.checkpoints.snapshot import device_paths, load_into, snapshot
 from tui_trainer.engine.compute.modes import BufferBackup
 from tui_trainer.engine.data.feed import Draw
+from tui_trainer.engine.forward import Pass
 from tui_trainer.engine.optim.gradients import gradients_of, total_norm
+from tui_trainer.engine.optim.learner import Learner, named
 from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
-from tui_trainer.nested import batch_length, map_tensors, named_tensors
+from tui_trainer.nested import batch_length, copied, map_tensors, named_tensors
 from tui_trainer.run import text
 
 TRIES = 48  # passes over parts of a batch, to find the samples
@@ -46,9 +47,14 @@ class Finding:
 class Diagnoser:
     """Leaves the batch, the model, the loss and the step function as it found them."""
 
-    def __init__(self, task: Task, step: Step, index: int, rank: int, tries: int = TRIES) -> None:
-        """`index` is the batch's place in its step. `tries` bounds the search for the samples."""
-        self._task, self._step, self._index, self._rank, self._tries = task, step, index, rank, tries
+    def __init__(self, task: Task, step: Step, place: Pass, tries: int = TRIES) -> None:
+        """`tries` bounds the search for the samples."""
+        self._task, self._step, self._place, self._tries = task, step, place, tries
+        (self._learner,) = named(step.learners, place.turn)
+        earlier = step.learners[: step.learners.index(self._learner)]  # they fill `context.shared`
+        self._turns = [one.turn for one in earlier if (task.progress.step + 1) % one.every == 0] + [
+            place.turn
+        ]
 
     def examine(self, batch: Any) -> Finding | None:
         """None if this batch is sound."""
@@ -80,13 +86,17 @@ class Diagnoser:
 
     def _trace(self, batch: Any) -> Finding | None:
         task = self._task
-        batch = map_tensors(batch, _copied)  # the user's code may change it in place
+        batch = copied(batch)
         outputs: list[Finding] = []
         with self._undone(), _watching_modules(task.model, outputs.append, batch_length(batch) or 0):
             uncompiled = functools.partial(task.forward.forward, model=task.model)
-            _, _, result = self._step.forward(Draw(batch), self._index, self._rank, uncompiled)
+            shared: dict[str, Any] = {}
+            for turn in self._turns:
+                _, _, result = self._step.forward(
+                    Draw(batch), self._place._replace(turn=turn), shared, uncompiled
+                )
             if _is_finite(result.loss):
-                return _in_backward(task.forward, task.model, result.loss)
+                return _in_backward(task.forward, task.model, result.loss, self._learner)
             # A mask of -inf inside the model is no fault if the model's output is finite.
             if outputs and (result.output is None or _non_finite(result.output)):
                 return outputs[0]
@@ -128,12 +138,6 @@ class Diagnoser:
             undo.callback(task.forward.zero_grad)
             task.forward.zero_grad()
             yield
-
-
-def _copied(tensor: Any) -> Any:
-    if not isinstance(tensor, Tensor):
-        return copy.copy(tensor)
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _take_rows(batch: Any, rows: list[int], length: int) -> Any:
@@ -187,7 +191,7 @@ def _watching_modules(model: nn.Module, report: Callable[[Finding], None], lengt
         yield
 
 
-def _in_backward(trained: nn.Module, model: nn.Module, loss: Tensor) -> Finding | None:
+def _in_backward(trained: nn.Module, model: nn.Module, loss: Tensor, learner: Learner) -> Finding | None:
     names = {parameter: name for root in (trained, model) for name, parameter in root.named_parameters()}
     parameters: list[str] = []
     operations: list[str] = []
@@ -206,7 +210,7 @@ def _in_backward(trained: nn.Module, model: nn.Module, loss: Tensor) -> Finding 
         for parameter in trained.parameters():
             if parameter.requires_grad:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(check))
-        loss.backward()
+        learner.backward(loss)
     if not parameters:
         return _too_large(names, loss.device)
     source = f", from {operations[0]}" if operations else ""

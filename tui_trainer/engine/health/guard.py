@@ -8,12 +8,15 @@ from tui_trainer.config.schema import NanSettings
 from tui_trainer.engine.data.feed import Draw, Feed
 from tui_trainer.engine.data.indexed import Split
 from tui_trainer.engine.environment import Environment
+from tui_trainer.engine.forward import Pass
 from tui_trainer.engine.health import saved_batch
 from tui_trainer.engine.health.diagnosis import TRIES, Diagnoser, Finding
+from tui_trainer.engine.outcome import Outcome
 from tui_trainer.engine.progress import Progress
-from tui_trainer.engine.step import Outcome, Step
+from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
 from tui_trainer.run.events import Diagnosed, Skipped, Spike
+from tui_trainer.run.text import of_turn
 
 # Searching for samples and saving weights take time, and a NaN in every other batch must not slow a run.
 _THOROUGH_AT_FIRST = 10
@@ -34,6 +37,7 @@ class Health:
     level: float = 0.0  # a moving mean of the loss, without the spikes
     first_loss: float = 0.0
     seen: int = 0
+    swings: bool = False  # a turn's loss may, and cross zero too: its level is the largest size it has had
 
     @property
     def calm(self) -> bool:
@@ -41,6 +45,7 @@ class Health:
 
     def begins_spike(self, loss: float, factor: float | None) -> bool:
         """Takes in one finite loss."""
+        loss = max(abs(loss), 1.0) if self.swings else loss
         if factor is not None and self.seen >= _SETTLING_STEPS:
             # A run that is blowing up still has some lower losses, and those must not pass for its recovery.
             limit = factor**0.5 if self.spike_steps else factor
@@ -54,7 +59,8 @@ class Health:
             self.first_loss = loss
         self.seen += 1
         self.spike_steps = 0
-        self.level += (loss - self.level) * max(1 - _MEMORY, 1 / self.seen)
+        weight = loss > self.level if self.swings else max(1 - _MEMORY, 1 / self.seen)
+        self.level += (loss - self.level) * weight
         return False
 
     def state_dict(self) -> dict[str, Any]:
@@ -81,51 +87,60 @@ class Guard:
     progress: Progress
 
     def __post_init__(self) -> None:
-        self.health = Health()
+        self.health = {one.turn: Health(swings=one.turn is not None) for one in self.step.learners}
         self._diagnosed: Diagnosed | None = None  # until its step is logged
         self._diagnoses = 0
         self._last_thorough = 0.0
 
     def diagnose(self, outcome: Outcome, settings: NanSettings) -> None:
         """Of the first non-finite step of a streak, while that step is still the one under way."""
-        if outcome.skipped in _NON_FINITE and settings.diagnose and not self.health.explained:
-            self.health.explained = True
-            self._diagnosed = self._diagnosis(outcome.window.draws, settings.keep_batches)
+        turn = next(reversed([*outcome.turns]), None)
+        if outcome.skipped in _NON_FINITE and settings.diagnose and not self.health[turn].explained:
+            self.health[turn].explained = True
+            self._diagnosed = self._diagnosis(outcome.window.draws, turn, settings.keep_batches)
 
     def review(self, outcome: Outcome, settings: NanSettings) -> None:
         """After each step is logged. Raises `Divergence`."""
-        health = self.health
+        if not outcome.turns:
+            self._review(outcome, None, settings)
+        for turn, own in outcome.turns.items():
+            self._review(own, turn, settings)
+
+    def _review(self, outcome: Outcome, turn: str | None, settings: NanSettings) -> None:
+        health, within = self.health[turn], "" if turn is None else f" in turn {turn}"
         if outcome.applied:
             health.in_a_row, health.explained = 0, False
             if health.begins_spike(outcome.totals.loss, settings.spike_factor):
-                self.env.reporter.emit(Spike(loss=outcome.totals.loss, typical=health.level))
+                self.env.reporter.emit(Spike(loss=outcome.totals.loss, typical=health.level, turn=turn))
                 if settings.rollback_on_spike:
-                    raise Divergence("the loss spiked", fatal=False)
+                    raise Divergence(f"the loss spiked{within}", fatal=False)
         elif outcome.skipped is not None:
             health.in_a_row += outcome.skipped != "overflow"
-            self.env.reporter.emit(Skipped(cause=outcome.skipped, in_a_row=health.in_a_row))
+            self.env.reporter.emit(Skipped(cause=outcome.skipped, in_a_row=health.in_a_row, turn=turn))
             if self._diagnosed is not None:
                 self.env.reporter.emit(self._diagnosed)
                 self._diagnosed = None
             if settings.detect_anomaly and outcome.skipped in _NON_FINITE:
-                raise FloatingPointError(f"the {outcome.skipped} is not finite, and nan.detect_anomaly is on")
+                fault = f"the {outcome.skipped} is not finite{within}"
+                raise FloatingPointError(f"{fault}, and nan.detect_anomaly is on")
             if health.in_a_row >= settings.max_in_a_row:
                 is_finite = outcome.skipped == "norm"
                 cause = "too large a gradient" if is_finite else f"a non-finite {outcome.skipped}"
-                reason = f"{health.in_a_row} steps in a row were skipped, the last for {cause}"
+                reason = f"{health.in_a_row} steps in a row were skipped{within}, the last for {cause}"
                 raise Divergence(reason, fatal=True)
 
-    def _diagnosis(self, draws: list[Draw], keep: int) -> Diagnosed:
+    def _diagnosis(self, draws: list[Draw], turn: str | None, keep: int) -> Diagnosed:
         ranks, step, thorough = self.env.ranks, self.progress.current_step, self._may_be_thorough()
-        findings = ranks.gather(self._examine(draws, TRIES if thorough else 0))
+        findings = ranks.gather(self._examine(draws, turn, TRIES if thorough else 0))
+        where = f"step {step}{of_turn(turn)}"
         if (found := next(filter(None, findings), None)) is None:
-            text = f"step {step}: the non-finite value did not appear when the batch was run again"
+            text = f"{where}: the non-finite value did not appear when the batch was run again"
             return Diagnosed(place="unknown", name="", samples=[], text=text)
         finding, saved = found
         with_weights = thorough and finding.place != "input"
         keep = keep if ranks.leads else 0
         file = saved_batch.save(saved, self.task, self.progress, keep=keep, with_weights=with_weights)
-        where = f"step {step}, rank {saved['rank']}" if ranks.size > 1 else f"step {step}"
+        where += f", rank {saved['rank']}" if ranks.size > 1 else ""
         text = f"{where}: {finding.explain(saved['samples'])}"
         text += f"; the batch is saved as {file}" if file else ""
         samples = finding.among(saved["samples"])
@@ -138,17 +153,24 @@ class Guard:
         self._last_thorough = now
         return True
 
-    def _examine(self, draws: list[Draw], tries: int) -> tuple[Finding, saved_batch.SavedBatch] | None:
-        rank, seed = self.env.ranks.rank, self.env.seeder.seed
-        for index, draw in enumerate(draws):
+    def _examine(
+        self, draws: list[Draw], turn: str | None, tries: int
+    ) -> tuple[Finding, saved_batch.SavedBatch] | None:
+        rank, seed, splitter = self.env.ranks.rank, self.env.seeder.seed, self.step.splitter
+        passes = (
+            (Pass(index, piece, rank, turn), draw)
+            for index, whole in enumerate(draws)
+            for piece, draw in enumerate(splitter.cut(whole, splitter.pieces()))
+        )
+        for place, draw in passes:
             try:
                 with self.task.wrapper.bypassed():
-                    diagnoser = Diagnoser(self.task, self.step, index, rank, tries)
+                    diagnoser = Diagnoser(self.task, self.step, place, tries)
                     finding = None if draw.padding else diagnoser.examine(draw.batch)
             except Exception as error:  # a diagnosis must never end a run
                 finding = Finding("unknown", "", f"a batch that could not be run again ({error})")
             if finding is not None:
-                saved = {"index": index, "rank": rank, "seed": seed, "samples": self._samples(draw)}
+                saved = place._asdict() | {"seed": seed, "samples": self._samples(draw)}
                 return finding, saved | saved_batch.pack(draw.batch)
         return None
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
-from tui_trainer.engine.optim.gradients import LossScale, gradients_of
+from tui_trainer.engine.optim.gradients import gradients_of
+from tui_trainer.engine.optim.learner import Learner
 from tui_trainer.engine.progress import Progress
 from tui_trainer.nested import named_tensors, read_numbers
 from tui_trainer.run.events import Histograms, LayerReading, LayerStats
@@ -37,7 +38,7 @@ class LayerWatch:
 
     model: nn.Module
     progress: Progress
-    scale: LossScale
+    learners: list[Learner]
     reporter: Reporter
     on: bool
     compiled: bool
@@ -56,7 +57,10 @@ class LayerWatch:
     def watching(self) -> AbstractContextManager[None]:
         """Around one step. A rewind undoes the last reading, and so calls for the next at once."""
         is_undone = self.progress.step < self._read_at and self._due < math.inf
-        return self._reading() if is_undone or time.monotonic() >= self._due else contextlib.nullcontext()
+        if not is_undone and time.monotonic() < self._due:
+            return contextlib.nullcontext()
+        has_rarest_turn = (self.progress.step + 1) % max(learner.every for learner in self.learners) == 0
+        return self._reading() if has_rarest_turn else contextlib.nullcontext()
 
     def hurry(self) -> None:
         """After a skipped step: a run that diverges would be over before its next reading."""
@@ -67,14 +71,14 @@ class LayerWatch:
     def _reading(self) -> Iterator[None]:
         before = {name: _sample_weights(module) for name, module in self._layers.items()}
         activations: dict[str, Tensor] = {}
-        scale, step = self.scale.value, self.progress.step + 1
+        scales, step = {one.scale: one.scale.value for one in self.learners}, self.progress.step + 1
         with contextlib.ExitStack() as hooks:
             for name, module in self._layers.items():
                 if not self.compiled and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(partial(_record, activations, name)))
             yield
-        if self.scale.value < scale:  # fp16 is finding its loss scale, which says nothing of the layers
-            return
+        if any(scale.value < before for scale, before in scales.items()):
+            return  # fp16 is finding its loss scale, which says nothing of the layers
         began = time.thread_time()
         try:
             figures = {

@@ -16,14 +16,14 @@ _NOT_DATA = "__left_out__"
 
 
 class SchedulerAdapter:
-    def __init__(self, own: Any, mode: Mode, config: Config) -> None:
+    def __init__(self, own: Any, mode: Mode, config: Config, key: str) -> None:
         if not hasattr(own, "step") or not hasattr(own, "state_dict"):
             raise config.error(
-                "scheduler", f"must build an object with step and state_dict, not {type(own).__name__}"
+                key, f"must build an object with step and state_dict, not {type(own).__name__}"
             )
         for one in (own, *_held_by(own, {id(own)})):
             if isinstance(one, lr_scheduler.ReduceLROnPlateau) and one.mode != mode:
-                raise config.error("scheduler.mode", f"contradicts the monitor, whose mode is {mode}")
+                raise config.error(f"{key}.mode", f"contradicts the monitor, whose mode is {mode}")
         self.own = own
         self.is_plateau = isinstance(own, lr_scheduler.ReduceLROnPlateau)
         self.counts_updates = hasattr(own, "step_update")
@@ -33,7 +33,7 @@ class SchedulerAdapter:
         self._counts = [name for name in _required(own) if name != self.score]
         if not self.is_plateau and (self._counts[1:] or not all(map(_COUNT.fullmatch, self._counts))):
             raise config.error(
-                "scheduler",
+                key,
                 f"its step needs `{self._counts[-1]}`. It can be given the `epoch` or the `step`, "
                 "and the monitored value as `metric`",
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from tui_trainer.engine.optim.optimizers import Built, Combined, needs_closure, parts_of
 from tui_trainer.errors import Refusal
@@ -16,12 +16,15 @@ class Groups:
     """Frozen parameters are left out until their release, since a factory or a kernel may count on that."""
 
     def __init__(
-        self, module: nn.Module, build: Callable[[Collection[int]], Built], warn: Callable[[str], None]
+        self,
+        parameters: Mapping[str, Tensor],
+        build: Callable[[Collection[int]], Built],
+        warn: Callable[[str], None],
     ) -> None:
-        """`build` makes an optimizer over the trainable parameters, and those whose ids it is given."""
+        """`build` makes an optimizer over the trainable `parameters`, and those whose ids it is given."""
         self.optimizer, self.settings, self._default_decay, self._names = build(())
         self._build, self._warn = build, warn
-        self._by_name: dict[str, Tensor] = dict(module.named_parameters())
+        self._by_name, self._has_warned = dict(parameters), False
         self._as_built = [list(group["params"]) for group in self.optimizer.param_groups]
         self._frozen_as_built = [one for one in self._by_name.values() if not one.requires_grad]
         self._built_decays = [group.get("weight_decay") for group in self.optimizer.param_groups]
@@ -38,6 +41,13 @@ class Groups:
         self.parameters: list[Tensor] = list(dict.fromkeys(members))  # a tied weight may be listed twice
         self._size, held = len(members), set(map(id, members))
         self._left_out = [parameter for parameter in frozen if id(parameter) not in held]
+
+    def warn_of_no_gradient(self, turn: str) -> None:
+        if not self._has_warned and any(map(_IS_TRAINABLE, self.parameters)):
+            self._has_warned = True
+            self._warn(
+                f"the loss of turn {turn} gave none of its parameters a gradient; is it detached from them?"
+            )
 
     def rates(self) -> dict[str, float]:
         """Of several groups, each by the config's name for it, or the factory's, or else by its number."""

@@ -10,17 +10,21 @@ from torch import Tensor
 
 from tui_trainer.config import Config
 from tui_trainer.engine.optim.fused_adam import step_directly
-from tui_trainer.engine.optim.gradients import LossScale, gradients_of, total_norm
+from tui_trainer.engine.optim.gradients import LossScale, backward, gradients_of, total_norm
 from tui_trainer.engine.optim.groups import Groups
 from tui_trainer.engine.optim.optimizers import load_optimizer, needs_closure, parts_of
 from tui_trainer.engine.optim.rate import LearningRate
 from tui_trainer.engine.optim.schedule import Length
+from tui_trainer.errors import Refusal
 from tui_trainer.run.events import SkipCause
 
 
 class Learner:
-    def __init__(self, groups: Groups, rate: LearningRate, scale: LossScale) -> None:
-        self.groups, self.rate, self.scale = groups, rate, scale
+    def __init__(
+        self, groups: Groups, rate: LearningRate, scale: LossScale, turn: str | None = None, every: int = 1
+    ) -> None:
+        self.groups, self.rate, self.scale, self.turn, self.every = groups, rate, scale, turn, every
+        self.suffix = "" if turn is None else f" of {turn}"  # for messages, as in "the rate of d"
         self.optimizer = groups.optimizer
         self._clip_norm: float | None = None
         self._clip_value: float | None = None
@@ -34,8 +38,9 @@ class Learner:
 
     def configure(self, config: Config, length: Length) -> None:
         self.rate.configure(config, length)
-        self.groups.set_weight_decay(config.settings.optimizer)
-        self._clip_norm, self._clip_value = config.settings.train.clip_norm, config.settings.train.clip_value
+        self.groups.set_weight_decay(config.settings.for_turn(self.turn, "optimizer")[1])
+        _, self._clip_norm = config.settings.for_turn(self.turn, "train.clip_norm")
+        self._clip_value = config.settings.train.clip_value
         self._max_grad_norm = config.settings.nan.max_grad_norm
 
     def begin_step(self, step: int) -> None:
@@ -50,6 +55,20 @@ class Learner:
     def zero_grad(self) -> None:
         for parameter in self.groups.parameters:
             parameter.grad = None
+
+    def backward(self, loss: Tensor) -> None:
+        """A turn's reaches its own parameters alone, and leaves the rest of the graph for later turns."""
+        if self.turn is None:
+            backward(loss)
+        elif own := [parameter for parameter in self.groups.parameters if parameter.requires_grad]:
+            loss.backward(inputs=own)
+
+    def take_gradients(self) -> dict[Tensor, Tensor]:
+        taken = {one: one.grad for one in self.groups.parameters if one.grad is not None}
+        if not taken:
+            self.groups.warn_of_no_gradient(str(self.turn))
+        self.zero_grad()
+        return taken
 
     def gradients(self) -> list[Tensor]:
         return gradients_of(self.groups.parameters)
@@ -155,6 +174,18 @@ class Learner:
         self._at_training_point = state.get("training_point") is not None
         if self._at_training_point:
             self._put(state["training_point"])
+
+
+def named(learners: list[Learner], turn: str | None = None) -> list[Learner]:
+    """That turn's learner, or else all. Raises `Refusal`."""
+    if turn is None:
+        return learners
+    if not (found := [learner for learner in learners if learner.turn == turn]):
+        turns = ", ".join(learner.turn for learner in learners if learner.turn)
+        raise Refusal(
+            f"there is no turn {turn}: " + (f"the turns are {turns}" if turns else "this run has none")
+        )
+    return found
 
 
 @contextlib.contextmanager

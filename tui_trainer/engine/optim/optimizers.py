@@ -13,6 +13,7 @@ from torch.optim import Optimizer, lr_scheduler
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import GroupSettings
 from tui_trainer.engine.optim.adapter import arguments_of
+from tui_trainer.run import text
 
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 _SETS_THE_RATES = {lr_scheduler.OneCycleLR: "max_lr", lr_scheduler.CyclicLR: "base_lr"}
@@ -138,38 +139,38 @@ class _Group:
 
 
 def build_optimizer(
-    config: Config, builder: Builder, model: nn.Module, trained: nn.Module, also: Collection[int] = ()
+    config: Config,
+    builder: Builder,
+    turn: str | None,
+    every: list[Named],
+    also: Collection[int] = (),
 ) -> Built:
-    """Over the trainable parameters, and those whose id is in `also`.
-
-    `trained` holds the model, and the loss and the step if those have parameters too.
-    """
-    spec = config.settings.optimizer
+    """Over the trainable ones among `every` parameter of the learner, and those whose id is in `also`."""
+    main_key, spec = config.settings.for_turn(turn, "optimizer")
     if isinstance(spec, Optimizer) and config.settings.groups:
         raise config.error("groups", "cannot be applied to an optimizer that is already built")
     if isinstance(spec, Optimizer):
-        return Built(_checked(spec, config, "optimizer", trained), [])
-    groups = _sort_into_groups(config, list(_named(model, trained)), also)
+        return Built(_checked(spec, config, main_key, every), [])
+    groups = _sort_into_groups(config, every, also, turn)
     _refuse_overwritten_rates(config, builder, groups)
-    can_fuse = config.settings.speed.fused and not any(
-        getattr(part, "sparse", False) is True for part in trained.modules()
-    )
+    is_sparse = any(getattr(named.layer, "sparse", False) is True for named in every)
+    can_fuse = config.settings.speed.fused and not is_sparse
     shared = [group for group in groups if group.settings.optimizer is None]
     own = [group for group in groups if group.settings.optimizer is not None]
-    recipes = [("optimizer", spec, shared)] if shared else []
+    recipes = [(main_key, spec, shared)] if shared else []
     recipes += [(f"groups.{group.name}.optimizer", group.settings.optimizer, [group]) for group in own]
     parts = []
     for key, recipe, members in recipes:
         if config.settings.groups and not builder.wants_parameters(recipe, key):
             raise config.error(key, "picks its parameters itself, so the config cannot have `groups` too")
-        part = _checked(_build(builder, recipe, key, members, can_fuse), config, key, trained)
+        part = _checked(_build(builder, recipe, key, members, can_fuse), config, key, every)
         if len(recipes) > 1 and needs_closure(part):
             raise config.error(key, f"{type(part).__name__} cannot work beside another optimizer")
         if config.settings.groups and len(part.param_groups) != len(members):
             raise config.error(key, "forms groups of its own, so the config cannot have `groups` too")
         parts.append(part)
     settings = [group.settings for group in shared + own] if config.settings.groups else []
-    decay = arguments_of(builder.resolve(spec, "optimizer")).get("weight_decay")
+    decay = arguments_of(builder.resolve(spec, main_key)).get("weight_decay")
     optimizer = parts[0] if len(parts) == 1 else Combined(parts)
     return Built(optimizer, settings, decay and decay.default, [group.name for group in shared + own])
 
@@ -191,11 +192,14 @@ def _build(builder: Builder, spec: Any, key: str, groups: list[_Group], can_fuse
     return builder.build(spec, key, *parameters, **defaults)
 
 
-def _checked(optimizer: Any, config: Config, key: str, trained: nn.Module) -> Optimizer:
+def _checked(optimizer: Any, config: Config, key: str, every: list[Named]) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise config.error(key, f"must build a torch optimizer, not {type(optimizer).__name__}")
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    if held.isdisjoint(map(id, trained.parameters())):
+    own = {id(named.parameter) for named in every}
+    if config.settings.turns and held - own:
+        raise config.error(key, "holds parameters that its turn does not match")
+    if held.isdisjoint(own):
         raise config.error(key, "holds none of this model's parameters; build it after the model")
     return optimizer
 
@@ -206,11 +210,15 @@ def _is_dense_float(parameter: Tensor) -> bool:
     return dense and is_plain and parameter.is_floating_point()
 
 
-def _sort_into_groups(config: Config, every: list[Named], also: Collection[int]) -> list[_Group]:
+def _sort_into_groups(
+    config: Config, every: list[Named], also: Collection[int], turn: str | None
+) -> list[_Group]:
     """A parameter joins the first group whose every criterion it meets. The rest come first."""
     rest = _Group("", GroupSettings())
     groups = [_Group(name, settings) for name, settings in config.settings.groups.items()]
     trainable = [named for named in every if named.parameter.requires_grad or id(named.parameter) in also]
+    if not trainable and turn is not None:  # a callback or another turn's step may release them
+        trainable = every
     if not trainable:
         raise config.error("model", "has no trainable parameters")
 
@@ -230,6 +238,26 @@ def _sort_into_groups(config: Config, every: list[Named], also: Collection[int])
     if not rest.parameters and all((group.settings.frozen_until_epoch or 1) > 1 for group in groups):
         raise config.error("groups", "every parameter is frozen in the first epoch")
     return [rest, *groups] if rest.parameters else groups
+
+
+def parameters_by_turn(config: Config, model: nn.Module, trained: nn.Module) -> dict[str | None, list[Named]]:
+    """`trained` holds the model, and the loss and the steps. Without turns, None has all parameters."""
+    every = list(_named(model, trained))
+    by_turn: dict[str | None, list[Named]] = {}
+    for name, turn in config.settings.turns.items():
+        by_turn[name] = list(filter(Selection(turn.match, turn.types, turn.ndim).takes, every))
+        if not by_turn[name]:
+            names = text.some_of([named.name for named in every])
+            raise config.error(f"turns.{name}", f"matches no parameter; the model has {names or 'none'}")
+    taken = {id(named.parameter) for own in by_turn.values() for named in own}
+    left = [
+        named.name for named in every if named.parameter.requires_grad and id(named.parameter) not in taken
+    ]
+    if by_turn and left:
+        raise config.error(
+            "turns", f"no turn matches the trainable {text.some_of(left, 4)}; match or freeze them"
+        )
+    return by_turn or {None: every}
 
 
 def _named(model: nn.Module, trained: nn.Module) -> Iterator[Named]:

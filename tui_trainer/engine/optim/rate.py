@@ -44,6 +44,7 @@ class LearningRate:
         self.configured = self._unstated_rate()  # `optimizer.lr`
         self._configured_at_start: float | None = None
         self._warmup_steps = 0
+        self.optimizer_key, self.scheduler_key = "optimizer", "scheduler"  # a turn may have its own
         self._written = self._in_optimizer()
 
     def at(self, step: int) -> float | None:
@@ -113,14 +114,16 @@ class LearningRate:
     # Steering
 
     def configure(self, config: Config, length: Length) -> None:
-        settings = config.settings
+        settings, turn = config.settings, self._schedule.turn
+        self.optimizer_key, optimizer = settings.for_turn(turn, "optimizer")
+        self.scheduler_key, scheduler = settings.for_turn(turn, "scheduler")
         if not self.exists:
-            _refuse_rate_settings(config)
+            _refuse_rate_settings(config, {self.scheduler_key: scheduler is not None})
             return
         self.notice()
         self._schedule.configure(config, length)
         self._written = self._in_optimizer()
-        stated = settings.optimizer.get("lr") if isinstance(settings.optimizer, Mapping) else None
+        stated = optimizer.get("lr") if isinstance(optimizer, Mapping) else None
         self.configured = float(stated) if isinstance(stated, int | float) else self._unstated_rate()
         if self._configured_at_start is None:
             self._configured_at_start = self.configured
@@ -136,23 +139,14 @@ class LearningRate:
 
         `was` is `configured` from before, as the flat configs have only a digest of an `${env:...}`.
         """
-        old, new = before.get("optimizer.lr"), after.get("optimizer.lr")
+        old, new = (flat.get(f"{self.optimizer_key}.lr") for flat in (before, after))
         was = old if isinstance(old, int | float) else was
         if not (old and new and was and self.configured):
             return
-        changed = (key for key in after if key.startswith("scheduler.") and before.get(key) != after[key])
+        prefix = f"{self.scheduler_key}."
+        changed = (key for key in after if key.startswith(prefix) and before.get(key) != after[key])
         if any(key.endswith(_REPLACING) or (before.get(key), after[key]) == (old, new) for key in changed):
             self.in_scheduler *= self.configured / was
-
-    def scale(self, factor: float) -> None:
-        if not 0 < (scaled := self.manual_factors[-1] * factor) < math.inf:
-            raise Refusal("that would take the rate out of the range of numbers")
-        self.manual_factors = [*self.manual_factors[-_UNDO_DEPTH:], scaled]
-
-    def undo(self) -> None:
-        if len(self.manual_factors) == 1:
-            raise Refusal("there is no change of the rate to undo")
-        self.manual_factors.pop()
 
     def script(self, number: float, is_factor: bool) -> None:
         """A callback's rate becomes a factor only at the next step, as the schedule may move on before it."""
@@ -202,10 +196,34 @@ class LearningRate:
         self._written = self._in_optimizer()
 
 
-def _refuse_rate_settings(config: Config) -> None:
+def scale(rates: Sequence[LearningRate], chosen: Sequence[LearningRate], factor: float) -> None:
+    """By hand. All the rates note it, so that `undo` knows which changes were made together."""
+    scaled = [rate.manual_factors[-1] * (factor if rate in chosen else 1) for rate in rates]
+    if not all(0 < one < math.inf for one in scaled):
+        raise Refusal("that would take the rate out of the range of numbers")
+    for rate, one in zip(rates, scaled, strict=True):
+        rate.manual_factors = [*rate.manual_factors[-_UNDO_DEPTH:], one]
+
+
+def undo(rates: Sequence[LearningRate], chosen: Sequence[LearningRate]) -> None:
+    """The last change, or the last one that reached the chosen rate."""
+    count = len(rates[0].manual_factors)
+    own = chosen[0].manual_factors
+    changes = [at for at in range(1, count) if len(chosen) == len(rates) or own[at] != own[at - 1]]
+    if not changes:
+        raise Refusal("there is no change of the rate to undo")
+    last = changes[-1]
+    for rate in chosen:
+        rate.manual_factors[last:] = [rate.manual_factors[last - 1]] * (count - last)
+    if all(rate.manual_factors[last] == rate.manual_factors[last - 1] for rate in rates):
+        for rate in rates:
+            del rate.manual_factors[last]
+
+
+def _refuse_rate_settings(config: Config, scheduler: dict[str, bool]) -> None:
     settings = config.settings
     in_use = {
-        "scheduler": settings.scheduler is not None,
+        **scheduler,
         "train.warmup_steps": settings.train.warmup_steps,
         "nan.rollbacks": settings.nan.rollbacks,
         **{f"groups.{name}.lr_scale": group.lr_scale is not None for name, group in settings.groups.items()},

@@ -33,8 +33,14 @@ class Schedule:
     """A tick is a step or an epoch, by `train.scheduler_interval`."""
 
     def __init__(
-        self, builder: Builder, optimizer: Optimizer, mode: Mode, warn: Callable[[str], None]
+        self,
+        builder: Builder,
+        optimizer: Optimizer,
+        mode: Mode,
+        warn: Callable[[str], None],
+        turn: str | None = None,
     ) -> None:
+        self.turn = turn
         self._builder, self._optimizer, self._mode, self._warn = builder, optimizer, mode, warn
         rates = [group.get("lr") for group in optimizer.param_groups]
         self.rates = [] if any(rate is None for rate in rates) else list(map(float, rates))  # type: ignore[arg-type]
@@ -52,19 +58,19 @@ class Schedule:
 
     def configure(self, config: Config, run: Length) -> None:
         """A changed scheduler or length is built anew and wound forward to where the run is."""
-        spec = config.settings.scheduler
-        self._interval = self._interval or _interval(config, self._builder)
+        key, spec = config.settings.for_turn(self.turn, "scheduler")
+        self._interval = self._interval or _interval(config, self._builder, key, spec)
         length = run.steps if self._interval == "step" else run.epochs
         if spec is not None and config.settings.train.schedule_after_warmup:
             self._wait_for_warmup(config, run)
             length = length and max(1, length - self._idle_ticks)
         if spec is None or not (isinstance(spec, Mapping) or callable(spec)):
             if getattr(spec, "optimizer", self._optimizer) is not self._optimizer:
-                raise config.error("scheduler", "was built for another optimizer; pass that as `optimizer`")
+                raise config.error(key, "was built for another optimizer; pass that as `optimizer`")
             if spec is not None and self.scheduler is None:
-                self.scheduler = SchedulerAdapter(spec, self._mode, config)
+                self.scheduler = SchedulerAdapter(spec, self._mode, config, key)
             return
-        described = [(key, value) for key, value in config.flat.items() if key.startswith("scheduler")]
+        described = [(name, value) for name, value in config.flat.items() if name.startswith(key)]
         described += [("warm-up", self._idle_steps)] if self._idle_steps else []
         recipe = hashlib.sha256(repr((sorted(described), length, run.steps)).encode()).hexdigest()
         if recipe != self._recipe:
@@ -196,19 +202,23 @@ class Schedule:
             name = _LENGTH_ARGUMENTS.get(target)
             if name is not None and name not in given and "epochs" not in given:
                 if length is None:
-                    raise config.error("scheduler", f"needs {name}, since the run's length is not known")
+                    raise config.error(key, f"needs {name}, since the run's length is not known")
                 extra[name] = length
             return extra
 
-        spec, builder = config.settings.scheduler, self._builder.injecting(supply)
+        (key, spec), builder = (
+            config.settings.for_turn(self.turn, "scheduler"),
+            self._builder.injecting(supply),
+        )
+        builder.provide("optimizer", self._optimizer)  # with turns, each scheduler finds its own
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of|The epoch parameter")
-            built = builder.build(spec, "scheduler") if isinstance(spec, Mapping) else spec
+            built = builder.build(spec, key) if isinstance(spec, Mapping) else spec
         if isinstance(built, type) or (callable(built) and not hasattr(built, "step")):
             built = built(self._optimizer)
         if isinstance(built, tuple) and built:  # timm's factory gives the number of epochs besides
             built = built[0]
-        return SchedulerAdapter(built, self._mode, config)
+        return SchedulerAdapter(built, self._mode, config, key)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -243,11 +253,11 @@ class Schedule:
             self.scheduler.load_state_dict(state)
 
 
-def _interval(config: Config, builder: Builder) -> str:
-    train, spec = config.settings.train, config.settings.scheduler
+def _interval(config: Config, builder: Builder, key: str, spec: Any) -> str:
+    train = config.settings.train
     if train.scheduler_interval != "auto" or spec is None:
         return train.scheduler_interval
-    targets = list(_targets(spec, builder))
+    targets = list(_targets(spec, builder, key))
     for target in targets:
         if (own := getattr(target, "interval", None)) is not None:
             return str(own)
@@ -262,11 +272,11 @@ def _interval(config: Config, builder: Builder) -> str:
     return "step" if by_steps_alone or any(target in _BY_STEP for target in targets) else "epoch"
 
 
-def _targets(spec: Any, builder: Builder) -> Iterator[Any]:
+def _targets(spec: Any, builder: Builder, key: str) -> Iterator[Any]:
     """The scheduler's class, and those of the schedulers nested in it."""
     if not isinstance(spec, Mapping):
         yield getattr(spec, "func", type(spec))
         return
-    yield builder.resolve(spec, "scheduler")
+    yield builder.resolve(spec, key)
     for nested in spec.get("schedulers", ()):
-        yield from _targets(nested, builder)
+        yield from _targets(nested, builder, key)

@@ -20,6 +20,7 @@ from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 from tui_trainer.config import Config
 from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.engine.compute.devices import choose_device
+from tui_trainer.engine.parallel.averaging import Averaging
 from tui_trainer.engine.parallel.batchnorm import synchronise
 from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.engine.parallel.replica import Replica
@@ -101,6 +102,9 @@ class DistributedRanks(Ranks):
 
     def wrap(self, module: nn.Module) -> Replica:
         return Replica(module, find_unused=self._settings.find_unused_parameters)
+
+    def averaging(self, module: nn.Module) -> Averaging:
+        return Averaging(module, self.gather)
 
     def copy_buffers(self, module: nn.Module) -> None:
         self._copy(module.buffers())

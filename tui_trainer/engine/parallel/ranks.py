@@ -1,11 +1,11 @@
 """The processes that train a model together. `Ranks` is a process on its own, `DistributedRanks` several."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 T = TypeVar("T")
 
@@ -28,6 +28,12 @@ class Wrapper:
     def bypassed(self) -> AbstractContextManager[Any]:
         """In this context each rank may run the bare module as often as it likes."""
         return _NO_CONTEXT
+
+    def share_buffers(self) -> None:
+        """Before each step."""
+
+    def average(self, parameters: Sequence[Tensor]) -> None:
+        """After a learner's last backward pass."""
 
     def reset(self) -> None:
         """After parameters were frozen or released."""
@@ -61,6 +67,10 @@ class Ranks:
         """Called on the model before the optimizer is built."""
 
     def wrap(self, module: nn.Module) -> Wrapper:
+        return Wrapper(module)
+
+    def averaging(self, module: nn.Module) -> Wrapper:
+        """A wrapper whose forward and backward passes never wait for another rank."""
         return Wrapper(module)
 
     def copy_buffers(self, module: nn.Module) -> None:

@@ -39,7 +39,7 @@ class Replica(Wrapper):
     def bypassed(self) -> Iterator[None]:
         if self._find_unused:  # DDP would take the parameters of a pass outside it as used in the next
             self._release()
-        with local_statistics(self.module), _NoCollectives():  # type: ignore[no-untyped-call]
+        with on_its_own(self.module):
             yield
 
     def reset(self) -> None:
@@ -77,6 +77,12 @@ class Replica(Wrapper):
                 self._ddp(None, None).backward()
                 self.module.zero_grad()
         return self._ddp
+
+
+@contextlib.contextmanager
+def on_its_own(module: nn.Module) -> Iterator[None]:
+    with local_statistics(module), _NoCollectives():  # type: ignore[no-untyped-call]
+        yield
 
 
 class _NoCollectives(TorchDispatchMode):

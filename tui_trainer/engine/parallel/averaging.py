@@ -1,0 +1,56 @@
+"""The model on several ranks without DDP: gradients are averaged after a learner's last backward pass.
+
+DDP averages during that pass. It cannot take turns, or go on after one rank has run out of memory in it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tui_trainer.engine.parallel.ranks import Wrapper
+from tui_trainer.engine.parallel.replica import on_its_own
+
+
+class Averaging(Wrapper):
+    def __init__(self, module: nn.Module, gather: Callable[[Any], list[Any]]) -> None:
+        super().__init__(module)
+        self._gather = gather
+
+    def bypassed(self) -> contextlib.AbstractContextManager[Any]:
+        return on_its_own(self.module)
+
+    def reset(self) -> None:
+        _broadcast(self.module.parameters())
+
+    def share_buffers(self) -> None:
+        _broadcast(self.module.buffers())
+
+    def average(self, parameters: Sequence[Tensor]) -> None:
+        """A parameter that no rank has used keeps no gradient, as on one rank."""
+        forms = self._gather([None if one.grad is None else one.grad.is_sparse for one in parameters])
+        gradients = []
+        for parameter, *on_ranks in zip(parameters, *forms, strict=True):
+            if parameter.grad is None and set(on_ranks) != {None}:
+                zeros = torch.zeros_like(parameter)
+                parameter.grad = zeros.to_sparse(1) if any(on_ranks) else zeros
+            if parameter.grad is not None:
+                gradients.append(parameter.grad.div_(len(forms)))
+        for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+            work.wait()
+
+
+def _broadcast(tensors: Iterator[Tensor]) -> None:
+    """From the leader. An expanded constant is the same on all ranks, and cannot be written to."""
+    dense = (one for one in tensors if not nn.parameter.is_lazy(one) and one.layout is torch.strided)
+    pairs = [
+        (one.detach(), one.detach().contiguous()) for one in dense if one.numel() and 0 not in one.stride()
+    ]
+    for work in [dist.broadcast(copy.view(-1).view(torch.uint8), 0, async_op=True) for _, copy in pairs]:
+        work.wait()
+    for tensor, copy in pairs:
+        if not tensor.is_contiguous():
+            tensor.copy_(copy)
