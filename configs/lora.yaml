@@ -1,5 +1,6 @@
 # LoRA on a language model, in bf16. It needs `pip install transformers peft`:
 #   tui-trainer configs/lora.yaml vars.text=my_notes.txt
+#   tui-trainer export runs/lora my_adapter --pretrained
 
 vars:
   text: null                          # a UTF-8 file; null is Python's own language reference
@@ -38,7 +39,7 @@ scheduler: CosineAnnealingLR
 train: {steps: 200, warmup_steps: 10, schedule_after_warmup: true, clip_norm: 1.0}
 
 evaluation: {at_start: true, every_steps: 50, max_batches: 16}
-checkpoint: {every_steps: 50, keep: 1}
+checkpoint: {every_steps: 50, trainable_only: true}     # the adapter alone
 callbacks:
   samples:
     _target_: Generate

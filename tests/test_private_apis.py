@@ -95,6 +95,10 @@ USES = {
         "engine/parallel/replica.py",
         lambda: nn.parallel.DistributedDataParallel._check_reducer_finalized,
     ),
+    "_is_view": (
+        "engine/parallel/sharded.py",
+        lambda: torch.ones(2)[:1]._is_view() and not torch.ones(2)._is_view(),
+    ),
     "_python_dispatch": (
         "engine/parallel/replica.py",
         lambda: torch.utils._python_dispatch.TorchDispatchMode,

@@ -28,11 +28,11 @@ def flip_a_weight(path):
     path.write_bytes(data)
 
 
-def with_format_2(path):
+def with_format_3(path):
     if path.suffix == ".pt":
-        torch.save(torch.load(path) | {"format": 2}, path)
+        torch.save(torch.load(path) | {"format": 3}, path)
     else:
-        path.write_text(re.sub(r'"format": ?1', '"format":2', path.read_text()))
+        path.write_text(re.sub(r'"format": ?1', '"format":3', path.read_text()))
 
 
 def contents(run):
@@ -95,15 +95,15 @@ def test_a_run_that_lost_its_checkpoints_and_its_journal_does_not_start_over(run
 
 @pytest.mark.parametrize("name", ["checkpoints/step-00000014.pt", "events.jsonl", "run.json", "status.json"])
 def test_a_newer_format_is_refused_by_name(run, name):
-    with_format_2(run.path / name)
+    with_format_3(run.path / name)
     before = contents(run)
-    assert re.search(f"{name} has format 2.*newer version", refusal_of("job.yaml"))
+    assert re.search(f"{name} has format 3.*newer version", refusal_of("job.yaml"))
     assert contents(run) == before
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [(with_format_2, "newer version"), (lambda path: path.write_text("a,b\n"), "not a tui-trainer journal")],
+    [(with_format_3, "newer version"), (lambda path: path.write_text("a,b\n"), "not a tui-trainer journal")],
 )
 def test_readers_refuse_a_journal_that_they_cannot_know(run, damage, cause, capsys):
     damage(run.folder.journal)

@@ -176,9 +176,10 @@ def _fill_live_model(request: Request, folder: RunFolder) -> None:
     model: Any = load_config(request.sources, request.overrides).settings.model if request.sources else None
     if hasattr(model, "load_state_dict"):
         from tui_trainer.engine.checkpoints.file import read_tensors
+        from tui_trainer.engine.checkpoints.snapshot import completed
 
         try:
-            model.load_state_dict(read_tensors(folder.model))
+            model.load_state_dict(completed(read_tensors(folder.model), model))
         except RuntimeError as error:
             raise Refusal(f"{folder} has finished, and its weights do not fit this model: {error}") from None
 

@@ -9,6 +9,7 @@ import torch
 from tui_trainer import Callback, Run
 from tui_trainer.builtin.arguments import ByStep, by_step, finite_number
 from tui_trainer.callbacks.arguments import Texts, Wholes, criteria, parameter_names, refusal
+from tui_trainer.callbacks.sharding import noise_like, own_part
 
 
 class _Noise(Callback):
@@ -45,12 +46,14 @@ class WeightNoise(_Noise):
         with torch.no_grad():
             clean = [each.clone() for each in weights]  # subtracting the noise would leave rounding behind
             for each in weights:
-                each.add_(torch.randn_like(each), alpha=std)
+                each.add_(noise_like(each), alpha=std)
         try:
             yield
         finally:
             if weights:  # aliases are made only now, as an RNN on CUDA moves its weights to new storage
-                torch._foreach_copy_([each.detach() for each in weights], clean)
+                torch._foreach_copy_(
+                    [own_part(each.detach()) for each in weights], list(map(own_part, clean))
+                )
 
 
 class GradientNoise(_Noise):
@@ -71,4 +74,4 @@ class GradientNoise(_Noise):
                 if gradient.is_sparse:
                     parameter.grad = gradient.coalesce()
                     gradient = parameter.grad.values()
-                gradient.add_(torch.randn_like(gradient), alpha=std)
+                gradient.add_(noise_like(gradient), alpha=std)

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from tui_trainer import BatchResult, Callback, Context, Run
 from tui_trainer.builtin.arguments import whole_number
 from tui_trainer.callbacks.arguments import Every, refusal
+from tui_trainer.callbacks.sharding import is_sharded, whole
 
 _OF_A_BATCH = ("batch", "output", "target")
 _OFFERED = ("run", "model", "dataset", "split", *_OF_A_BATCH)
@@ -53,6 +54,10 @@ class Periodic(Callback):
 
     def start(self, run: Run) -> None:
         self._newest = None
+        self._has_shards = any(map(is_sharded, run.model.parameters()))
+        if self._has_shards and self._evaluation_batches and "model" in self._wanted:
+            reason = "all ranks must run a sharded model together, and one may have no evaluation batch left"
+            raise refusal(run, f"the function cannot take `model` with evaluation_batches: {reason}")
 
     def after_batch(self, run: Run, batch: Any, result: BatchResult, context: Context) -> Any:
         if not context.training:
@@ -80,13 +85,14 @@ class Periodic(Callback):
 
     def _call_between_steps(self, run: Run) -> None:
         (step, batch, result), self._newest = self._newest or (None, None, None), None
-        if self._wants_batch and step != run.step:  # this rank's share of a short last batch was empty
+        lacks_batch = self._wants_batch and step != run.step  # its share of a short last batch was empty
+        if any(run.gather(lacks_batch)) if self._has_shards else lacks_batch:
             batch = run.example_batch()
             result = run.evaluate(batch)
         before = self._length(run)
         for name, value in self._call(run, "train", batch, result).items():
             try:
-                run.log(f"train/{name}", value)
+                run.log(f"train/{name}", whole(value))
             except (TypeError, ValueError, RuntimeError):
                 raise refusal(run, f"`{name}` must be one number, not {value!r:.60}") from None
         if "dataset" in self._wanted:

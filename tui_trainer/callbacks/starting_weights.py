@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tui_trainer import Callback, Refusal, Run
 from tui_trainer.builtin.arguments import as_list, flag, require
 from tui_trainer.callbacks.arguments import criteria, parameter_names, refusal, some_of
+from tui_trainer.callbacks.sharding import cut_like, whole
 
 _FUNCTIONS = {name: vars(nn.init)[name] for name in dir(nn.init) if name.endswith("_") and name[0] != "_"}
 
@@ -35,7 +36,9 @@ class Initialise(Callback):
         for name, parameter in run.parameters().items():
             try:
                 if name in rules:
-                    rules[name].function(parameter)
+                    rules[name].function(values := whole(parameter))
+                    if values is not parameter:
+                        parameter.copy_(cut_like(values, parameter))
             except (ValueError, TypeError, RuntimeError) as error:
                 hint = ". `ndim` or `match` can leave it out" if parameter.ndim < 2 else ""
                 reason = f"{rules[name].key} fails on {name}, of shape {list(parameter.shape)}: {error}"
@@ -92,7 +95,9 @@ class WarmStart(Callback):
         if not fit.loadable or (self._strict and fit.flaws()):
             hint = "`strict: false` loads the rest" if fit.loadable else "strip_prefix or add_prefix may help"
             raise refusal(run, f"{self._path} does not fit the model: {'; '.join(fit.flaws())}. {hint}")
-        run.model.load_state_dict(fit.loadable, strict=False)
+        own = run.model.state_dict()
+        loadable = {name: cut_like(value, own[name]) for name, value in fit.loadable.items()}
+        run.model.load_state_dict(loadable, strict=False)
         run.log_text(f"warm start from {source}: {len(fit.loadable)} loaded: {some_of(fit.loadable)}")
         for flaw in fit.flaws(whole=True):
             run.warn(f"warm start: {flaw}")

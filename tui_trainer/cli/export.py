@@ -73,6 +73,7 @@ def _export_history(run: Path, file: Path) -> str:
 
 def _export_weights(source: Path, file: Path, which: str | None) -> str:
     from tui_trainer.engine.checkpoints.file import write_tensors  # the history needs no torch
+    from tui_trainer.engine.checkpoints.snapshot import left_out_of
     from tui_trainer.engine.checkpoints.weights import find_weights
 
     weights = find_weights(source, which)
@@ -80,6 +81,11 @@ def _export_weights(source: Path, file: Path, which: str | None) -> str:
         write_whole(file, _as_safetensors(weights.state))
     else:
         write_tensors(file, weights.state)
+    if left_out := left_out_of(weights.state):
+        complain(
+            f"warning: checkpoint.trainable_only left out {text.plural(len(left_out), 'frozen parameter')}; "
+            "--pretrained and tui_trainer.load build the model, and so have them"
+        )
     return str(weights)
 
 

@@ -181,8 +181,15 @@ def export(
     /,
     *,
     weights: Weights = None,
+    pretrained: Annotated[
+        bool, Parameter(help="FILE is a folder, for Hugging Face's or peft's from_pretrained.")
+    ] = False,
 ) -> int:
     """Write a run's history or its weights to a file."""
+    if pretrained:
+        from tui_trainer.cli.export_pretrained import export_pretrained
+
+        return export_pretrained(run, file, weights)
     from tui_trainer.cli.export import export_command
 
     return export_command(run, file, weights)

@@ -15,6 +15,7 @@ from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.callbacks.protocol import Run
 from tui_trainer.engine.compute.devices import choose_device
 from tui_trainer.engine.compute.hardware import Hardware
+from tui_trainer.engine.compute.meta import is_on_meta, materialise
 from tui_trainer.engine.compute.modes import start_training
 from tui_trainer.engine.compute.recompute import recompute_layers
 from tui_trainer.engine.compute.seeding import Seeder
@@ -93,10 +94,15 @@ class Job:
         self.metrics = metrics = _build_metrics(env, config, builder)
         self.monitor = monitor = choose_monitor(config, data.val, metrics)
         _materialise_lazy_layers(env, task, data)
+        if is_on_meta(task.model):  # it is never whole, so the callbacks' `setup` finds it sharded
+            task.shard()
+        if settings.checkpoint.trainable_only:
+            task.frozen.note_as_built()
         learners: list[Learner] = []
         run = Run(env, config, task, learners, data, progress, fresh)
         self.hooks = hooks = Hooks(config, _build_callbacks(env, config, builder), run, task, data)
         hooks.setup()
+        task.shard()
         data.refresh()
         ahead = config.settings.speed.fetch_ahead
         may_change = bool(hooks.callbacks) and not ahead
@@ -127,7 +133,7 @@ class Job:
 
         # What watches, steers and saves them.
         self.guard = guard = Guard(env, task, self.step, data.train, progress)
-        watches = settings.log.layers and env.ranks.leads
+        watches = settings.log.layers and env.ranks.leads and not env.ranks.shards
         self.layers = LayerWatch(
             task.model, progress, learners, env.reporter, on=watches, compiled=settings.compile
         )
@@ -165,7 +171,9 @@ def _build_task(env: Environment, config: Config, builder: Builder, progress: Pr
         model = builder.build(settings.model, "model")
     if not isinstance(model, nn.Module):
         raise config.error("model", f"must build a torch.nn.Module, not {type(model).__name__}")
-    env.hardware.place_module(model)
+    if is_on_meta(model) and not env.ranks.shards:
+        materialise(model, env.seeder.reseed)
+    env.hardware.place_module(model, move=not env.ranks.shards)  # the device may not hold it whole
     if kept := start_training(model):
         env.reporter.say(f"left in eval mode, as you built it: {text.some_of(kept, 2) or 'the model'}")
     recompute_layers(model, config)

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.checkpoints.checkpointer import Checkpointer, weights_are_finite
-from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
+from tui_trainer.engine.checkpoints.snapshot import restored, snapshot, without
 from tui_trainer.engine.checkpoints.store import Store
+from tui_trainer.engine.compute.shards import is_sharded, whole_on_leader
 from tui_trainer.engine.health.guard import Divergence
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command
@@ -29,8 +30,8 @@ def left(command: Command, save_error: str | None) -> Ending:
 
 def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
     """The run is saved first, so all that follows is left out of the state that a later launch continues."""
-    model, step, best_step = job.task.model, job.progress.step, job.monitor.best_step
-    if not job.env.ranks.share(lambda: weights_are_finite(model.state_dict(), job.state.parameters)):
+    step, best_step = job.progress.step, job.monitor.best_step
+    if not _is_finite(job):
         raise Divergence("the last update left weights that are not finite", fatal=True)
     job.env.reporter.activity = "saving"
     error = checkpointer.save_now()
@@ -42,7 +43,7 @@ def finish(job: Job, checkpointer: Checkpointer, done: Ending) -> Ending:
         step = _restore(job, checkpointer, best_step)
     job.hooks.finish()
     job.epochs.publish_logged()
-    error = checkpointer.with_store(lambda store: _write_model(store, model.state_dict())) or error
+    error = _save_model(job, checkpointer) or error
     if error is None:
         job.env.reporter.say(
             f"model.pt holds the {'best' if step == best_step else 'last'} weights, of step {step}"
@@ -56,6 +57,15 @@ def _leave_at_eval_point(job: Job) -> None:
         learner.eval()
 
 
+def _is_finite(job: Job) -> bool:
+    """The leader's verdict, or with shards that of all."""
+    ranks = job.env.ranks
+    judges = ranks.leads or ranks.shards
+    return all(
+        ranks.gather(not judges or weights_are_finite(job.task.model.state_dict(), job.state.parameters))
+    )
+
+
 def _restore(job: Job, checkpointer: Checkpointer, step: int) -> int:
     """Returns the step whose weights are then in the model."""
     try:
@@ -66,10 +76,23 @@ def _restore(job: Job, checkpointer: Checkpointer, step: int) -> int:
     return step
 
 
-def _write_model(store: Store, weights: dict[str, Any]) -> str | None:
+def _save_model(job: Job, checkpointer: Checkpointer) -> str | None:
+    """A sharded one becomes whole in the leader's host memory, a tensor at a time."""
+    model = job.task.model
+    weights = without(model.state_dict(), job.task.frozen.to_leave_out())
+    named = model.named_parameters(remove_duplicate=False)
+    shards = {name: parameter for name, parameter in named if name in weights and is_sharded(parameter)}
+    wholes = {parameter: whole_on_leader(parameter) for parameter in dict.fromkeys(shards.values())}
+    weights.update(dict.fromkeys(shards))
+    gathered = {name: wholes[parameter] for name, parameter in shards.items()}
+    return checkpointer.with_store(lambda store: _write_model(store, weights, gathered))
+
+
+def _write_model(store: Store, weights: dict[str, Any], gathered: dict[str, Any]) -> str | None:
     copy = snapshot(weights)
     # `load_state_dict` wants a tensor of a subclass in one piece.
     copy.update({name: restored(copy[name]) for name, value in weights.items() if isinstance(value, Tensor)})
+    copy.update(gathered)
     try:
         store.write_model(copy)
     except OSError as error:

@@ -5,11 +5,14 @@ import contextlib
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.evaluation.monitor import missing_monitor
 from tui_trainer.engine.inbox import Interrupted
+from tui_trainer.engine.optim.optimizers import parts_of
 from tui_trainer.losses import is_torch_loss
 
 
 def check_job(job: Job) -> None:
     config, settings, loss = job.overrides.config, job.settings, job.task.loss
+    optimizers = [part for learner in job.step.learners for part in parts_of(learner.optimizer)]
+    job.task.wrapper.check(optimizers, job.hooks.callbacks, sees_folder=job.env.folder.holds_run())
     job.hooks.check_states()
     awaited = settings.stop.wait_for
     if awaited is not None and not hasattr(job.hooks.callbacks.get(awaited), "done"):

@@ -11,8 +11,18 @@ import torch
 from torch import Tensor
 
 from tui_trainer.engine.callbacks.hooks import Hooks
-from tui_trainer.engine.checkpoints.file import Checkpoint
-from tui_trainer.engine.checkpoints.snapshot import StagingPool, device_paths, load_into, restored, snapshot
+from tui_trainer.engine.checkpoints.file import PARTIAL_FORMAT, Checkpoint
+from tui_trainer.engine.checkpoints.snapshot import (
+    StagingPool,
+    completed,
+    device_paths,
+    load_into,
+    restored,
+    snapshot,
+    with_copies,
+    without,
+    without_copies,
+)
 from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs, is_due
@@ -89,17 +99,22 @@ class JobState:
         learned = snapshot(turns.get(None) or {"turns": turns}, pool)
         with at_eval_point(self.learners):
             states = {name: part.state_dict() for name, part in self._parts().items()}
+            left_out = self.task.frozen.to_leave_out()
+            weights = without(states.pop("model"), left_out)
             models = {name: model.state_dict() for name, model in self.hooks.models().items()}
-            copied = snapshot(states | {"models": models}, pool)
-        self._warn_of_new_form(set(copied["model"]))
-        movable = {} if self.env.hardware.is_cpu else states
+            copied = snapshot(
+                {"model": weights} | without_copies(states | {"models": models}, left_out), pool
+            )
+        self._warn_of_new_form({*copied["model"], *left_out})
+        movable = {} if self.env.hardware.is_cpu else states | {"model": weights}
         return {
-            "format": FORMAT,
+            "format": PARTIAL_FORMAT if left_out or self.env.ranks.shards else FORMAT,
             "step": progress.step,
             "epoch": progress.epoch,
             "model": copied.pop("model"),
             "models": copied.pop("models"),
             "state": copied | learned,
+            "released": self.task.frozen.released,
             "on_device": {name: device_paths(state) for name, state in movable.items()},
             "info": msgspec.structs.asdict(info),
             "steered": msgspec.to_builtins(self.overrides.as_event()),
@@ -124,6 +139,7 @@ class JobState:
             parameter.detach()
             for parameter in self.task.model.parameters()
             if not torch.nn.parameter.is_lazy(parameter)
+            and (parameter.requires_grad or not self.overrides.settings.checkpoint.trainable_only)
         )
         for learner in self.learners:
             for state in learner.optimizer.state.values():
@@ -131,7 +147,9 @@ class JobState:
 
     def load(self, checkpoint: Checkpoint, only: Collection[str] | None = None) -> None:
         """`only` names parts by their first word, such as `model` and `callbacks`."""
-        states = {"modes": {}} | checkpoint["state"] | {"model": checkpoint["model"]}
+        originals = self.task.frozen.before_loading(checkpoint.get("released", []))
+        weights = completed(checkpoint["model"], self.task.model, originals)
+        states = {"modes": {}} | with_copies(checkpoint["state"], weights) | {"model": weights}
         parts, on_device = self._parts(), checkpoint.get("on_device", {})
         for name, part in parts.items():
             if only is None or name.partition("/")[0] in only:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tui_trainer.engine.compute.frozen import Frozen
 from tui_trainer.engine.compute.modes import Modes, evaluating, modes_of, set_modes
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult, Context, Forward, read_result
@@ -29,6 +30,7 @@ class Task:
     def __post_init__(self) -> None:
         ranks = self.env.ranks
         self.wrapper = ranks.averaging(self.forward) if self.averages_afterwards else ranks.wrap(self.forward)
+        self.frozen = Frozen(self.model)
         self._trainable: list[bool] | None = None
         self.in_no_turn: dict[str, Tensor] = {}  # frozen parameters, by name
         self._training_modes, self._has_warned = modes_of(self.model), False
@@ -38,6 +40,14 @@ class Task:
         """Again after the callbacks' `setup`, which may add, freeze or switch layers."""
         self.modes = Modes(self.forward)
         self._parameters = list(self.forward.parameters())
+        self.frozen.follow()
+
+    def shard(self) -> None:
+        """If the launch does that. The parameters are other objects afterwards."""
+        if self.wrapper.is_sharded:
+            self._parameters, self.modes = [], Modes(nn.Module())  # or the whole ones would stay in memory
+            self.wrapper.shard(self.model, self.env.seeder.reseed)
+            self.take_stock()
 
     def keep_training_mode(self) -> None:
         """Notes the layers' modes, or goes back to those last noted if the whole model is in eval mode."""
@@ -57,6 +67,7 @@ class Task:
         if (trainable := [parameter.requires_grad for parameter in self._parameters]) != self._trainable:
             self._trainable = trainable
             self.wrapper.reset()
+            self.frozen.follow()
             self.env.reporter.emit(summarise(self.model))
             if idle := [name for name, parameter in self.in_no_turn.items() if parameter.requires_grad]:
                 self.env.warn(f"{some_of(idle, 2)} will not train though released, as no turn matches that")
@@ -87,7 +98,7 @@ class Task:
     def evaluate(self, batch: Any) -> BatchResult:
         """One batch that is on the device, as in evaluation."""
         context = self.context("val", 0)
-        with evaluating(self.forward):
+        with self.wrapper.gathered(), evaluating(self.forward):
             return read_result(self.forward.forward(batch, context, self.model), batch, context)
 
     def set_loss_weights(self, spec: Any) -> None:

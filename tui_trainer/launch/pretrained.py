@@ -7,8 +7,9 @@ from torch import nn
 
 from tui_trainer.callbacks.starting_weights import WeightsMatch
 from tui_trainer.config import Config
-from tui_trainer.engine.checkpoints.snapshot import restored
+from tui_trainer.engine.checkpoints.snapshot import completed, restored
 from tui_trainer.engine.checkpoints.weights import Weights, find_weights
+from tui_trainer.engine.compute.meta import is_on_meta, materialise
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.resolve.choosing import edited_sources
@@ -25,7 +26,12 @@ def pretrained(
     model = _built_as_in_its_run(found) if model is None else model
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, as in {{_target_: file.py:Net}}, not {model!r}")
-    fit = WeightsMatch(restored(found.state), model)
+    if is_on_meta(model):
+        materialise(model, lambda *_: None)
+    try:
+        fit = WeightsMatch(completed(restored(found.state), model), model)
+    except Refusal as refusal:
+        raise ValueError(f"{path} does not fit the model: {refusal}") from None
     if fit.flaws():
         raise ValueError(f"{path} does not fit the model: {'; '.join(fit.flaws())}")
     model.load_state_dict(fit.loadable, strict=False)

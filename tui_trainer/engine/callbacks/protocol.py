@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tui_trainer.config import Config
 from tui_trainer.engine.callbacks.images import store_image
 from tui_trainer.engine.checkpoints.file import write_tensors
-from tui_trainer.engine.checkpoints.snapshot import restored, snapshot
+from tui_trainer.engine.checkpoints.snapshot import completed, restored, snapshot
 from tui_trainer.engine.checkpoints.weights import find_weights
 from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.data.sets import Data, make_feed
@@ -160,7 +160,8 @@ class Run:
     def evaluating(self, module: nn.Module | None = None) -> Iterator[None]:
         """The model as evaluation has it, or another module in eval mode. Modes and buffers come back."""
         learners, module = (self._learners, self.model) if module is None else ([], module)
-        with at_eval_point(learners), evaluating(module):
+        whole = self._task.wrapper.gathered() if module is self.model else contextlib.nullcontext()
+        with at_eval_point(learners), whole, evaluating(module):
             yield
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -175,7 +176,8 @@ class Run:
     def read_weights(self, path: str | Path, which: str | None = None) -> tuple[dict[str, Any], str]:
         """The state dict in a run, a checkpoint or another file, and words that name it. No code is run."""
         weights = find_weights(Path(path), which, bare=True)
-        return restored(weights.state), f"{weights.folder} ({weights})" if weights.folder else str(path)
+        state = completed(restored(weights.state), self.model, strict=False)
+        return state, f"{weights.folder} ({weights})" if weights.folder else str(path)
 
     def save(self, name: str, state: Any) -> None:
         """Writes a file of the run's folder, whole or not at all, for `torch.load`. Only rank 0 does."""

@@ -1,6 +1,7 @@
 """Decides when to save, and saves in the background, one checkpoint at a time."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,8 +16,11 @@ from tui_trainer.config.schema import CheckpointSettings
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.checkpoints.snapshot import StagingPool, form_of
 from tui_trainer.engine.checkpoints.store import Store
+from tui_trainer.engine.checkpoints.together import on_all_ranks, write_together
 from tui_trainer.engine.compute.openmp import release_own_threads
+from tui_trainer.engine.compute.shards import Piece, own_part
 from tui_trainer.engine.environment import Environment
+from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command
 
@@ -41,14 +45,18 @@ class Saveable(Protocol):
 @dataclass(eq=False)
 class Checkpointer:
     env: Environment
-    store: Store | None  # ranks other than the leader have none, and save nothing
+    store: Store | None  # ranks other than the leader have none, and save only their shards
     state: Saveable
     settings: Callable[[], CheckpointSettings]  # as they are now
 
     def __post_init__(self) -> None:
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._in_flight: Future[None] | None = None
-        self._pool = StagingPool()
+        # Those that write. On a CPU, a copy of their shards would take the memory that sharding has freed.
+        self._team = self.env.ranks.second_line() if self.env.ranks.shards else Ranks()
+        self._pool = StagingPool(borrows=self.env.ranks.shards and self.env.hardware.is_cpu)
+        self._handed_over = threading.Event()  # what the pool has borrowed
+        self._saves = self.store is not None or self.env.ranks.shards
         self._reserving: Future[None] | None = None
         self._unsaved_best: Checkpoint | None = None
         self._saved_position: object = None
@@ -57,12 +65,13 @@ class Checkpointer:
         self.error: str | None = None  # of the last save
 
     def save_if_due(self) -> None:
-        if self.store is None:
+        if not self._saves:
             return
         minutes, waited = self.settings().every_minutes, time.monotonic() - self._last_try
         is_due = self.state.is_milestone or (minutes is not None and waited >= 60 * minutes)
         may_retry = self.error is not None and waited >= min(2**self._failures, _LONGEST_RETRY_SECONDS)
-        if (is_due and self._has_moved_on()) or may_retry:
+        is_due = (is_due and self._has_moved_on()) or may_retry
+        if self.env.ranks.gather(is_due)[0] if self.env.ranks.shards else is_due:  # by the leader's clock
             self.save()
         elif self._reserving is None and self._has_moved_on():
             # The optimizer has its state only now, after the first step.
@@ -75,16 +84,20 @@ class Checkpointer:
 
     def save(self, asked_by: Command | None = None) -> None:
         """A save that someone asked for is pinned, and answered once it is on the disk."""
-        if (store := self.store) is None:
+        if not self._saves:
             return
         with self.env.timer.timing("saving"):
             self.wait()
             self._saved_position = self.state.position
             checkpoint = self.state.capture(self._pool)
-            earlier = store.infos.get(checkpoint["step"])
+            earlier = None if self.store is None else self.store.infos.get(checkpoint["step"])
             checkpoint["info"]["pinned"] = asked_by is not None or (earlier is not None and earlier.pinned)
             self._last_try = time.monotonic()
-            self._in_flight = self._writer.submit(self._write, store, checkpoint, asked_by)
+            self._handed_over = handed_over = threading.Event()
+            self._in_flight = self._writer.submit(self._write, checkpoint, asked_by)
+            self._in_flight.add_done_callback(lambda _: handed_over.set())
+            if self._pool.borrows:
+                handed_over.wait()
 
     def save_now(self) -> str | None:
         """Returns once the present state is on the disk, or with the reason why it is not. For all ranks."""
@@ -95,8 +108,8 @@ class Checkpointer:
         """The step before an evaluation is whole, so a fault in the evaluation need not cost an epoch."""
         if isinstance(error, ConfigError):  # all ranks meet it together
             self.save_now()
-        elif self.env.ranks.size == 1 or isinstance(error, Refusal):  # else a rank may have gone
-            self._save_and_wait()
+        elif self.env.ranks.size == 1 or (isinstance(error, Refusal) and not self.env.ranks.shards):
+            self._save_and_wait()  # after any other error a rank may have gone
 
     def _save_and_wait(self) -> None:
         self.wait()
@@ -119,6 +132,8 @@ class Checkpointer:
     def read(self, step: int) -> Checkpoint:
         self.wait()
         held = self._unsaved_best
+        if self.env.ranks.shards and held and held["step"] == step:  # each rank has its own part
+            return held
         return self.with_store(lambda store: held if held and held["step"] == step else store.read(step))
 
     def went_back(self) -> None:
@@ -129,20 +144,21 @@ class Checkpointer:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, store: Store, checkpoint: Checkpoint, asked_by: Command | None) -> None:
+    def _write(self, checkpoint: Checkpoint, asked_by: Command | None) -> None:
         reporter, info, step = self.env.reporter, checkpoint["info"], checkpoint["step"]
-        info["healthy"] = info["healthy"] and weights_are_finite(checkpoint["model"], self.state.parameters)
+        is_healthy = info["healthy"] and weights_are_finite(checkpoint["model"], self.state.parameters)
+        info["healthy"] = all(self._team.gather(is_healthy))
         release_own_threads()
-        if info["best_step"] == step:
+        if info["best_step"] == step and not self._pool.borrows:
             self._unsaved_best = checkpoint
         try:
-            reporter.sync()
+            on_all_ranks(self._team, reporter.sync)
             if self._unsaved_best is not None and self._unsaved_best is not checkpoint:
-                store.write(self._unsaved_best)
+                self._put(self._unsaved_best)
                 self._unsaved_best = None
-            store.write(checkpoint)
+            self._put(checkpoint)
             self._unsaved_best = None
-            store.thin_out(self.settings(), checkpoint["steered"]["rolled_back_to"])
+            on_all_ranks(self._team, lambda: self._thin_out(checkpoint))
         except OSError as error:
             self.error, self._failures = error.strerror or str(error), self._failures + 1
             alert = f"checkpoints cannot be saved ({self.error}); training goes on and keeps trying"
@@ -154,14 +170,25 @@ class Checkpointer:
             reporter.alert("save", None)
         self._pool.release(reuse=self._unsaved_best is not checkpoint)
         if asked_by is not None:
-            name = store.folder.checkpoint(step).name
+            name = self.env.folder.checkpoint(step).name
             words = f"saved {name}" if self.error is None else f"not saved: {self.error}"
             reporter.answer(asked_by, words, ok=self.error is None, step=step)
+
+    def _put(self, checkpoint: Checkpoint) -> None:
+        if self.env.ranks.shards:
+            write_together(self._team, self.store, checkpoint, self._handed_over.set)
+        elif self.store is not None:
+            self.store.write(checkpoint)
+
+    def _thin_out(self, newest: Checkpoint) -> None:
+        if self.store is not None:
+            self.store.thin_out(self.settings(), newest["steered"]["rolled_back_to"])
 
 
 def weights_are_finite(weights: Mapping[str, Any], parameters: Collection[str]) -> bool:
     """A buffer may be infinite by design, as a mask is."""
-    for name, tensor in weights.items():
+    for name, value in weights.items():
+        tensor = value.rows if isinstance(value, Piece) else own_part(value)
         is_dense = isinstance(tensor, Tensor) and not tensor.is_sparse
         if is_dense and tensor.is_floating_point() and tensor.numel():
             ends = [float(end) for end in torch.aminmax(tensor.detach())]

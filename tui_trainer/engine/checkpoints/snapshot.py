@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tui_trainer.engine.compute.frozen import fingerprints, rebuilt
+from tui_trainer.engine.compute.shards import Piece, Stored, is_sharded, laid_out, own_part
 from tui_trainer.errors import Refusal
 from tui_trainer.nested import map_tensors, named_tensors
 
 _TAG = "__tui_trainer__"
+_LEFT_OUT = "__left_out__"
 _PLAIN = (type(None), bool, int, float, str, bytes, complex, torch.dtype, torch.device, torch.Size)
 _PLAIN_TENSORS = (Tensor, nn.Parameter)  # a subclass may have no address, and keep its data in attributes
 _SMALLEST_BYTES = 1 << 16
@@ -24,7 +27,9 @@ Form = tuple[torch.dtype, torch.Size]
 class StagingPool:
     """Memory for one snapshot after another: fresh pages cost more than the copying. For one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, borrows: bool = False) -> None:
+        """If it `borrows`, shards in host memory are not copied, and must not change meanwhile."""
+        self.borrows = borrows
         self._free: defaultdict[Form, list[Tensor]] = defaultdict(list)
         self._lent: list[Tensor] = []
 
@@ -76,6 +81,8 @@ class _Copier:
         match value:
             case _ if type(value) in _PLAIN:
                 return value
+            case Tensor() if is_sharded(value):
+                return Piece(value.shape, self._tensor(own_part(value), may_borrow=self._pool.borrows))
             case Tensor():
                 copy = value if value.is_cpu and type(value) is not Tensor else self._tensor(value)
                 return copy if type(copy) is Tensor else self._subclass(copy, path)
@@ -104,13 +111,13 @@ class _Copier:
             "a state_dict may have tensors, arrays, numbers, text, and lists and dicts of those"
         )
 
-    def _tensor(self, tensor: Tensor) -> Tensor:
+    def _tensor(self, tensor: Tensor, *, may_borrow: bool = False) -> Tensor:
         key: object = id(tensor)
         if type(tensor) in _PLAIN_TENSORS and _is_dense(tensor):
             key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if key not in self._seen:
             # Holding the original keeps its address from being reused by another tensor.
-            self._seen[key] = tensor, self._pool.copy(tensor)
+            self._seen[key] = tensor, tensor if may_borrow and tensor.is_cpu else self._pool.copy(tensor)
         return self._seen[key][1]
 
     def _subclass(self, value: Tensor, path: str) -> Any:
@@ -134,6 +141,69 @@ def _versioned_like(original: Any, items: Any) -> Any:
         items = OrderedDict(items)
         items._metadata = original._metadata
     return items
+
+
+def map_leaves(
+    state: Any,
+    function: Callable[[str, Any], Any],
+    is_leaf: Callable[[Any], bool] = lambda _: False,
+    path: str = "",
+) -> Any:
+    """A copy of a snapshot, with `function(path, leaf)` for all that is no container."""
+    if type(state) in (list, tuple):
+        places = enumerate(state)
+        return type(state)(map_leaves(one, function, is_leaf, f"{path}/{index}") for index, one in places)
+    if not isinstance(state, dict) or is_leaf(state):
+        return function(path, state)
+    items = {key: map_leaves(one, function, is_leaf, f"{path}/{key}") for key, one in state.items()}
+    return _versioned_like(state, items)
+
+
+def whole(state: Any) -> Any:
+    """With the tensors that a checkpoint holds in shards read whole."""
+    return map_leaves(state, lambda _, leaf: leaf.whole() if isinstance(leaf, Stored) else leaf)
+
+
+def without(weights: dict[str, Any], left_out: Mapping[str, int]) -> dict[str, Any]:
+    """A state dict with fingerprints in the place of some entries. They lie where torch ignores them."""
+    if not (left_out := {name: mark for name, mark in left_out.items() if name in weights}):
+        return weights
+    rest: Any = OrderedDict((name, value) for name, value in weights.items() if name not in left_out)
+    rest._metadata = {**getattr(weights, "_metadata", {}), _LEFT_OUT: left_out}
+    return rest  # type: ignore[no-any-return]
+
+
+def without_copies(state: Any, left_out: Mapping[str, int]) -> Any:
+    """As `without`, for any dict in it that has those very values by their names, as an EMA's has."""
+    if not left_out or type(state) not in (dict, OrderedDict):
+        return state
+    named = {name: one for name, one in state.items() if name in left_out and isinstance(one, Tensor)}
+    same = {name: mark for name, mark in fingerprints(named).items() if mark == left_out[name]}
+    items = {key: without_copies(one, left_out) for key, one in state.items()}
+    return without(_versioned_like(state, items), same)
+
+
+def with_copies(state: Any, weights: Mapping[str, Any]) -> Any:
+    """The inverse of `without_copies`, given the model's complete state dict."""
+    if type(state) not in (dict, OrderedDict):
+        return state
+    items = {key: with_copies(one, weights) for key, one in state.items()}
+    return _versioned_like(state, {name: weights[name].clone() for name in left_out_of(state)} | items)
+
+
+def left_out_of(weights: object) -> dict[str, int]:
+    return dict(getattr(weights, "_metadata", {}).get(_LEFT_OUT, {}))
+
+
+def completed(
+    weights: Any, model: nn.Module, originals: Mapping[str, Tensor] = {}, *, strict: bool = True
+) -> Any:
+    """The inverse of `without`. Raises `Refusal` if the model has other values, unless not `strict`."""
+    if not (left_out := left_out_of(weights)):
+        return weights
+    state = _versioned_like(weights, rebuilt(left_out, model, originals, strict=strict) | weights)
+    state._metadata = {key: one for key, one in weights._metadata.items() if key != _LEFT_OUT}
+    return state
 
 
 def _restored_subclass(saved: dict[str, Any]) -> Tensor:
@@ -163,6 +233,9 @@ def device_paths(state: Any) -> list[str]:
 def load_into(part: Any, saved: Any, device: torch.device, paths: Collection[str] | None = None) -> None:
     """Its tensors at `paths` go back to the device. Without `paths`, those that the part has there now."""
     state = restored(saved)
+    if isinstance(part, nn.Module) and isinstance(state, dict):
+        live = dict(part.named_parameters(remove_duplicate=False))
+        state = _versioned_like(state, {name: laid_out(one, live.get(name)) for name, one in state.items()})
     if device.type != "cpu":
         if paths is None:
             with contextlib.suppress(AttributeError):  # it may have no state before its first use

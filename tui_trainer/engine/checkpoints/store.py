@@ -70,6 +70,7 @@ class Store:
         if not at_home:
             self._bring_best(info, path, line)
             self.storage.copy(path, home)
+        self.storage.tidy(home, checkpoint)
         self.infos[info.step] = replace(info, pinned=self.infos.get(info.step, info).pinned)
 
     def write(self, checkpoint: Checkpoint) -> None:
@@ -81,6 +82,7 @@ class Store:
             self.storage.write(folder.checkpoint(step), checkpoint)
 
         again_if_deleted(write)
+        self.storage.tidy(folder.checkpoint(step), checkpoint)
         self.infos[step] = info_of(checkpoint, folder.checkpoint(step))
         # A rescue from a deleted folder brings only the newest and the best along.
         self.infos = {there: self.infos[there] for there in folder.checkpoint_steps() if there in self.infos}

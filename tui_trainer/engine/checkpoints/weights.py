@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 
 from tui_trainer.config import Config, load_config, load_config_text
-from tui_trainer.engine.checkpoints.file import Checkpoint, read_checkpoint, read_tensors
+from tui_trainer.engine.checkpoints.file import Checkpoint, as_checkpoint, read_checkpoint, read_tensors
+from tui_trainer.engine.checkpoints.snapshot import whole
 from tui_trainer.errors import Refusal
-from tui_trainer.run.folder import RunFolder, require_known_format
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.read.reader import read_status
 
 _OF_A_RUN = ("final", "best", "last")
@@ -70,8 +71,8 @@ def find_weights(source: Path, which: str | None = None, *, bare: bool = False) 
     elif picks_checkpoint:
         raise Refusal(f"`{which}` picks one of a run's checkpoints, and {source.name} is one already")
     else:
-        require_known_format(content["format"], source)
-        found = Weights(content["model"], source, RunFolder.around(source), saved=content)
+        saved = as_checkpoint(content, source)
+        found = Weights(whole(saved["model"]), source, RunFolder.around(source), saved=saved)
     return found if name is None else _further_model(found, name)
 
 
@@ -100,7 +101,7 @@ def _of_run(folder: RunFolder, which: str | None, bare: bool) -> Weights:
     file = folder.best if is_best else folder.checkpoint(int(which) if which.isdecimal() else steps[-1])
     saved = read_checkpoint(file)
     # A callback may have changed the final weights after the last save.
-    state = read_tensors(folder.model) if which == "final" else saved["model"]
+    state = read_tensors(folder.model) if which == "final" else whole(saved["model"])
     return Weights(state, file, folder, "" if which.isdecimal() else which, saved)
 
 

@@ -42,8 +42,9 @@ class Hardware:
         """Around the user's model and loss, which may count on `torch.set_default_device`."""
         return _NO_CONTEXT if caller.default_device is None else self.device
 
-    def place_module(self, module: nn.Module) -> None:
-        module.to(self.device)
+    def place_module(self, module: nn.Module, *, move: bool = True) -> None:
+        if move:
+            module.to(self.device)
         if self._double:
             module.double()
         if self._channels_last:

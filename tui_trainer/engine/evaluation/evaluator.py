@@ -57,7 +57,7 @@ class Evaluator:
         passes: list[_Pass] = []
         self.data.refresh()
         self.env.ranks.copy_buffers(self.task.forward)
-        with at_eval_point(self.learners):
+        with at_eval_point(self.learners), self.task.wrapper.gathered():
             for split, feed in feeds.items():
                 with evaluating(self.task.forward):
                     passes.append(self._pass(feed, split, split, None))
@@ -116,11 +116,13 @@ class Evaluator:
         pending = Pending(self.metrics.evaluation)
 
         def run(draw: Draw, index: int, piece: int) -> BatchResult | None:
-            if draw.padding:
+            if draw.padding and not self.env.ranks.shards:  # with shards, the others need this rank's
                 return None
             key = feed.options.key
             batch, context = self.task.ready_to_evaluate(draw.batch, key, split, index, model, piece)
             result = detached(forward.read(forward.forward(batch, context, model), draw, context))
+            if draw.padding:
+                return None
             if model is None:
                 self.after_batch(batch, result, context)
             if result.output is None:

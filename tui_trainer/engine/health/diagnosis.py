@@ -71,6 +71,16 @@ class Diagnoser:
                 finding.rows = self._search(batch, list(range(length)), length) or finding.rows
         return finding
 
+    def examine_in_one_pass(self, batch: Any) -> Finding | None:
+        """For a sharded model, which all ranks must run equally often: forward only, and with no search."""
+        batch = self._task.env.hardware.place_batch(batch)
+        if (finding := self._trace(batch)) is not None:
+            for path, tensor in _non_finite(batch).items():
+                if tensor.isnan().any():  # and not just a mask of -inf
+                    rows = _bad_rows(tensor, batch_length(batch) or 0)
+                    return Finding("input", f"batch{path}", f"the input, batch{path}", rows)
+        return finding
+
     def _in_input(self, batch: Any, length: int) -> Finding | None:
         """A mask of -inf, or NaN for a missing label, is not to blame if the batch fails without it too."""
         bad = _non_finite(batch)
@@ -91,10 +101,13 @@ class Diagnoser:
         with self._undone(), _watching_modules(task.model, outputs.append, batch_length(batch) or 0):
             uncompiled = functools.partial(task.forward.forward, model=task.model)
             shared: dict[str, Any] = {}
-            for turn in self._turns:
-                _, _, result = self._step.forward(
-                    Draw(batch), self._place._replace(turn=turn), shared, uncompiled
-                )
+            with task.wrapper.gathered(), torch.set_grad_enabled(not task.wrapper.is_sharded):
+                for turn in self._turns:
+                    _, _, result = self._step.forward(
+                        Draw(batch), self._place._replace(turn=turn), shared, uncompiled
+                    )
+            if _is_finite(result.loss) and task.wrapper.is_sharded:
+                return None
             if _is_finite(result.loss):
                 return _in_backward(task.forward, task.model, result.loss, self._learner)
             # A mask of -inf inside the model is no fault if the model's output is finite.

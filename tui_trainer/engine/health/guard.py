@@ -135,9 +135,10 @@ class Guard:
         where = f"step {step}{of_turn(turn)}"
         if (found := next(filter(None, findings), None)) is None:
             text = f"{where}: the non-finite value did not appear when the batch was run again"
+            text += "; of a sharded model, only the forward pass is searched" if ranks.shards else ""
             return Diagnosed(place="unknown", name="", samples=[], text=text)
         finding, saved = found
-        with_weights = thorough and finding.place != "input"
+        with_weights = thorough and finding.place != "input" and not ranks.shards
         keep = keep if ranks.leads else 0
         file = saved_batch.save(saved, self.task, self.progress, keep=keep, with_weights=with_weights)
         where += f", rank {saved['rank']}" if ranks.size > 1 else ""
@@ -162,17 +163,22 @@ class Guard:
             for index, whole in enumerate(draws)
             for piece, draw in enumerate(splitter.cut(whole, splitter.pieces()))
         )
-        for place, draw in passes:
-            try:
-                with self.task.wrapper.bypassed():
-                    diagnoser = Diagnoser(self.task, self.step, place, tries)
-                    finding = None if draw.padding else diagnoser.examine(draw.batch)
-            except Exception as error:  # a diagnosis must never end a run
-                finding = Finding("unknown", "", f"a batch that could not be run again ({error})")
-            if finding is not None:
+        found = ((place, draw, self._finding(place, draw, tries)) for place, draw in passes)
+        for place, draw, finding in list(found) if self.env.ranks.shards else found:  # shards run in step
+            if finding is not None and not draw.padding:
                 saved = place._asdict() | {"seed": seed, "samples": self._samples(draw)}
                 return finding, saved | saved_batch.pack(draw.batch)
         return None
+
+    def _finding(self, place: Pass, draw: Draw, tries: int) -> Finding | None:
+        diagnoser = Diagnoser(self.task, self.step, place, tries)
+        try:
+            if self.env.ranks.shards:
+                return diagnoser.examine_in_one_pass(draw.batch)
+            with self.task.wrapper.bypassed():
+                return None if draw.padding else diagnoser.examine(draw.batch)
+        except Exception as error:  # a diagnosis must never end a run
+            return Finding("unknown", "", f"a batch that could not be run again ({error})")
 
     def _samples(self, draw: Draw) -> list[int]:
         """A batch's indexes into the data set as the user built it. Empty where rows are not samples."""

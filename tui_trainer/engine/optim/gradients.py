@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tui_trainer.engine.compute.shards import is_sharded, norm_of_shards
+
 
 def backward(loss: Tensor) -> None:
     """`loss.backward()`. For a plain loss it saves the checks, which cost a small model 2% of a step."""
@@ -33,6 +35,8 @@ def total_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     """As `get_total_norm`, whose sorting by device and type takes a small model longer than the norm."""
     if not gradients:
         return torch.zeros((), device=device)
+    if is_sharded(gradients[0]):
+        return norm_of_shards(gradients)
     norms = torch._foreach_norm(gradients)
     if norms[0].get_device() != norms[-1].get_device():  # a model that spreads itself over several GPUs
         norms = tuple(norm.to(device) for norm in norms)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import GroupSettings
+from tui_trainer.engine.compute.shards import laid_out
 from tui_trainer.engine.optim.adapter import arguments_of
 from tui_trainer.run import text
 
@@ -107,7 +108,9 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
         for then, now in zip(saved["param_groups"], part.param_groups, strict=True):
             then.update({option: now[option] for option in _KERNEL_OPTIONS if option in now})
             by_index.update(zip(then["params"], now["params"], strict=False))
-        part.load_state_dict(saved)
+        part.state.clear()  # the device may not hold the old beside the new
+        states = {index: laid_out(one, by_index.get(index)) for index, one in saved.get("state", {}).items()}
+        part.load_state_dict(saved := saved | {"state": states})
         for index, parameter in by_index.items():
             values, before = part.state.get(parameter), saved["state"].get(index)
             if isinstance(values, dict) and isinstance(before, dict):

@@ -8,7 +8,7 @@ import struct
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from tui_trainer.config import Config
-from tui_trainer.config.schema import DistributedSettings
 from tui_trainer.engine.compute.devices import choose_device
 from tui_trainer.engine.parallel.averaging import Averaging
 from tui_trainer.engine.parallel.batchnorm import synchronise
-from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.parallel.replica import Replica
+from tui_trainer.engine.parallel.shardable import check_settings
 from tui_trainer.errors import Refusal
 from tui_trainer.run.placement import Placement
 
@@ -40,13 +40,14 @@ class DistributedRanks(Ranks):
     _control: dist.ProcessGroup  # the gloo group
     _local_rank: int
     _device: torch.device
-    _settings: DistributedSettings
+    _config: Config
     _check: Callable[[], None]  # raises once a rank has gone
+    _second: dist.ProcessGroup | None = None  # another gloo group, where the model is sharded
 
     def __post_init__(self) -> None:
         self.rank, self.size, self.local_rank = self._control.rank(), self._control.size(), self._local_rank
         self._slot = _SMALLEST_SLOT_BYTES  # it follows lengths that all ranks see alike
-        self._rounds = 0
+        self._rounds, self.shards = 0, self._second is not None
 
     def gather(self, value: T) -> list[T]:
         """One collective, where `all_gather_object` takes two. A value that overflows its slot takes two."""
@@ -94,14 +95,22 @@ class DistributedRanks(Ranks):
             self._check()
             time.sleep(_POLL_SECONDS)
 
+    def second_line(self) -> Ranks:
+        assert self._second is not None
+        return replace(self, _control=self._second)
+
     def prepare(self, model: nn.Module) -> None:
         self._copy(model.parameters())  # a live model was not built from the seed
         self.copy_buffers(model)
-        if self._settings.sync_batchnorm:
+        if self._config.settings.distributed.sync_batchnorm:
             synchronise(model)
 
-    def wrap(self, module: nn.Module) -> Replica:
-        return Replica(module, find_unused=self._settings.find_unused_parameters)
+    def wrap(self, module: nn.Module) -> Wrapper:
+        if self.shards:
+            from tui_trainer.engine.parallel.sharded import Sharded  # FSDP2 takes a while to import
+
+            return Sharded(module, self._config, self, self._device)
+        return Replica(module, find_unused=self._config.settings.distributed.find_unused_parameters)
 
     def averaging(self, module: nn.Module) -> Averaging:
         return Averaging(module, self.gather)
@@ -112,7 +121,8 @@ class DistributedRanks(Ranks):
     @torch.no_grad()
     def _copy(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if not nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided and tensor.numel():
+            has_values = not nn.parameter.is_lazy(tensor) and not tensor.is_meta
+            if has_values and tensor.layout is torch.strided and tensor.numel():
                 copy = tensor.clone(memory_format=torch.contiguous_format)
                 group = self._control if copy.device.type == "cpu" else None
                 dist.broadcast(copy.view(-1).view(torch.uint8), 0, group=group)
@@ -140,7 +150,8 @@ def joined(
     config: Config, place: Placement, store: Store, check: Callable[[], None]
 ) -> Iterator[DistributedRanks]:
     """Sets up the process groups of one launch, and takes them down again. All ranks enter it together."""
-    settings = config.settings.distributed
+    if (settings := config.settings.distributed).shard is not None:
+        check_settings(config)
     device = choose_device(config, place.local_rank)
     timeout = timedelta(minutes=settings.timeout_minutes)
     is_users = dist.is_initialized()  # a script under torchrun may have done that before it called `fit`
@@ -160,16 +171,18 @@ def joined(
                 backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout
             )
             sys.excepthook = hook
-        control = None
+        groups: list[Any] = []
         try:
-            control = dist.new_group(backend="gloo", timeout=timeout)
-            yield DistributedRanks(store, control, place.local_rank, device, settings, check)
+            for _ in range(1 if settings.shard is None else 2):
+                groups.append(dist.new_group(backend="gloo", timeout=timeout))
+            yield DistributedRanks(store, groups[0], place.local_rank, device, config, check, *groups[1:])
         except BaseException:
             abort()
             raise
         finally:
-            if dist.is_initialized() and (control is not None or not is_users):
-                dist.destroy_process_group(control if is_users else None)
+            for group in groups if is_users else [None]:
+                if dist.is_initialized():
+                    dist.destroy_process_group(group)
 
 
 def abort() -> None:

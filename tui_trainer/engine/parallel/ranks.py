@@ -1,11 +1,12 @@
 """The processes that train a model together. `Ranks` is a process on its own, `DistributedRanks` several."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 T = TypeVar("T")
 
@@ -14,6 +15,8 @@ _NO_CONTEXT = contextlib.nullcontext()
 
 class Wrapper:
     """What a step calls in place of the module. A way to spread a model over ranks is a subclass."""
+
+    is_sharded = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -35,6 +38,16 @@ class Wrapper:
     def average(self, parameters: Sequence[Tensor]) -> None:
         """After a learner's last backward pass."""
 
+    def gathered(self) -> AbstractContextManager[Any]:
+        """In this context the bare module may run without gradients, equally often on all ranks."""
+        return _NO_CONTEXT
+
+    def shard(self, model: nn.Module, reseed: Callable[..., None]) -> None:
+        """Replaces each parameter by this rank's part of it, if that is the way and is still to be done."""
+
+    def check(self, optimizers: Sequence[Optimizer], callbacks: Mapping[str, Any], sees_folder: bool) -> None:
+        """Refuses what cannot work with it."""
+
     def reset(self) -> None:
         """After parameters were frozen or released."""
 
@@ -45,6 +58,7 @@ class Ranks:
     rank = 0
     size = 1
     local_rank: int | None = None
+    shards = False  # whether each holds only a part of the model
     samples = 0  # that this rank has trained on in this launch, counted where there are several
 
     @property
@@ -62,6 +76,10 @@ class Ranks:
 
     def leader_first(self) -> AbstractContextManager[None]:
         return _NO_CONTEXT
+
+    def second_line(self) -> "Ranks":
+        """The same ranks, for another thread to talk to meanwhile."""
+        return self
 
     def prepare(self, model: nn.Module) -> None:
         """Called on the model before the optimizer is built."""
