@@ -32,6 +32,10 @@ def wait_for_status(run_dir, condition):
     return wait_for(fitting, f"a status in {run_dir}")
 
 
+def is_watchdog(process):
+    return any(word.endswith(".watchdog.process") for word in process.cmdline())
+
+
 class Commands:
     def __init__(self, directory):
         self._directory = directory

@@ -6,18 +6,26 @@ from pathlib import Path
 
 from tui_trainer.cli.output import complain, show
 from tui_trainer.errors import Refusal
+from tui_trainer.run import stacks, text
 from tui_trainer.run.commands import Command, parse_command
 from tui_trainer.run.events import Answered
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
 from tui_trainer.run.outcome import FAILED
-from tui_trainer.run.read.reader import FolderLink
+from tui_trainer.run.read.reader import FolderLink, read_status, read_statuses
+from tui_trainer.run.vitals import Vitals
 
 _ROUND_SECONDS = 0.01
+_QUIET_SECONDS = 20.0
+_STALLED_SECONDS = 3.0
 _JOURNAL_SECONDS = 5.0  # a flood of commands may push an answer out of the status before we look
 
 
 def ctl_command(run: Path, words: Sequence[str]) -> int:
+    if words and words[0] == "stack":
+        if words[1:]:
+            raise Refusal("stack takes no argument")
+        return _show_stacks(RunFolder.existing(run))
     command = parse_command(words, "ctl")
     link = FolderLink(RunFolder.existing(run))
     try:
@@ -31,8 +39,12 @@ def ctl_command(run: Path, words: Sequence[str]) -> int:
     finally:
         was_waiting = link.withdraw(command)
     if answer is None:
-        outcome = "it was not carried out" if was_waiting else "it was not answered"
-        complain(f"error: {link.folder} is now {link.status().state}, and {outcome}")
+        status = link.status()
+        unanswered = "it waits its turn" if status.live and status.launch == launch else "it was not answered"
+        outcome = "it was not carried out" if was_waiting else unanswered
+        complain(f"error: {link.folder} is now {status.shown_state}, and {outcome}")
+        if status.stalled:
+            complain("\n".join(stacks.report(status.stacks)))
     elif answer.ok:
         show(answer.text)
     else:
@@ -42,7 +54,8 @@ def ctl_command(run: Path, words: Sequence[str]) -> int:
 
 def _wait(link: FolderLink, launch: str, command: Command) -> Answered | None:
     """After `stop` and `quit` it also waits for the launch to end, so that a script can go on at once."""
-    looked = time.monotonic()
+    began = looked = time.monotonic()
+    next_word = _QUIET_SECONDS
     while True:
         status = link.status()
         is_over, answers = not status.live or status.launch != launch, status.answers
@@ -51,4 +64,39 @@ def _wait(link: FolderLink, launch: str, command: Command) -> Answered | None:
         answer = next((answer for answer in answers if answer.id == command.id), None)
         if is_over or (answer is not None and not (answer.ok and command.action in ("stop", "quit"))):
             return answer
+        waited = time.monotonic() - began
+        if status.stalled and not status.of_sweep and waited > _STALLED_SECONDS:
+            return answer
+        if waited >= next_word:
+            next_word *= 3
+            doing = f" ({status.activity})" if status.activity else ""
+            complain(
+                f"still waiting after {text.duration(waited)}: the run is {status.shown_state}{doing}"
+                + ("" if status.watched else f". See where with: tui-trainer ctl {link.folder} stack")
+            )
         time.sleep(_ROUND_SECONDS)
+
+
+def _show_stacks(folder: RunFolder) -> int:
+    """The watchdogs answer this, since the run itself may be stuck."""
+    status = read_status(folder)
+    if status.watched or not status.live:
+        why = "is a watched script, which has no watchdog" if status.live else f"is {status.state}"
+        complain("\n".join([f"error: {folder} {why}", *stacks.report(status.stacks)]))
+        return FAILED
+    runs = {folder: status}
+    if status.of_sweep:
+        trials = folder.members()
+        runs = {trial: its for trial, its in zip(trials, read_statuses(trials), strict=True) if its.live}
+    has_answered = False
+    for run, its in runs.items():
+        try:
+            places = [stack for answer in Vitals.of(run, its).ask() for stack in answer.stacks]
+        except OSError as error:
+            complain(f"error: cannot ask {run}, as we cannot write to it: {error.strerror}")
+            return FAILED
+        has_answered |= any(stack.frames for stack in places)
+        show("\n".join([f"{run} is {its.shown_state} at step {its.step}", *stacks.report(places)]))
+    if not has_answered:
+        complain(f"error: no process of {folder} has answered")
+    return 0 if has_answered else FAILED

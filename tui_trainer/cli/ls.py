@@ -85,7 +85,7 @@ def _row(run: Listed, sort: str | None, differs: dict[str, Any]) -> dict[str, ob
     status = run.status
     row: dict[str, object] = {
         "RUN": run.folder,
-        "STATE": status.state,
+        "STATE": status.shown_state,
         "STEP": status.step,
         "EPOCH": "-" if run.folder.foreign or status.watched or run.is_sweep else status.epoch,
         "BEST": _best(run),

@@ -8,7 +8,7 @@ import msgspec
 
 from tui_trainer.cli.output import complain, one_line, show, table
 from tui_trainer.launch.summary import ranking_lines, trial_line
-from tui_trainer.run import strict_json, text
+from tui_trainer.run import stacks, strict_json, text
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import require_readable
 from tui_trainer.run.read.history import gap_warnings, missing_steps
@@ -38,7 +38,8 @@ def status_command(run: Path, *, as_json: bool) -> int:
     else:
         rows = _rows(folder, status) if sweep is None else _sweep_rows(folder, status, sweep)
         rows.append(("tags", ", ".join(tags)))
-        show("\n".join(table([(label, value) for label, value in rows if value])))
+        lines = table([(label, value) for label, value in rows if value])
+        show("\n".join([*lines, *([""] if status.stacks else []), *stacks.report(status.stacks)]))
     return 0
 
 
@@ -73,7 +74,7 @@ def _sweep_rows(folder: RunFolder, status: Status, sweep: Sweep) -> list[tuple[s
     notable = (one for one in sweep.trials if one.state in ("running", "paused", "failed", "diverged"))
     return [
         ("sweep", str(folder)),
-        ("state", one_line(f"{status.state}: {status.reason}" if status.reason else status.state)),
+        ("state", one_line(f"{status.state}: {status.reason}" if status.reason else status.shown_state)),
         *(("warning", words) for words in status.alerts.values()),
         ("process", f"{status.pid} on {status.host}" if status.live else None),
         ("progress", sweep.tally),
@@ -97,7 +98,7 @@ def _rows(folder: RunFolder, status: Status) -> list[tuple[str, str | None]]:
     numbers = ", ".join(map(str, members.numbers if members else ()))
     first: list[tuple[str, str | None]] = [
         ("run", str(folder)),
-        ("state", f"{status.state}: {detail}" if detail else status.state),
+        ("state", f"{status.shown_state}: {detail}" if detail else status.shown_state),
         *(("warning", words) for words in status.alerts.values()),
     ]
     if folder.foreign:

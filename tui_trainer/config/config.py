@@ -27,17 +27,19 @@ NOT_IDENTIFYING = (
 # Shorter values are no secrets, and replacing them would garble every message.
 _SHORTEST_SECRET = 4
 _SHORTEST_SECRET_NUMBER = 6
+_ONLY_A_VARIABLE = re.compile(r"\$\{\s*(oc\.)?env:\s*\w+\s*\}")
 
 
 class Config:
     """Immutable. `settings` holds the values, and the rest remembers how they were written."""
 
     def __init__(self, root: Node) -> None:
+        _refuse_written_urls(root)
         root = _as_meant(root)
         self._root = root = anchor(_with_identity(root), Resolver(root, DEFAULTS))
         resolver = Resolver(root, DEFAULTS)
         values = resolver.value(root, ())
-        self.redact = _redactor(resolver.variables)  # no method, so that a log does not keep a live model
+        self.redact = _Redactor(resolver.variables)  # no method, so that a log does not keep a live model
         self._lives = {id(value.object) for _, value in walk(values) if isinstance(value, Live)}
         try:
             self.settings = validate(values, root)
@@ -175,17 +177,31 @@ def _without_spent_vars(data: dict[str, Any], referenced: set[KeyPath]) -> dict[
     return {key: value for key, value in flat.items() if not is_under(key, spent)}
 
 
-def _redactor(variables: Mapping[str, str]) -> Callable[[str], str]:
-    """A function that replaces each of these variables' values in a text by its `${env:NAME}`."""
-    markers = {
-        spelling: f"${{env:{name}}}"
-        for name, value in variables.items()
-        if len(value) >= (_SHORTEST_SECRET if read_number(value) is None else _SHORTEST_SECRET_NUMBER)
-        for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1])
-    }
-    markers |= {marker: marker for marker in markers.values()}  # so redacting twice changes nothing
-    pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
-    return lambda text: pattern.sub(lambda found: markers[found[0]], text) if markers else text
+class _Redactor:
+    """Replaces each of these variables' values in a text by its `${env:NAME}`."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self.markers = {
+            spelling: f"${{env:{name}}}"
+            for name, value in variables.items()
+            if len(value) >= (_SHORTEST_SECRET if read_number(value) is None else _SHORTEST_SECRET_NUMBER)
+            for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1])
+        }
+        self._all = self.markers | {marker: marker for marker in self.markers.values()}  # twice is as once
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._all, key=len, reverse=True))))
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub(lambda found: self._all[found[0]], text) if self._all else text
+
+
+def _refuse_written_urls(root: Node) -> None:
+    """Before anything else can quote one. A default, or a way through `vars`, would be saved too."""
+    written = root.plain().get("notify")
+    urls = as_list(written.get("urls") if isinstance(written, dict) else written)
+    if not all(isinstance(url, str) and _ONLY_A_VARIABLE.fullmatch(url) for url in urls):
+        raise locate(root, ["notify", "urls"]).error(
+            "notify.urls", "a URL is a secret: put it into an environment variable, and write ${env:NAME}"
+        )
 
 
 def _base(first_file: Path | None) -> Node:

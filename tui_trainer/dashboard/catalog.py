@@ -118,13 +118,13 @@ def run_cells(run: Run) -> Row:
     if run.folder.foreign:  # its steps would take reading all of it
         return [
             tail(str(run.folder), 40),
-            Span(status.state, STATE_ROLES[status.state]),
+            Span(status.shown_state, STATE_ROLES[status.shown_state]),
             "",
             muted("TensorBoard"),
         ]
     return [
         tail(str(run.folder), 40),
-        Span(status.state, STATE_ROLES[status.state]),
+        Span(status.shown_state, STATE_ROLES[status.shown_state]),
         [Span(f"{status.step:,}"), muted(f"/{status.total_steps:,}" if status.total_steps else "")],
         [Span(number(best.value)), muted(f" {tail(best.name, 20)}")] if best else "",
     ]

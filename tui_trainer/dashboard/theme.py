@@ -48,6 +48,7 @@ STATE_ROLES = {
     "diverged": "bad",
     "failed": "bad",
     "lost": "bad",
+    "stalled": "bad",
     "active": "good",
     "idle": "accent",
     "waiting": "muted",  # these three are of a sweep's trials

@@ -22,7 +22,7 @@ class Interrupted(Exception):
 class Inbox:
     def __init__(self, reporter: Reporter, ranks: Ranks, launched: float) -> None:
         self.pending: deque[Command] = deque()
-        self._arrivals = reporter.commands
+        self._reporter, self._arrivals = reporter, reporter.commands
         self._ranks = ranks
         self._launched = launched  # by `time.monotonic`
         self._deadline: float | None = None
@@ -61,6 +61,7 @@ class Inbox:
 
     def refresh(self) -> None:
         """A process on its own has no one to agree with, and looks at every chance."""
+        self._reporter.beats += 1  # each chance is progress, for the watchdog
         if self._ranks.size == 1 and (self._deadline is not None or not self._arrivals.empty()):
             self.pending.extend(self._arrived())
 

@@ -20,6 +20,7 @@ from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.launch.resolve import replaying
 from tui_trainer.launch.resolve.claim import Claim, writing_to
 from tui_trainer.launch.sinks import make_sinks, require_extras
+from tui_trainer.launch.unattended import Unattended
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Launched
 from tui_trainer.run.folder import FORMAT
@@ -39,6 +40,7 @@ class Runner(LocalRun):
         self.builder = make_builder(claim.config, self.folder.source)
         self.error: BaseException | None = None
         self._closing = threading.Lock()
+        self._unattended = Unattended(claim, self.writer, self.abandon)
 
     @abc.abstractmethod
     def _work(self) -> Ending | Failure:
@@ -86,10 +88,19 @@ class Runner(LocalRun):
             if not self.claim.lock.supported:
                 self.warn("this file system has no locks: do not start this run twice at once")
             before_torch()
+            self._unattended.check_urls()
             outcome = self._work()
         except BaseException as error:
             outcome = Failure.of(error)
         self._close(outcome)
+
+    def _watch(self, *, judges: bool) -> None:
+        with self._closing:
+            if self.ending is None:
+                self._unattended.watch(judges=judges)
+
+    def _vanished_ranks(self) -> Sequence[int]:
+        return ()
 
     def _accept(self) -> None:
         with self._closing, writing_to(self.folder.path):
@@ -99,6 +110,7 @@ class Runner(LocalRun):
                 self.claim.record_config()
                 self.claim.record_sources(self.builder.user_files())
                 self.writer.open_journal()
+                self._unattended.vitals.clear(of_others=True)
                 self.accepted = True
 
     def _close(self, outcome: Ending | Failure) -> None:
@@ -106,15 +118,19 @@ class Runner(LocalRun):
         with self._closing:
             if self.ending is not None:
                 return
+            ending = self._unattended.explain(ending, self._vanished_ranks())
             self.ending = ending._replace(reason=self.config.redact(ending.reason))
             self._clean_up(ending)
             with contextlib.suppress(OSError):
                 if self.accepted:  # files that were imported only while it trained
                     self.claim.record_sources(self.builder.user_files(), only_new=True)
             self.writer.end(ending)
+            self._unattended.close()
             if not self.accepted:
                 self.claim.undo()
             self.folder.release()
+            if self.accepted:
+                self._unattended.tell_of_ending()
             self._closed.set()
 
     def _record_failure(self, failure: Failure) -> Ending:
@@ -156,10 +172,11 @@ class TrainingRunner(Runner):
         self._over = threading.Event()
 
     def _work(self) -> Ending | Failure:
+        self._watch(judges=True)
         replaying.load_script(self.claim)
         if (followers := find_peers(self.config, self.writer)) is None:
             return self._train()
-        followers.on_output = self.writer.write_output
+        followers.on_output, self._unattended.ranks = self.writer.write_output, followers.place.size
         self._leader = Leader(followers, self.claim, self.writer, self.abandon)
         try:
             return self._train()
@@ -170,6 +187,9 @@ class TrainingRunner(Runner):
     def abandon(self, ending: Ending) -> None:
         """Torchrun sends SIGTERM when another rank has failed, and that failure is the news."""
         self._close((self._leader and self._leader.blame(None)) or ending)
+
+    def _vanished_ranks(self) -> Sequence[int]:
+        return self._leader.vanished if self._leader else ()
 
     def _clean_up(self, ending: Ending) -> None:
         self._over.set()

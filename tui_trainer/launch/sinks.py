@@ -19,11 +19,13 @@ def require_extras(config: Config) -> None:
 
 
 def require_extra(config: Config, name: str) -> None:
+    require_package(config, f"log.{name}", name, extra=name)
+
+
+def require_package(config: Config, key: str, name: str, *, extra: str) -> None:
     package = importlib.util.find_spec(name)
     if package is None or package.origin is None:  # a mere folder of that name has no origin
-        raise config.error(
-            f"log.{name}", f"needs an extra; install it with: pip install 'tui-trainer[{name}]'"
-        )
+        raise config.error(key, f"needs an extra; install it with: pip install 'tui-trainer[{extra}]'")
 
 
 def make_sinks(config: Config, builder: Builder, folder: RunFolder) -> dict[str, Sink]:

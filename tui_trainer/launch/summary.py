@@ -23,7 +23,7 @@ def summary(folder: RunFolder, status: Status, *, in_python: bool = False) -> st
     if status.of_sweep:
         return "\n".join(_of_sweep(folder, status))
     place = f"step {status.step}" + (f" of {status.member}" if status.member else "")
-    lines = [f"{folder}: {status.state} at {place}" + (f": {status.reason}" if status.reason else "")]
+    lines = [f"{folder}: {status.shown_state} at {place}" + (f": {status.reason}" if status.reason else "")]
     figures = _group_figures(folder, status, members.kind) if members else _figures(folder, status)
     lines += [f"  {line}" for line in figures]
     return "\n".join([*lines, *_advice(folder, status, in_python)])
@@ -47,7 +47,7 @@ def trial_line(trial: Trial, sweep: Sweep) -> str:
         f"  {sweep.goal.name} {text.number(trial.score)}" if sweep.goal and trial.score is not None else ""
     )
     cause = f": {trial.cause}" if trial.cause and (trial.state != "finished" or not score) else ""
-    return f"{trial.state} at step {trial.step}{score}  {in_words(trial.values)}{cause}"
+    return f"{trial.shown_state} at step {trial.step}{score}  {in_words(trial.values)}{cause}"
 
 
 def ranking_lines(sweep: Sweep) -> Iterator[str]:

@@ -76,6 +76,8 @@ def parse_command(words: Sequence[str], source: str) -> Command:
     elif action == "set":
         if not arguments or not all("=" in argument for argument in arguments):
             raise Refusal("set takes KEY=VALUE")
+        if any(argument.lstrip("+ ").startswith("notify") for argument in arguments):  # the log would show it
+            raise Refusal("notify can change only at the run's next launch")
     elif arguments and action != "input":
         raise Refusal(f"{action} takes no argument")
     return Command(cast(Action, action), tuple(arguments), source)

@@ -30,6 +30,7 @@ EndedBy = Literal[
     "stop",  # the command
     "quit",
     "quit_after_minutes",
+    "stall",
     "signal",
     "replay",  # which has come as far as its unfinished run did
     "divergence",
@@ -257,6 +258,19 @@ class Alert(Event):
 
     key: str
     text: str | None
+
+
+class Stack(Struct, frozen=True):
+    who: str  # such as "rank 1" or "loader worker 0"
+    line: str | None  # the innermost frame in the user's own code
+    frames: list[str]  # each as "PATH:LINE in FUNCTION", the outermost first
+
+
+class Stacks(Event):
+    """Where the processes are in a stall, or were when they died. With none, a stall has ended."""
+
+    stacks: list[Stack]
+    stalled: bool = False
 
 
 class ModuleInfo(Struct, frozen=True):

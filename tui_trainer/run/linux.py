@@ -6,13 +6,16 @@ import fcntl
 import os
 import signal
 import socket
+import struct
 import sys
-from collections.abc import Container
+import uuid
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 IS_LINUX = sys.platform == "linux"
 
 _PR_SET_PDEATHSIG = 1
+_SIGEV_THREAD = 2
 _OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 
@@ -50,6 +53,43 @@ def granted_memory(used: int, total: int) -> tuple[int, int]:
                 used = int((group / "memory.current").read_text()) - int(parts["inactive_file"])
                 total = int(limit)
     return used, total
+
+
+def memory_kills() -> int:
+    """How many processes were killed for memory: in our control group, or else on the host. Elsewhere 0."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        events = _GROUPS / _OWN_GROUP.read_text().rpartition("0::/")[2].strip() / "memory.events"
+        lines = (events if events.exists() else Path("/proc/vmstat")).read_text().splitlines()
+        return int(dict(line.split() for line in lines)["oom_kill"])
+    return 0
+
+
+@contextlib.contextmanager
+def tripwire(exit_code: int) -> Iterator[int | None]:
+    """A descriptor with which another process can `trip` this one into exiting, whoever has the GIL.
+
+    No signal can choose an exit code. But a message queue can have the C library call a function with a
+    number, on a new thread, and that function is `_exit`. Elsewhere it gives None.
+    """
+    queue = -1
+    with contextlib.suppress(OSError, AttributeError):
+        library, name = ctypes.CDLL("librt.so.1"), f"/tui-trainer-{uuid.uuid4().hex}".encode()
+        one_byte = struct.pack("8l", 0, 1, 1, 0, 0, 0, 0, 0)
+        queue = library.mq_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, one_byte)
+        library.mq_unlink(name)
+    if queue < 0:
+        yield None
+        return
+    try:
+        function = ctypes.cast(ctypes.CDLL(None)._exit, ctypes.c_void_p).value
+        event = struct.pack("PiiP", exit_code, 0, _SIGEV_THREAD, function).ljust(64, b"\0")
+        yield queue if library.mq_notify(queue, event) == 0 else None
+    finally:
+        os.close(queue)
+
+
+def trip(wire: int) -> None:
+    ctypes.CDLL("librt.so.1").mq_send(wire, b".", 1, 0)
 
 
 def widen_pipe(descriptor: int, size: int) -> None:

@@ -28,6 +28,10 @@ def failed(reason: str, exit_code: int = FAILED) -> Ending:
     return Ending("failed", reason, exit_code, "error")
 
 
+def stalled(words: str) -> Ending:
+    return Ending("interrupted", f"quit by stall.action, after {words}", LEFT, "stall")
+
+
 def stopped_by(source: str) -> Ending:
     """`source` is that of a `stop` command."""
     return finished("stop", f"stopped by {source}")

@@ -25,7 +25,7 @@ _CHECKPOINT = r"checkpoints/(abandoned[/-]segment-\d+[/-])?step-\d{8,}(-\d+)?\.(
 # A watched script may write its own `config.yaml` or `model.pt` into the folder.
 _OF_ANY_RUN = [
     r"(run|status|mlflow|tags)\.json|events\.jsonl|train\.log",
-    r"\.lock|\.command-[^/]+|(checkpoints/)?\.\w+\.unfinished",
+    r"\.lock|\.(command|watchdog)-[^/]+|(checkpoints/)?\.\w+\.unfinished",
     r"tensorboard/(events\.out\.tfevents\.\d+\.tui-trainer|written\.json)",
     rf"{_CHECKPOINT}|checkpoints/(last|best)\.pt",
 ]

@@ -9,9 +9,11 @@ from msgspec import Struct, field
 from tui_trainer.errors import Refusal
 from tui_trainer.run import events, strict_json
 from tui_trainer.run.commands import ACTIONS, Action
-from tui_trainer.run.events import LIVE_STATES, Answered, Diagnosed, EndedBy, Event, NewBest, State
+from tui_trainer.run.events import LIVE_STATES, Answered, Diagnosed, EndedBy, Event, NewBest, Stack, State
 from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import FORMAT, RunFolder, decode_versioned
+
+STALL_ALERT = "stall"
 
 _ANSWERS_KEPT = 64
 _SPARE_ROOM = b" " * 2048  # so that a warning of a full disk still fits into the file
@@ -54,6 +56,8 @@ class Status(Struct, kw_only=True):
     ended_by: EndedBy | None = None
     actions: tuple[Action, ...] = ACTIONS  # those that it offers now
     watched: bool = False  # whether a script's own loop trains
+    stalled: bool = False
+    stacks: list[Stack] = []  # where its processes are in a stall, or were when they died
 
     step: int = 0
     epoch: int = 0
@@ -103,12 +107,17 @@ class Status(Struct, kw_only=True):
         if self.folds and self.members is None:
             self.members = Members("fold", self.folds, self.fold)
         if not self.live:
-            self.actions = ()
+            self.actions, self.stalled = (), False
+            self.alerts.pop(STALL_ALERT, None)
             self.ended_by = self.ended_by or _ended_by_in_words(self.state, self.reason)
 
     @property
     def live(self) -> bool:
         return self.state in LIVE_STATES
+
+    @property
+    def shown_state(self) -> str:
+        return "stalled" if self.stalled else self.state
 
     @property
     def member(self) -> str | None:
@@ -119,6 +128,9 @@ class Status(Struct, kw_only=True):
     @property
     def of_sweep(self) -> bool:
         return self.members is not None and self.members.kind == "trial"
+
+    def forget_pace(self) -> None:
+        self.seconds_left = self.steps_per_second = self.samples_per_second = self.tokens_per_second = None
 
     def show_members(self, members: Members) -> None:
         self.members = members
@@ -152,7 +164,7 @@ class Status(Struct, kw_only=True):
             case events.Launched():
                 self.launch, self.host, self.pid = event.launch, event.host, event.pid
                 self.alerts, self.answers, self.actions = {}, [], ACTIONS
-                self.watched = event.watched
+                self.watched, self.stalled, self.stacks = event.watched, False, []
             case events.Segment():
                 self.step, self.epoch = event.step, event.epoch
             case events.Plan():
@@ -164,6 +176,8 @@ class Status(Struct, kw_only=True):
                 self.state, self.reason, self.exit_code = event.state, event.reason, event.exit_code
                 self.ended_by = event.ended_by
                 self.__post_init__()
+            case events.Stacks():
+                self.stalled, self.stacks = event.stalled and self.live, event.stacks
             case events.Steered():
                 self.lr_factor, self.settings = event.factors[-1], event.settings
                 self.rollbacks = event.rollbacks

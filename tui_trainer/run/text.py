@@ -9,7 +9,7 @@ from itertools import accumulate
 from rich.cells import cell_len
 
 from tui_trainer.errors import Refusal
-from tui_trainer.run import events
+from tui_trainer.run import events, stacks
 from tui_trainer.run.events import Event, Level
 from tui_trainer.run.names import by_importance, is_rate
 
@@ -134,6 +134,11 @@ def describe(event: Event, width: float = math.inf, monitor: str | None = None) 
             return event.level, event.text
         case events.Alert(text=str(words)):
             return "warning", words
+        case events.Stacks(stacks=[]):
+            return "info", "the stall is over"
+        case events.Stacks():
+            title = "where it is stuck:" if event.stalled else "the last that is known:"
+            return "warning", "\n".join([title, *stacks.report(event.stacks)])
         case events.Answered():
             return "info" if event.ok else "warning", f"{event.command} ({event.source}): {event.text}"
         case events.EpochEnded():

@@ -99,8 +99,8 @@ def _progress(status: Status) -> str:
     if status.state == "starting" or status.of_sweep:
         return status.activity or "starting"
     parts = [f"step {status.step}" + (f"/{status.total_steps}" if status.total_steps else "")]
-    if status.state == "paused" or status.activity:
-        parts.append(status.activity or "paused")
+    if status.state == "paused" or status.stalled or status.activity:
+        parts.append("stalled" if status.stalled else status.activity or "paused")
     parts.append(f"loss {text.number(status.metrics.get('train/loss'))}")
     if status.seconds_left is not None:
         parts.append(f"{text.duration(status.seconds_left)} left")

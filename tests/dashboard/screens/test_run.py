@@ -1,6 +1,7 @@
 from tests.dashboard.fakes import dashboard, piloted
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import collect
+from tui_trainer.run.events import Alert, Stacks
 from tui_trainer.run.read.reader import FolderLink
 from tui_trainer.run.status import write_status
 
@@ -149,4 +150,17 @@ async def test_the_bell_rings_once_when_a_run_diverges_and_the_cause_stands_on_e
         run.turn("diverged", "5 non-finite steps in a row")
         await user.press("7")
         await user.sees("!  5 non-finite steps in a row")
+        assert rings == [True]
+
+
+@piloted
+async def test_a_stall_rings_the_bell_and_stands_in_the_header_until_it_is_over(run):
+    async with dashboard(run) as user:
+        rings = []
+        user.app.bell = lambda: rings.append(True)
+        run.emit(Alert(key="stall", text="at net.py:7 in forward"), Stacks(stacks=[], stalled=True))
+        await user.sees("!  at net.py:7 in forward")
+        assert (await user.settled()).startswith(" stalled ")
+        run.emit(Alert(key="stall", text=None), Stacks(stacks=[]))
+        await user.sees(" running ")
         assert rings == [True]

@@ -10,7 +10,7 @@ import pytest
 from tests.callbacks.parts import ODD_TEXT
 from tests.callbacks.tools import ours, own
 from tests.sinks.mlflow.server import Server
-from tests.support.process import wait_for, wait_for_status
+from tests.support.process import is_watchdog, wait_for, wait_for_status
 from tests.support.training import Trained, assert_identical, small_job, train, write_config
 from tui_trainer.run.text import printable
 from tui_trainer.sinks.mlflow import sink
@@ -102,7 +102,7 @@ def test_it_catches_up_after_an_outage_and_a_kill(server, patient, cli):
         return max((len(server.points(run, "lr")) for run in server.runs("outage")), default=0)
 
     wait_for(sent, "the first points")
-    (uploader,) = psutil.Process(process.pid).children()
+    (uploader,) = (one for one in psutil.Process(process.pid).children() if not is_watchdog(one))
     assert uploader.environ()["MLFLOW_DISABLE_TELEMETRY"] == "true"
     server.kill()
     down_at = wait_for_status("run", lambda status: "sink log.mlflow" in status.alerts).step

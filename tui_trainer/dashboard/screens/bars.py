@@ -20,20 +20,24 @@ from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.shortcuts import SHORT_TITLES, VIEWS, Shortcut, key_name, relabelled, shortcuts_in
 from tui_trainer.dashboard.theme import STATE_ROLES, overlay_role
 from tui_trainer.run.outcome import FAILED
-from tui_trainer.run.status import Status
+from tui_trainer.run.status import STALL_ALERT, Status
 from tui_trainer.run.text import duration
 
 _DOT = Span(" · ", "frame")
 
 
 def state_line(session: Session, width: int) -> Line:
-    status, role = session.status, STATE_ROLES[session.status.state]
+    status, role = session.status, STATE_ROLES[session.status.shown_state]
     name = session.label if session.label.startswith(status.name) else status.name
     name = session.link.folder.path.name if session.in_sweep else name
     if (members := status.members) is not None and members.current is not None:
         place = members.numbers.index(members.current) + 1
         name = f"{name if session.in_sweep else status.name} {members.kind} {place}/{len(members.numbers)}"
-    left = [Span(f" {status.state} ", f"bold reverse {role}"), gap(), Span(tail(name, width // 4), "bold")]
+    left = [
+        Span(f" {status.shown_state} ", f"bold reverse {role}"),
+        gap(),
+        Span(tail(name, width // 4), "bold"),
+    ]
     if session.link.read_only or (session.link.attached and status.live and width >= 100):
         left.append(Span(" read-only" if session.link.read_only else " attached", "muted"))
     room = width - width_of(left) - 3
@@ -103,7 +107,7 @@ def banner_lines(
         texts.append(((status.reason or status.state) + more, "bad"))
     if diagnosis and status.diagnosis and (status.skips.in_a_row or status.state == "diverged"):
         texts.append((status.diagnosis.text, "warning"))
-    texts += [(text, "warning") for text in status.alerts.values()]
+    texts += [(text, "bad" if key == STALL_ALERT else "warning") for key, text in status.alerts.items()]
     lines = [
         [Span("   " if index else " ! ", f"bold reverse {role}"), gap(), *row]
         for text, role in texts

@@ -38,7 +38,7 @@ class RunScreen(HomeScreen):
         self.view_name = self._first_view = view
         self.session, self.notices = session, session.notices
         self._views: dict[str, View] = {}
-        self._state = session.status.state
+        self._state = session.status.shown_state
         self._next_tick: asyncio.TimerHandle | None = None
         self._drawn_at = 0.0
         self._banner = Panel(lambda width, _: self._banner_lines(), id="banner")
@@ -166,8 +166,8 @@ class RunScreen(HomeScreen):
     def _tick(self) -> None:
         """Look at the run, draw what has changed, and set the time for the next look."""
         self.session.poll()
-        before, self._state = self._state, self.session.status.state
-        if before != self._state and self._state in ("finished", "diverged", "failed", "lost"):
+        before, self._state = self._state, self.session.status.shown_state
+        if before != self._state and self._state in ("finished", "diverged", "failed", "lost", "stalled"):
             self.app.bell()
         behind = self.session.read(_SLICE_SECONDS) | self.view.work(time.monotonic() + _SLICE_SECONDS)
         if not behind or time.monotonic() - self._drawn_at >= _PROGRESS_SECONDS:

@@ -133,7 +133,7 @@ class StartScreen(HomeScreen):
         first: Row = [
             Span(f"✓ {kind}", "bold good") if is_marked else Span(kind, "curve1"),
             tail(entry.shown, room),
-            Span(status.state, STATE_ROLES[status.state]),
+            Span(status.shown_state, STATE_ROLES[status.shown_state]),
         ]
         if entry.folder.foreign:  # anything more would take reading all of it
             return [*first, "", "", "", muted("TensorBoard"), "", "", ""]

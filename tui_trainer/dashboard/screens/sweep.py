@@ -55,6 +55,7 @@ class SweepScreen(HomeScreen):
         self.table.cursor = trials.cursor
         self._banner = Panel(lambda *_: self._banner_lines(), id="banner")
         self._was_live = session.status.live
+        self._is_stalled = session.status.stalled
         self._next_tick: asyncio.TimerHandle | None = None
         self._chart_lines: list[Line] = []
         self._look: object = None  # what the charts were last drawn with, for which numbers, and when
@@ -128,7 +129,8 @@ class SweepScreen(HomeScreen):
         """Looks at the sweep, draws what has changed, and sets the time for the next look."""
         self.session.poll()
         self._poll_trials()
-        if self._was_live and not self.session.status.live:
+        was_stalled, self._is_stalled = self._is_stalled, self.session.status.stalled
+        if (self._was_live and not self.session.status.live) or (self._is_stalled and not was_stalled):
             self.app.bell()
         self._was_live = self.session.status.live
         behind = self.trials.read(self.table.selected, _SLICE_SECONDS)
@@ -155,9 +157,9 @@ class SweepScreen(HomeScreen):
 
     def _header(self, width: int, height: int) -> list[Line]:
         status, sweep = self.session.status, self.trials.sweep
-        role, share = STATE_ROLES[status.state], catalog.share_of_sweep(sweep)
+        role, share = STATE_ROLES[status.shown_state], catalog.share_of_sweep(sweep)
         left = [
-            Span(f" {status.state} ", f"bold reverse {role}"),
+            Span(f" {status.shown_state} ", f"bold reverse {role}"),
             gap(),
             Span(tail(self.session.label, width // 4), "bold"),
         ]
@@ -200,7 +202,7 @@ class SweepScreen(HomeScreen):
         return [
             Span("★" if is_best else " ", BEST),
             str(trial.number),
-            Span(trial.state, STATE_ROLES[trial.state]),
+            Span(trial.shown_state, STATE_ROLES[trial.shown_state]),
             catalog.progress(trial.step, trial.total_steps),
             Span("" if trial.score is None else number(trial.score), f"bold {BEST}" if is_best else ""),
             mean,

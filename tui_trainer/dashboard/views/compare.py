@@ -58,7 +58,10 @@ class CompareView(ChartView):
             [Span(key, "curve1"), *(as_yaml(one[key]) if key in one else "-" for one in configs)]
             for key in differing_keys([run.config for run in runs if not run.folder.foreign])
         ]
-        states = [muted("state"), *(Span(run.status.state, STATE_ROLES[run.status.state]) for run in runs)]
+        states = [
+            muted("state"),
+            *(Span(run.status.shown_state, STATE_ROLES[run.status.shown_state]) for run in runs),
+        ]
         steps = [muted("steps"), *(Span(f"{run.status.step:,}") for run in runs)]
         return [states, *bests[:1], *differences, *bests[1:], steps]
 

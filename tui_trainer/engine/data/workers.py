@@ -16,13 +16,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from multiprocessing import connection, resource_tracker
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tui_trainer.errors import Refusal
-from tui_trainer.run import linux, signals
+from tui_trainer.run import linux, signals, traces
 
 _GRACE_SECONDS = 0.5
 _DYING_SECONDS = 5.0
@@ -44,6 +45,10 @@ class Batches:
             # Torch lets one through that was raised while fetching, here or in a worker.
             if self._has_indexes and _is_the_users(stop):
                 raise RuntimeError("the data set raised StopIteration") from stop
+            raise
+        except RuntimeError as error:
+            if any(worker.exitcode == -signal.SIGKILL for worker in getattr(self._iterator, "_workers", ())):
+                error.args = (f"{error}: killed by SIGKILL, perhaps for lack of memory",)
             raise
         except (OSError, EOFError) as error:
             # A worker that dies while it hands over a batch breaks the connection before torch sees it dead.
@@ -82,7 +87,7 @@ def is_plain(loader: DataLoader[Any]) -> bool:
 def prepared(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A copy whose workers outlast a signal, and are seeded anew for each pass."""
     own = copy.copy(loader)
-    own.worker_init_fn = functools.partial(_prepare_worker, loader.worker_init_fn)
+    own.worker_init_fn = functools.partial(_prepare_worker, loader.worker_init_fn, traces.file_for_workers())
     vars(own).update(persistent_workers=False, _iterator=None)
     return own
 
@@ -125,7 +130,7 @@ def _start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
             _started.update(set(multiprocessing.active_children()) - others)  # also if we were interrupted
 
 
-def _prepare_worker(their_init: Callable[[int], None] | None, worker: int) -> None:
+def _prepare_worker(their_init: Callable[[int], None] | None, trace: Path | None, worker: int) -> None:
     # A data set may start processes, which SIGTERM must end. They would inherit SIG_IGN, but not a handler.
     multiprocessing.current_process().daemon = False
     for number in signals.TO_THE_RUN:
@@ -137,6 +142,8 @@ def _prepare_worker(their_init: Callable[[int], None] | None, worker: int) -> No
     trainer = multiprocessing.parent_process()
     is_its_child = trainer is not None and multiprocessing.get_start_method() != "forkserver"
     linux.die_with_parent(True, trainer.pid if trainer and is_its_child else None)
+    if trace is not None:
+        traces.trace_worker(trace, worker)
     if their_init is not None:
         their_init(worker)
 

@@ -29,6 +29,7 @@ class Assignment:
     seed: int
     start: Start
     store_port: int
+    launch: str
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.distributed.connection import Assignment, Connection, Done, Ready, Shutdown
 from tui_trainer.launch.failures import Failure, RankGone
 from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.launch.process.watchdog.handle import Watchdog
+from tui_trainer.launch.process.watchdog.messages import Pulse
 from tui_trainer.run.commands import Command
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.linux import die_with_parent
@@ -22,6 +24,7 @@ from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement
 from tui_trainer.run.signals import TO_THE_RUN
 from tui_trainer.run.tracking import tracked
+from tui_trainer.run.vitals import Vitals
 from tui_trainer.run.write.reporter import Reporter
 
 _LINGER_SECONDS = 5.0
@@ -34,6 +37,7 @@ class Follower:
         self._place, self._line, self._own_config = place, line, own_config
         self._reporter = Reporter()
         self._over = threading.Event()
+        self._watchdog: Watchdog | None = None
 
     def send(self, command: Command) -> None:
         """Safe in a signal handler."""
@@ -46,6 +50,8 @@ class Follower:
         while isinstance(message := self._line.receive(), Assignment):
             threading.Thread(target=self._work, args=(message,), name="engine", daemon=True).start()
         self._over.set()
+        if self._watchdog is not None:  # the engine may be stuck
+            self._watchdog.close()
         return message if isinstance(message, Shutdown) else None
 
     def _work(self, assignment: Assignment) -> None:
@@ -89,6 +95,10 @@ class Follower:
         from tui_trainer.launch.process.system import watch_rank
 
         place, folder = self._place, tracked(RunFolder(assignment.folder))
+        with contextlib.suppress(OSError):  # this host may lack the folder
+            vitals = Vitals(folder, assignment.launch)
+            self._watchdog = Watchdog(vitals, config, place.rank, lambda: Pulse(ranks=place.size), events=[])
+            cleanup.callback(self._watchdog.close)
         choose_device(config, place.local_rank)  # refuses a missing GPU before the others wait for it
         store = find_store(
             place.leader_address, assignment.store_port, config.settings.distributed.timeout_minutes

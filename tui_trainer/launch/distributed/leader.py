@@ -20,7 +20,7 @@ from tui_trainer.run import events, signals
 from tui_trainer.run.events import RankReading
 from tui_trainer.run.outcome import FAILED, Ending, failed
 from tui_trainer.run.placement import Placement, slurm_task_of
-from tui_trainer.run.write.reporter import Reporter
+from tui_trainer.run.write.reporter import Recorder, Reporter
 
 if TYPE_CHECKING:
     from tui_trainer.engine.parallel.ranks import Ranks
@@ -47,6 +47,7 @@ class Peers:
         self.on_output: Callable[[str], None] = lambda _: None
         self.readings: dict[int, RankReading] = {}
         self.failures: dict[int, Failure] = {}  # in the order of arrival
+        self.vanished: list[int] = []  # the ranks that went without a word
         self._lines, self._how_gone = lines, how_gone
         self._reached: dict[int, Ready | Done] = {}
         self._is_shut_down = False
@@ -112,6 +113,7 @@ class Peers:
             else:
                 self._note(rank, message)
         if not self._is_shut_down and rank not in self.failures:
+            self.vanished.append(rank)
             self._note(rank, Failure(failed(self._how_gone(rank))))
 
     def _note(self, rank: int, message: Ready | Done | Failure) -> None:
@@ -205,11 +207,12 @@ def find_peers(config: Config, reporter: Reporter) -> Peers | None:
 
 class Leader:
     def __init__(
-        self, peers: Peers, claim: Claim, reporter: Reporter, give_up: Callable[[Ending], None]
+        self, peers: Peers, claim: Claim, reporter: Recorder, give_up: Callable[[Ending], None]
     ) -> None:
         """`give_up` is called if a rank has failed and the engine does not notice."""
         self._peers, self._claim, self._reporter, self._give_up = peers, claim, reporter, give_up
         self._over = threading.Event()
+        self.vanished = peers.vanished
         self._completed = False
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
 
@@ -225,10 +228,9 @@ class Leader:
         self._reporter.activity = "starting the ranks"
         store = host_store(place, minutes)
         text = None if config.has_live_objects else config.to_yaml()
+        claim, launch = self._claim, self._reporter.status().launch
         peers.assign(
-            Assignment(
-                self._claim.folder.path, text, config.settings.seed or 0, self._claim.start, store.port
-            )
+            Assignment(claim.folder.path, text, config.settings.seed or 0, claim.start, store.port, launch)
         )
         if not peers.wait_until(Ready(), max(60 * minutes, 120)):
             raise RankGone("timed out")

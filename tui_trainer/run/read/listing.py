@@ -76,7 +76,7 @@ class Listed:
 COLUMNS: dict[str, Callable[[Listed], Any]] = {
     "best": lambda run: run.score and run.score[1],
     "run": lambda run: run.shown,
-    "state": lambda run: run.status.state,
+    "state": lambda run: run.status.shown_state,
     "step": lambda run: run.status.step,
     "epoch": lambda run: run.status.epoch,
     "time": lambda run: run.status.seconds,

@@ -7,12 +7,13 @@ from typing import Protocol, runtime_checkable
 
 from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command, post, withdraw
-from tui_trainer.run.events import Event, Segment, StateChanged
+from tui_trainer.run.events import Event, Segment
 from tui_trainer.run.files import is_locked
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import JournalReader, Lineage, read_events, require_readable
 from tui_trainer.run.status import LINE_EVENTS, Status, read_snapshot
 from tui_trainer.run.tracking import tracked
+from tui_trainer.run.vitals import Vitals
 
 HEARTBEAT_SECONDS = 0.5
 _LOST_AFTER_SECONDS = 5.0
@@ -56,24 +57,29 @@ class FolderReader:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.certain = False  # False while a remote run has neither beaten nor been silent for long
-        self._beat: tuple[str, int] | None = None
+        self._beat: tuple[str, int, int] | None = None
         self._beat_seen = time.monotonic()
         self._has_beaten = False
         self._rebuilt: Status | None = None
 
     def status(self) -> Status:
         status = self._read()
-        alive = status.live and self._alive(status)
+        if not status.live:
+            self.certain = True
+            return status
+        vitals = Vitals.of(self.folder, status)
+        note = vitals.note()
+        alive = self._alive(status, note.beat if note else 0)
         self.certain = alive is not None
-        if status.live and alive is False:
+        if alive is False:
             again = self._read()  # it may have ended properly between our two looks
             if (again.launch, again.heartbeat) != (status.launch, status.heartbeat):
                 return self.status()
-            reason = f"its process on {status.host or 'its host'} vanished"
-            status.apply(StateChanged(state="lost", reason=reason, ended_by="lost"))
+            vitals.tell_of_death(status)
             status.activity = ""
-            status.seconds_left = status.steps_per_second = status.samples_per_second = None
-            status.tokens_per_second = None
+            status.forget_pace()
+        else:
+            vitals.tell_of_stall(status, note)
         return status
 
     def events(self, kinds: Iterable[type[Event]] | None = None, offset: int = 0) -> JournalReader:
@@ -85,12 +91,12 @@ class FolderReader:
         self._rebuilt = self._rebuilt or status_from_journal(self.folder)
         return self._rebuilt
 
-    def _alive(self, status: Status) -> bool | None:
+    def _alive(self, status: Status, watchdogs_beat: int) -> bool | None:
         """It trusts neither a process id nor another host's clock: only the lock, or else the heartbeat."""
         on_this_host = status.host in ("", socket.gethostname())
         if on_this_host and status.locked and (locked := is_locked(self.folder.lock_file)) is not None:
             return locked
-        beat = (status.launch, status.heartbeat)
+        beat = (status.launch, status.heartbeat, watchdogs_beat)
         if beat != self._beat:
             self._has_beaten = self._beat is not None
             self._beat, self._beat_seen = beat, time.monotonic()

@@ -10,7 +10,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.ledger import Entry, Goal, Ledger, Values, read_ledger, setting_of
 from tui_trainer.run.read.reader import FolderReader
-from tui_trainer.run.status import Status, read_snapshot
+from tui_trainer.run.status import STALL_ALERT, Status, read_snapshot
 
 TrialState = Literal[
     "waiting", "running", "paused", "interrupted", "finished", "pruned", "dropped", "diverged", "failed"
@@ -28,6 +28,11 @@ class Trial(NamedTuple):
     score: float | None = None  # the goal's best value so far; with folds, their mean
     cause: str = ""  # why it ended
     seconds: float = 0.0
+    stall: str | None = None  # in words, while it is stalled
+
+    @property
+    def shown_state(self) -> str:
+        return "stalled" if self.stall else self.state
 
     @property
     def is_over(self) -> bool:
@@ -102,6 +107,7 @@ class SweepReader:
             state = _STATES.get(status.state, status.state)
             figures = status.step, status.total_steps, _score(reader.folder, status, goal)
             trial = Trial(*trial[:3], state, *figures, status.reason, status.seconds)  # type: ignore[arg-type]
+            trial = trial._replace(stall=status.alerts.get(STALL_ALERT))
             if goal and trial.state == "finished" and trial.score is None:
                 trial = trial._replace(cause=f"it has no {goal.name} to be ranked by")
         if entry.verdict is not None and not (status and status.live):

@@ -29,6 +29,7 @@ class Reporter:
         self.commands: queue.SimpleQueue[Command] = queue.SimpleQueue()  # safe in a signal handler
         self.next_lr: float | None = None
         self.activity = ""
+        self.beats = 0  # rises with each step, and each batch of an evaluation
 
     def emit(self, event: Event, step: int | None = None) -> None:
         """`step` is for news of an earlier step than the current one."""
@@ -182,6 +183,8 @@ class Recorder(Reporter):
             speed = self._pace.speed() if status.state == "running" else _UNKNOWN
             status.steps_per_second, status.samples_per_second, status.tokens_per_second = speed
             status.seconds_left = self._pace.seconds_left(status.total_steps) if status.live else None
+        if status.stalled:
+            status.forget_pace()
         status.lr = status.lr if self.next_lr is None else self.next_lr
         status.activity = self.activity if status.live else ""
         status.updated = time.time()

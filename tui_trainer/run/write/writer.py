@@ -192,5 +192,7 @@ def _starting(previous: Status, name: str, lock: FileLock) -> Status:
         pid=os.getpid(),
         locked=lock.supported,
         alerts={},
+        stalled=False,
+        stacks=[],
         answers=[],
     )

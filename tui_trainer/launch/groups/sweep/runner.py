@@ -30,6 +30,7 @@ class SweepRunner(GroupRunner):
 
     def _train_all(self) -> Ending:
         worker = self._worker
+        self._watch(judges=False)  # each trial judges itself
         self._accept()
         self.writer.emit(StateChanged(state="paused" if worker.paused else "running"))
         with writing_to(self.folder.path):
@@ -109,6 +110,9 @@ class SweepRunner(GroupRunner):
         status.step = sum(trial.step for trial in sweep.trials)
         status.seconds = sum(trial.seconds for trial in sweep.trials)
         status.actions, status.activity = (_ACTIONS, sweep.tally) if status.live else ((), "")
+        stalled = [trial for trial in sweep.trials if trial.stall] if status.live else []
+        status.stalled = bool(stalled)
+        status.alerts |= {f"trial {one.number}": f"trial {one.number} {one.stall}" for one in stalled}
         status.monitor, status.best = sweep.goal and sweep.goal.name, None
         if sweep.goal and sweep.best:
             status.best = NewBest(epoch=0, name=sweep.goal.name, value=sweep.ranking[0].mean)

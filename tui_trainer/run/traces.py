@@ -1,0 +1,63 @@
+"""Has `faulthandler` write a process's stack into the run folder: on a crash, and when its watchdog asks.
+
+It works from a signal handler in C, and so needs neither the GIL nor a sound interpreter.
+"""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+DUMP_SIGNAL = signal.SIGURG  # a process without a handler ignores it
+
+_taken = threading.Lock()  # a process has only one `faulthandler`
+_file: Callable[[], Path] | None = None
+_undo = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def tracing(file: Callable[[], Path]) -> Iterator[int | None]:
+    """Gives the file's descriptor, or None if another launch in this process came first."""
+    global _file
+    if not _taken.acquire(blocking=False):
+        yield None
+        return
+    try:
+        descriptor, _file = _write_to(file(), all_threads=True), file
+        yield descriptor
+    finally:
+        _stop()
+        _taken.release()
+
+
+def file_for_workers() -> Path | None:
+    return None if (file := _file) is None else file()
+
+
+def trace_worker(file: Path, worker: int) -> None:
+    """In a loader worker. It may be asked while it runs, and then only the thread that answers is still."""
+    with contextlib.suppress(OSError):
+        _write_to(file.with_name(f"{file.name}-{worker}-{os.getpid()}"), all_threads=False)
+
+
+def _write_to(file: Path, *, all_threads: bool) -> int:
+    descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+    _undo.callback(os.close, descriptor)
+    faulthandler.register(DUMP_SIGNAL, descriptor, all_threads, chain=True)
+    _undo.callback(faulthandler.unregister, DUMP_SIGNAL)
+    if not faulthandler.is_enabled():  # someone else's could not be put back, as its file is unknown
+        faulthandler.enable(descriptor, all_threads)
+        _undo.callback(faulthandler.disable)
+    return descriptor
+
+
+def _stop() -> None:
+    global _file
+    _file = None
+    _undo.close()
+
+
+os.register_at_fork(after_in_child=_stop)  # a child's crash is not its parent's
