@@ -94,7 +94,7 @@ class _WatchedDashboard(Dashboard):
     def _look_around(self) -> None:
         signals = self._local.signals
         self._terminal.gone |= signals.hung_up
-        ending = self._local.current and self._local.current.ending
+        ending = None if self._local.current is None else self._local.current.ending
         is_stuck = ending is not None and ending.ended_by == "stall"  # and holds its memory until we exit
         if self._terminal.gone or signals.leave is not None or is_stuck:
             self.exit()

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -93,9 +94,9 @@ def main() -> None:
         words = f"notify.urls: the service of URL {index + 1} did not take the message"
         add_to_log(RunFolder(Path(os.fsdecode(letter.folder))), "WARNING", words)
 
-    for index, url in enumerate(letter.urls):
-        is_known = (service := apprise.Apprise()).add(url)
-        if letter.message is not None:  # side by side, so that one which hangs holds up no other
-            threading.Thread(target=deliver, args=(index, service)).start()
-        elif not is_known:
-            sys.exit(_UNKNOWN_URL + min(index, _UNKNOWN_URL))
+    services = [apprise.Apprise(url) for url in letter.urls]
+    if letter.message is not None:
+        with ThreadPoolExecutor(len(services)) as pool:  # so that one which hangs holds up no other
+            list(pool.map(deliver, range(len(services)), services))
+    elif not all(services):
+        sys.exit(_UNKNOWN_URL + min([*map(bool, services)].index(False), _UNKNOWN_URL))
