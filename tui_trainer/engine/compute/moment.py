@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from tui_trainer.engine.compute.seeding import keeping_host_generators
 from tui_trainer.nested import versions
 
-_PLAIN = {type(None), bool, int, float, str}
+_PLAIN = {type(None), bool, int, float, str, nn.Parameter}  # never copied
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DEEPEST = 3  # objects within objects, as in an encoder-decoder's cache of caches of layers
 
@@ -76,6 +76,8 @@ class _Copier:
         """`depth` is given within the arguments, and says how far to look into objects such as a KV cache."""
         if type(value) in _PLAIN:
             return value
+        if type(value) is OrderedDict and not value:  # most of a module is tables of hooks
+            return OrderedDict()
         if id(value) not in self._copies:
             self._copies[id(value)] = value  # for what contains itself
             self._copies[id(value)] = self._new(value, depth)
@@ -86,9 +88,10 @@ class _Copier:
         if kind in (dict, OrderedDict, defaultdict):
             table = value.copy()
             for key, item in value.items():
-                if isinstance(item, nn.Parameter) and hasattr(item, "placements"):
+                if type(item).__name__ == "DTensor" and isinstance(item, nn.Parameter):
                     return value  # sharding exchanges these parameters, and counts on finding them so
-                table[key] = self.copy(item, depth)
+                if type(item) not in _PLAIN:
+                    table[key] = self.copy(item, depth)
             return table
         if kind in (list, tuple):
             return kind([self.copy(item, depth) for item in value])
