@@ -176,7 +176,7 @@ def _build_task(env: Environment, config: Config, builder: Builder, progress: Pr
     env.hardware.place_module(model, move=not env.ranks.shards)  # the device may not hold it whole
     if kept := start_training(model):
         env.reporter.say(f"left in eval mode, as you built it: {text.some_of(kept, 2) or 'the model'}")
-    recompute_layers(model, config)
+    recompute_layers(model, config, env.warn)
     env.ranks.prepare(model)
     builder.provide("model", model)
 

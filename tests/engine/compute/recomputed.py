@@ -55,6 +55,24 @@ class Remembering(Block):
         return super().forward((inputs - self.centre) * self.scale * noise / (self.calls + len(self.sizes)))
 
 
+class Centring(Block):
+    """The same, in a way that the compiler can trace."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, inputs):
+        self.centre.lerp_(inputs.detach().mean(0), 0.5)
+        return super().forward((inputs - self.centre).sin())
+
+
+class Stateless(Block):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(8)
+
+
 class Hooked(Block):
     """Each hook changes the result in another way."""
 

@@ -34,7 +34,8 @@ def stacked(kind="Block", **keys):
 
 
 def recomputing(model, **choice):
-    recompute_layers(model, load_config([small_job(memory={"recompute": choice or {"types": "Block"}})], []))
+    config = load_config([small_job(memory={"recompute": choice or {"types": "Block"}})], [])
+    recompute_layers(model, config, pytest.fail)
     return model
 
 
@@ -209,6 +210,13 @@ def test_what_cannot_be_recomputed_is_refused():
         passed(recomputing(built("InPlace")))
 
 
+def test_layers_that_stay_uncompiled_are_named():
+    config, told = load_config([small_job(compile=True)], [BLOCKS]), []
+    for kind in ("Stateless", "Centring"):
+        recompute_layers(built(kind), config, told.append)
+    assert len(told) == 1 and "uncompiled: blocks.0" in told[0]
+
+
 def test_the_private_tables_of_hooks_are_as_we_expect():
     layer, module = nn.Identity(), nn.modules.module
     for register, table in [
@@ -222,14 +230,14 @@ def test_the_private_tables_of_hooks_are_as_we_expect():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["Block", "Spectral", "Remembering"])
+@pytest.mark.parametrize("kind", ["Stateless", "Block", "Centring", "Remembering"])
 def test_compiled(kind):
-    """The last cannot be traced whole."""
+    """The compiler recomputes the first two, and must leave the others to us."""
 
     def compiled(model):
         torch.compiler.reset()
         random.seed(0), np.random.seed(0)
-        call = torch.compile(model, backend="aot_eager", fullgraph=kind == "Block")
+        call = torch.compile(model, backend="aot_eager", fullgraph=kind == "Stateless")
         return passed(model, call), saved_bytes(model, call)
 
     (result, saved), (expected, usual) = compiled(recomputing(built(kind))), compiled(built(kind))
