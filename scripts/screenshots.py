@@ -169,6 +169,18 @@ async def sweep_and_start() -> None:
             sweep.terminate()
 
 
+async def gan() -> None:
+    run = launch(config=ROOT / "configs/dcgan.yaml")
+    async with dashboard(run) as camera:
+        await camera.until(lambda: run.status().step >= 4000)
+        await camera.pilot.press("n", "l")
+        await camera.until(lambda: run.status().step >= 4600)
+        await camera.shoot("turns")
+        await camera.until(lambda: run.wait(0))
+        await camera.pilot.resize_terminal(180, 50)
+        await camera.shoot("gan", "4", "v", "left")
+
+
 async def main() -> None:
     first = await steered_run()
     others = [
@@ -185,6 +197,7 @@ async def main() -> None:
     async with dashboard(FolderLink(writer.folder), size=SMALL) as camera:
         await camera.shoot("samples", "9", "left")
     await watched_script()
+    await gan()
 
 
 if __name__ == "__main__":

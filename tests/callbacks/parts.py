@@ -198,3 +198,11 @@ ODD_TEXT = (
 def say_odd_things(run):
     run.log_sample("../odd \ud800", ODD_TEXT)
     run.log_sample("train/loss", f"step {run.step} " + "long " * 30_000)
+
+
+class Painter(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 3))
+
+    def picture(self, noise):
+        return self(noise).view(-1, 1, 3)

@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from tests.dashboard.fakes import dashboard, piloted
+from tests.engine.turns.gans import gan_job
 from tests.support.training import Trained, assert_identical, small_job, train, write_config
 from tui_trainer.cli.interactive import LocalHost
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Segment
 from tui_trainer.run.read.reader import FolderLink
+from tui_trainer.run.text import number
 from tui_trainer.run.write.reporter import Recorder
 
 ENDLESS = small_job(train={"epochs": 100_000}, checkpoint={"every_epochs": None})
@@ -159,3 +161,33 @@ async def test_a_diverged_run_shows_its_diagnosis():
         await user.sees(f"NaN diagnosis, step {run.status.diagnosis.step:,}")
         await user.sees("exploding")
         assert run.status.diagnosis.text.partition(": ")[2][:100] in user.text
+
+
+@piloted
+async def test_a_gan_is_steered_turn_by_turn_and_rewound_to_one_of_its_pictures(host):
+    samples = {"_target_": "NoiseSamples", "generator": "picture", "shape": 2, "every_steps": 3}
+    keys = {
+        "train": {"epochs": 100_000},
+        "checkpoint": {"every_steps": 4, "every_epochs": None, "keep": None},
+    }
+    async with training(host, gan_job(callbacks={"samples": samples}, **keys)) as (user, launch, run):
+        await user.until(lambda: launch.status().step > 12)
+        step = (await answered(user, launch, "p")).step
+        for turn in "dg":
+            loss, norm = (
+                number(run.values(name)[step]) for name in (f"train/{turn}/loss", f"grad_norm/{turn}")
+            )
+            await user.sees(f"loss {loss}")
+            await user.sees(f"gradient norm {norm}")
+        assert (await answered(user, launch, "n", "n", "l")).command == "lr g 0.5x"
+        for words in ("▸ g", "×0.5", "halve lr g"):
+            await user.sees(words)
+        assert (await answered(user, launch, "n", "l")).command == "lr 0.5x"
+        assert launch.status().turns == {"d": 0.5, "g": 0.25}
+
+        await user.press("4", "v", *["[" for _ in range(step // 30 + 1)], "right", "right")
+        await user.sees("step 6, 3 of")
+        await user.press("enter")
+        await user.sees("Rewind to step 4?")
+        await answered(user, launch, "y")
+        await user.sees("step 3, 2 of 2")

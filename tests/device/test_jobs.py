@@ -7,6 +7,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.callbacks.test_examples import CONFIGS, SHORTENED
 from tests.callbacks.tools import ours, own
 from tests.device.tools import here, steady_job
+from tests.engine.scarce import scarce
+from tests.engine.turns.gans import gan_job, wgan_job
+from tests.engine.turns.gans import own as of_gans
 from tests.support.parts import net
 from tests.support.training import Trained, part, train, write_config
 from tui_trainer import builtin, callbacks
@@ -16,6 +19,7 @@ FEW_STEPS = "train={epochs: 2, steps_per_epoch: 4}"
 EXAMPLES = SHORTENED | {
     "distill_teacher": [FEW_STEPS],
     "unstable": [FEW_STEPS],
+    "dcgan": [FEW_STEPS, "data.batch_size=8", "model.width=4", "callbacks.samples.every_steps=4"],
     "fashion_mnist": [FEW_STEPS, "data.batch_size=8", "data.val=0.001", "data.test=null"],
     "finetune_lm": [
         FEW_STEPS,
@@ -136,6 +140,7 @@ CALLBACKS = {
     "Curriculum": {"attribute": "level", "initial": 1, "final": 5, "every_steps": 2},
     "Periodic": {"function": own("Counter"), "every_steps": 2, "evaluation_batches": "all"},
     "Generate": {"prompts": "abc", "tokenizer": own("Letters"), "every_steps": 2, "max_new_tokens": 3},
+    "NoiseSamples": {"generator": "picture", "shape": 4, "every_steps": 2},
     "Saved": {"words": ["a", "b"]},
     "Initialise": {"rules": [{"ndim": 2, "init": "orthogonal_"}]},
     "WarmStart": {"path": "start.pt"},
@@ -147,7 +152,8 @@ def test_a_callback(device, name):
     torch.save(net(batch_norm=True).state_dict(), "start.pt")
     config = steady_job(callbacks={"it": ours(name, **CALLBACKS[name])})
     config["data"]["train"] = own("Levelled")
-    config |= {"model": own("Writer")} if name == "Generate" else {}
+    models = {"Generate": own("Writer"), "NoiseSamples": own("Painter")}
+    config |= {"model": models[name]} if name in models else {}
     draws = name in ("WeightNoise", "GradientNoise", "Initialise", "Probe")
     device.resumes_exactly(run := device.as_on_the_cpu(config, draws=draws), config)
     assert len(run.events(Sample)) == (9 if name == "Generate" else 0)
@@ -161,8 +167,10 @@ def test_a_callback(device, name):
         {"precision": "fp64"},
         {"log": {"system": False, "tensorboard": {"histograms_every_steps": 3}}},
         {"groups": {"first": {"match": "0.*", "frozen_until_epoch": 2}}, "scheduler": "CosineAnnealingLR"},
+        {"memory": {"split": 3}},
+        {"memory": {"split": "auto"}, "step": scarce(fits=2, since=3, where="backward")},
     ],
-    ids=["AdamW", "LBFGS", "fp64", "histograms", "groups"],
+    ids=["AdamW", "LBFGS", "fp64", "histograms", "groups", "split", "out of memory"],
 )
 def test_a_setting(device, keys):
     if device.name == "mps" and keys.get("precision") == "fp64":
@@ -194,6 +202,14 @@ def test_a_class_for_each_pixel_is_deterministic(device, loss, monkeypatch):
 def test_a_sampler_over_data_on_the_device(device, name):
     data = {"train": part("points"), "batch_size": 4, "on_device": True, "sampler": ours(name)}
     device.as_on_the_cpu(steady_job(data=data))
+
+
+@pytest.mark.parametrize("job", [gan_job, wgan_job])
+def test_turns(device, job):
+    config = job(train={"epochs": 3, "accumulate": 2, "clip_norm": 1})
+    if job is gan_job:
+        config["turns"]["g"]["step"] = of_gans("g_step", nan_in=[2])
+    device.resumes_exactly(device.as_on_the_cpu(config, draws=True), config, stops=[4])
 
 
 def test_a_cpu_tensor_in_a_step_fails_the_run(device):

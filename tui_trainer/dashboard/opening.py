@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from textual.app import App
+
 from tui_trainer.dashboard import catalog
 from tui_trainer.dashboard.dialogs import Dialog, Picker, choices_line, confirm
 from tui_trainer.dashboard.lines import Span, as_yaml, muted, tail
@@ -112,6 +114,19 @@ async def may_go_back(checkpoint: Path, folder: RunFolder, status: Status) -> bo
     title = f"Continue from {checkpoint.name if step is None else f'step {step:,}'}?"
     text = f"{folder} goes back from step {status.step:,} and trains on. Later steps stay visible, dimmed."
     return await confirm(title, text, "continue")
+
+
+async def go_back(app: App[Any], session: Session, step: int) -> None:
+    """To a checkpoint of the run on show: by a rewind if it is live, and else by a new launch."""
+    path = session.folder.checkpoint(step)
+    if session.status.watched:
+        session.notices.refuse("only the script can go back to a checkpoint")
+    elif session.status.live or session.link.read_only:
+        await offer_rewind(session, step)
+    elif path.resolve() != session.folder.last.resolve() or await may_go_back(
+        path, session.folder, session.status
+    ):
+        await app.run_action(f"open({str(path)!r})")  # for any but the newest, opening asks
 
 
 async def offer_rewind(session: Session, step: int) -> None:

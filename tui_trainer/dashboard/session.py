@@ -146,6 +146,7 @@ class Session(Run):
         overlaid = dict.fromkeys(map(comparable, others))
         self.overlays = [Run(reader_of(one)) for one in overlaid if one != link.folder]
         self.notices, self.options = Notices(), ChartOptions()
+        self.turn: str | None = None  # that the rate keys act on. None is all
         self.problems: dict[str, str] = {}  # why the status or the history cannot be read
         self.poll()
 
@@ -228,6 +229,7 @@ class Session(Run):
     def offered(self, *scopes: str) -> list[Shortcut]:
         helps = FOR_TENSORBOARD if self.folder.foreign else FOR_A_SCRIPT if self.status.watched else {}
         helps = FOR_A_TRIAL if self.in_sweep else helps
+        helps = helps if self.status.turns else helps | {"next_turn": ""}
         rows = (row._replace(help=helps.get(row.call, row.help)) for row in shortcuts_in(*scopes))
         return [row for row in rows if row.help and not (row.command and self.refusal(row.command))]
 

@@ -40,7 +40,8 @@ class Shortcut(NamedTuple):
 SHORTCUTS = (
     Shortcut("run", "s", "send('save')", "save", "Save a checkpoint", "save"),
     Shortcut("run", "p", "pause", "pause", "Pause or continue", "pause"),
-    Shortcut("run", "l", "send('lr 0.5x')", "halve lr", "Halve the learning rate", "lr"),
+    Shortcut("run", "l", "rate('0.5x')", "halve lr", "Halve the learning rate", "lr"),
+    Shortcut("run", "n", "next_turn", "turn", "Choose the turn that the rate keys act on, or all", "lr"),
     Shortcut("run", "x", "stop", "stop", "Stop early: evaluate, and write the final weights", "stop"),
     Shortcut("run", "o", "app.open", "open", "Open a config or a checkpoint"),
     Shortcut("run", "d", "app.detach", "detach", "Detach: give the shell back and leave it training"),
@@ -84,6 +85,14 @@ SHORTCUTS = (
     Shortcut("compare", "left", "metric(-1)", "metric", "Compare by the previous metric"),
     Shortcut("compare", "right", "metric(1)", "metric", "Compare by the next metric"),
     Shortcut("model", "v", "next_picture", "pictures", "Next confusion matrix or image, then the layers"),
+    Shortcut("picture", "left", "turn(-1)", "step", "The image before this one"),
+    Shortcut("picture", "right", "turn(1)", "step", "The image after this one"),
+    Shortcut("picture", "left_square_bracket", "turn(-10)", "by ten", "Ten times as far back"),
+    Shortcut("picture", "right_square_bracket", "turn(10)", "by ten", "Ten times as far on"),
+    Shortcut("picture", "0", "newest", "", "Follow the newest image"),
+    Shortcut(
+        "picture", "enter", "restore", "go back to it", "Go back to the last checkpoint up to this image"
+    ),
     Shortcut("checkpoints", "space", "pin", "pin", "Pin against rotation, or unpin", "pin"),
     Shortcut("checkpoints", "enter", "restore", "go back to it", "Rewind to it, or continue from it"),
     Shortcut("config", "enter", "edit", "change", "Change this setting in the live run", "set"),

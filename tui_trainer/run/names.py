@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 _SPLITS = ("train", "val", "quick")
+_NAMED_FIRST = ("lr", "grad_norm")  # then comes the group or the turn
 _LEADING = {"loss": 0, "accuracy": 1, "lr": 4, "grad_norm": 5}  # 2 and 3 are for a split's other metrics
 _OTHER_WORDS = {
     **dict.fromkeys(("validation", "valid", "eval", "evaluation", "dev"), "val"),
@@ -20,12 +21,12 @@ def is_rate(name: str) -> bool:
 
 
 def metric_of(name: str) -> str:
-    """`val/ema/loss` is the metric `loss` of the split `val/ema`. A group's rate is the metric `lr`."""
-    return "lr" if is_rate(name) else name.rpartition("/")[2]
+    """`val/ema/loss` is the metric `loss` of the split `val/ema`, but `lr/d` is the metric `lr`."""
+    return first if (first := name.partition("/")[0]) in _NAMED_FIRST else name.rpartition("/")[2]
 
 
 def split_of(name: str) -> str:
-    return name if is_rate(name) else name.rpartition("/")[0]
+    return name if name.partition("/")[0] in _NAMED_FIRST else name.rpartition("/")[0]
 
 
 @cache
@@ -55,7 +56,7 @@ def in_reading_order(
 
     def place(name: str) -> tuple[object, ...]:
         metric, split, depth = metric_of(name), name.partition("/")[0], name.count("/")
-        is_detail = depth > (0 if is_rate(name) else 1) and name != monitor
+        is_detail = depth > (0 if split in _NAMED_FIRST else 1) and name != monitor
         is_main = name == monitor or (metric in main and not is_detail)
         leading = _LEADING.get(metric, 2 if is_main else 3 if split in _SPLITS else 6)
         order = _SPLITS.index(split) if split in _SPLITS else len(_SPLITS)
@@ -68,7 +69,12 @@ def by_importance(values: Mapping[str, float], monitor: str | None) -> list[str]
     """For where only a few fit: what is monitored, the losses, the highest rate, and the rest."""
     rates = outer_rates(values)
     highest = rates[:1] if rates and values[rates[0]] != values.get("lr") else []
-    first = [name for name in (monitor, "train/loss", "val/loss", *highest, "lr") if name and name in values]
+    turns = [name for name in values if re.fullmatch("train/[^/]+/loss", name)]
+    first = [
+        name
+        for name in (monitor, *turns, "train/loss", "val/loss", *highest, "lr")
+        if name and name in values
+    ]
     return list(dict.fromkeys([*first, *in_reading_order(values, monitor)]))
 
 

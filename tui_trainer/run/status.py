@@ -125,6 +125,10 @@ class Status(Struct, kw_only=True):
         members = self.members
         return f"{members.kind} {members.current}" if members and members.current else None
 
+    def lr_of(self, turn: str | None) -> float | None:
+        """A turn's, as its last step had it."""
+        return self.lr if turn is None else self.metrics.get(f"lr/{turn}")
+
     @property
     def of_sweep(self) -> bool:
         return self.members is not None and self.members.kind == "trial"

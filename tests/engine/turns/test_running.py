@@ -81,7 +81,7 @@ def test_a_callback_steers_one_turn():
     assert (run.values("lr/d")[3], run.values("lr/g")[3]) == pytest.approx((0.02, 0.001))
 
 
-def failing(steps, place="loss", order="dg", **keys):
+def failing(steps, place="loss", **keys):
     config = gan_job(checkpoint={"every_steps": 1, "keep": None}, **keys)
     turns = config["turns"]
     turns["g"]["step"] = own("g_step", nan_in=steps, place=place)
@@ -90,7 +90,7 @@ def failing(steps, place="loss", order="dg", **keys):
 
 
 @pytest.mark.parametrize("place", ["loss", "gradient"])
-def test_a_bad_turn_is_named_and_skips_itself_and_those_after_it(place, cli):
+def test_a_bad_turn_is_named_and_skips_itself_and_those_after_it(place):
     run = train(failing([3], place))
     assert [(one.step, one.turn, one.cause) for one in run.events(Skipped)] == [(3, "g", place)]
     (found,) = run.events(Diagnosed)

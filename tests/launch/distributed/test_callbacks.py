@@ -22,15 +22,17 @@ ARGUMENTS = {
         "evaluation_batches": "all",
     },
     "Generate": {"prompts": "abc", "tokenizer": own("Letters"), "every_steps": 2, "max_new_tokens": 3},
+    "NoiseSamples": {"generator": "picture", "shape": 4, "every_steps": 2},
     "Saved": {"words": ["a", "b"]},
     "Initialise": {"rules": [{"ndim": 2, "init": "orthogonal_"}]},
     "WarmStart": {},
 }
+MODELS = {"Generate": own("Writer"), "NoiseSamples": own("Painter")}
 
 
 def job(name, batch_size, directory):
     arguments = ARGUMENTS[name] | ({"path": str(directory / "start.pt")} if name == "WarmStart" else {})
-    model = {"model": own("Writer")} if name == "Generate" else {}
+    model = {"model": MODELS[name]} if name in MODELS else {}
     return plain_job(batch_size, part("Growing"), callbacks={"it": {"_target_": name, **arguments}}, **model)
 
 

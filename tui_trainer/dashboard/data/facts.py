@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tui_trainer.run import events
 from tui_trainer.run.journal import Lineage
 from tui_trainer.run.names import by_importance, is_rate, outer_rates
-from tui_trainer.run.text import number
+from tui_trainer.run.text import number, of_turn
 
 E = TypeVar("E", bound=events.Event)
 
@@ -155,11 +155,13 @@ def _event_line(event: events.Event) -> EventLine | None:
             return EventLine(step, f"best {event.name} {number(event.value)}", "good", "best")
         case events.Skipped() if event.cause != "overflow":
             cause = "gradient too large" if event.cause == "norm" else f"non-finite {event.cause}"
-            return EventLine(step, f"skipped: {cause}, {event.in_a_row} in a row", "warning", "skip")
+            return EventLine(
+                step, f"skipped{of_turn(event.turn)}: {cause}, {event.in_a_row} in a row", "warning", "skip"
+            )
         case events.NonFinite():
             return EventLine(step, f"non-finite {event.cause}, {event.in_a_row} in a row", "warning", "skip")
         case events.Spike():
-            text = f"loss spike: {number(event.loss)}, typically {number(event.typical)}"
+            text = f"loss spike{of_turn(event.turn)}: {number(event.loss)}, typically {number(event.typical)}"
             return EventLine(step, text, "warning", "spike")
         case events.Diagnosed():
             return EventLine(step, event.text, "bad")

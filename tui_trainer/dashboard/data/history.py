@@ -47,7 +47,7 @@ class _Chunk(NamedTuple):
 
 
 class SampleRound(NamedTuple):
-    """The samples of one step. Their texts stay in the journal until they are looked at."""
+    """The samples of one step, or one image. They stay in the journal until they are looked at."""
 
     step: int
     offset: int  # at or before the first
@@ -66,6 +66,7 @@ class History:
         self.seconds = Series()
         self.layers: dict[str, dict[str, Series]] = {reading: defaultdict(Series) for reading in LAYER_TRENDS}
         self.rounds: list[SampleRound] = []
+        self.images: dict[str, list[SampleRound]] = defaultdict(list)  # by name
         self.last_step = 0
         self.revision = 0  # rises when a chart may have changed
         self.line = 0  # rises when steps were undone
@@ -75,7 +76,7 @@ class History:
         self._lineage = Lineage()
         self._last_numbers = (0, -1)  # segment and seq
         self._unfolded = 0
-        self._rate_factor = 1.0
+        self._rate_factors: dict[str, float] = {}  # by turn, where they are not 1
 
     def read(self, deadline: float) -> bool:
         """Take in what is new, until `time.monotonic()` passes the deadline. True if there is more."""
@@ -141,6 +142,10 @@ class History:
                 break
         return list(found.values())
 
+    def image(self, wanted: SampleRound) -> events.Image | None:
+        found = cast(Iterator[events.Image], self._run.events([events.Image], wanted.offset))
+        return next((event for event in found if event.seq == wanted.last_seq), None)
+
     def _apply(self, event: Event, offset: int) -> None:
         self.facts.apply(event)
         if not isinstance(event, _UNCHARTED):
@@ -165,9 +170,16 @@ class History:
                 self.marks["nan"].add(event.step, 1)
             case events.Spike():
                 self.marks["spike"].add(event.step, 1)
-            case events.Steered() if event.factors[-1] != self._rate_factor:
-                self._rate_factor = event.factors[-1]
-                self.marks["rate"].add(event.step, 1)
+            case events.Steered():
+                rates = event.turns.items() or [("", event)]
+                factors = {name: rate.factors[-1] for name, rate in rates if rate.factors[-1] != 1}
+                if factors != self._rate_factors:
+                    self._rate_factors = factors
+                    self.marks["rate"].add(event.step, 1)
+            case events.Image():
+                if (listed := self.images[event.name]) and listed[-1].step == event.step:
+                    listed.pop()
+                listed.append(SampleRound(event.step, offset, (event.segment, event.seq), event.seq))
             case events.Sample():
                 if not self.rounds or self.rounds[-1].step != event.step:
                     self.rounds.append(SampleRound(event.step, offset, (event.segment, event.seq), 0))
@@ -225,7 +237,12 @@ class History:
         self._lineage.add(segment)
         if self.series and not (on_this_line and self._lineage.survives(*self._last_numbers)):
             self._go_back(segment, shared_until=segment.step if on_this_line else 0)
+        shown = set(self.facts.pictures)
         self.facts.keep_line(self._lineage)
+        for name, listed in self.images.items():
+            listed[:] = [one for one in listed if self._lineage.survives(*one.place)]
+            if listed and name in shown - self.facts.pictures.keys() and (image := self.image(listed[-1])):
+                self.facts.pictures[name] = image
         self.rounds = [one for one in self.rounds if self._lineage.survives(*one.place)]
         for group in (self.marks, *self.layers.values()):
             for series in group.values():

@@ -120,6 +120,7 @@ def run_labels(session: Session) -> dict[str, str]:
     """For the keys whose effect depends on how the run stands."""
     return {
         "p": "continue" if session.status.state == "paused" else "pause",
+        "l": f"halve lr {session.turn or ''}".strip(),
         "d": "detach" if session.trains_here else "",
         "q": "to sweep" if session.in_sweep else "close" if session.link.attached else "quit",
     }

@@ -73,6 +73,19 @@ class RunScreen(HomeScreen):
     def action_send(self, command: str) -> None:
         self.session.send(*command.split())
 
+    def action_rate(self, change: str) -> None:
+        self.session.send("lr", *filter(None, [self.session.turn]), change)
+
+    def action_next_turn(self) -> None:
+        session = self.session
+        if not session.status.turns:
+            session.notices.refuse("this run has no turns")
+            return
+        session.turn = neighbour(["", *session.status.turns], session.turn or "") or None
+        session.notices.tell(
+            f"the rate keys act on {f'turn {session.turn}' if session.turn else 'all turns'}"
+        )
+
     def action_pause(self) -> None:
         self.session.toggle_pause()
 
@@ -83,10 +96,11 @@ class RunScreen(HomeScreen):
             self.session.send("stop")
 
     async def action_set_rate(self) -> None:
-        title = f"Set the learning rate, now {rate(self.session.status.lr)}"
+        status, turn = self.session.status, self.session.turn
+        title = f"Set the learning rate{f' of {turn}' if turn else ''}, now {rate(status.lr_of(turn))}"
         text = "A rate such as 1e-4, a factor such as 2x, or undo for the last change."
         if typed := await Prompt(title, text, lambda typed: parse_command(["lr", typed], "key")).ask():
-            self.session.send("lr", typed)
+            self.action_rate(typed)
 
     async def action_input(self) -> None:
         asked = self.session.status.activity or "The log has what it has printed."

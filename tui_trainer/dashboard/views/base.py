@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Sequence
 
 from textual import events, getters
 from textual.dom import DOMNode
@@ -10,8 +11,9 @@ from textual.widget import Widget
 
 from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, is_log
 from tui_trainer.dashboard.chart.draw import Chart, Drawing, Ink, draw_chart
+from tui_trainer.dashboard.data.history import SampleRound
 from tui_trainer.dashboard.dialogs import Filter
-from tui_trainer.dashboard.lines import Line
+from tui_trainer.dashboard.lines import Line, key_hint, muted
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.shortcuts import Shortcut, neighbour
 from tui_trainer.dashboard.widgets import Panel, Table
@@ -141,6 +143,25 @@ class ChartView(View):
         axes = [axis for axis in AXES if axis != "epoch" or self.session.has_epochs]
         options.axis = neighbour(axes, options.axis)
         self.session.notices.tell(f"x axis: {options.axis}", seconds=2)
+
+
+class Cursor:
+    """A place among the rounds of samples or of an image. It follows the newest until it is moved."""
+
+    step: int | None = None
+
+    def index(self, rounds: Sequence[SampleRound]) -> int:
+        if self.step is None:
+            return len(rounds) - 1
+        return max(bisect_right(rounds, self.step, key=lambda one: one.step) - 1, 0)
+
+    def move(self, rounds: Sequence[SampleRound], offset: int) -> None:
+        index = max(self.index(rounds) + offset, 0)
+        self.step = rounds[index].step if index < len(rounds) - 1 else None
+
+    def caption(self, rounds: Sequence[SampleRound]) -> Line:
+        place = muted(f"{self.index(rounds) + 1:,} of {len(rounds):,}")
+        return [place] if self.step is None else [place, muted(", "), *key_hint("0", "follows again")]
 
 
 def show(widget: Widget, visible: bool) -> None:

@@ -6,7 +6,7 @@ from textual.app import ComposeResult
 
 from tui_trainer.dashboard.catalog import checkpoint_cells, checkpoint_columns
 from tui_trainer.dashboard.lines import age, muted, tail
-from tui_trainer.dashboard.opening import may_go_back, offer_rewind
+from tui_trainer.dashboard.opening import go_back
 from tui_trainer.dashboard.shortcuts import Shortcut, relabelled
 from tui_trainer.dashboard.views.base import View
 from tui_trainer.dashboard.widgets import Column, Row, Rows, Table
@@ -51,16 +51,5 @@ class CheckpointsView(View):
             self.session.send("unpin" if info.pinned else "pin", str(info.step))
 
     async def action_restore(self) -> None:
-        session = self.session
-        if (info := self.table.selected) is None:
-            return
-        if session.status.watched:
-            session.notices.refuse("only the script can go back to a checkpoint")
-            return
-        if session.status.live or session.link.read_only:
-            await offer_rewind(session, info.step)
-            return
-        path = session.folder.checkpoint(info.step)
-        is_newest = path.resolve() == session.folder.last.resolve()  # for any other, opening asks
-        if not is_newest or await may_go_back(path, session.folder, session.status):
-            await self.app.run_action(f"open({str(path)!r})")
+        if info := self.table.selected:
+            await go_back(self.app, self.session, info.step)

@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from textual.app import ComposeResult
 from textual.containers import Container
+from textual.dom import DOMNode
 
 from tui_trainer.dashboard.chart.curves import whole_range
 from tui_trainer.dashboard.chart.draw import Chart, Curve
-from tui_trainer.dashboard.data.history import LAYER_TRENDS
+from tui_trainer.dashboard.data.history import LAYER_TRENDS, SampleRound
 from tui_trainer.dashboard.lines import Line, Span, box, centred, gap, muted, note, shares, tail, wrapped
+from tui_trainer.dashboard.opening import go_back
 from tui_trainer.dashboard.shortcuts import Shortcut
 from tui_trainer.dashboard.theme import CURVE_COLOURS
-from tui_trainer.dashboard.views.base import ChartPanel, View, ink_of, set_height, show
+from tui_trainer.dashboard.views.base import ChartPanel, Cursor, View, ink_of, set_height, show
 from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
 from tui_trainer.run.events import Confusion, Image, LayerReading, LayerStats, ModelSummary, ModuleInfo
 from tui_trainer.run.text import plural, some_of
@@ -42,16 +44,20 @@ class ModelView(View):
         self._finding = Panel(self._draw_diagnosis)
         self._gallery = Panel(self._draw_gallery, id="gallery")
         self._trends = Container(*(ChartPanel(partial(self._trend, of)) for of in LAYER_TRENDS), id="trends")
+        self._cursor = Cursor()
         self._drawn: tuple[object, list[Line]] = (None, [])
         yield self._finding
         yield Container(Table(self._layers), self._gallery, id="parts")
         yield self._trends
 
+    def scopes(self) -> dict[str, DOMNode]:
+        return ({"picture": self} if self._rounds() else {}) | super().scopes()
+
     def hints(self) -> list[Shortcut]:
         return super().hints() if self._pictures() else []
 
     def back(self) -> bool:
-        page, self._page = self._page, 0
+        page, self._page, self._cursor.step = self._page, 0, None
         return page > 0
 
     def _pictures(self) -> list[Confusion | Image]:
@@ -60,6 +66,26 @@ class ModelView(View):
 
     def action_next_picture(self) -> None:
         self._page = (self._page + 1) % (len(self._pictures()) + 1)
+
+    def _rounds(self) -> list[SampleRound]:
+        """Of the image that has the whole view, if one has."""
+        shown = self._pictures()[self._page - 1 : self._page] if self._page else []
+        return self.session.history.images.get(shown[0].name, []) if shown else []
+
+    def action_turn(self, offset: int) -> None:
+        self._cursor.move(self._rounds(), offset)
+
+    def action_newest(self) -> None:
+        self._cursor.step = None
+
+    async def action_restore(self) -> None:
+        step = (rounds := self._rounds())[self._cursor.index(rounds)].step
+        if saved := [one for one in self.session.history.facts.checkpoints if one <= step]:
+            await go_back(self.app, self.session, max(saved))
+        else:
+            self.session.notices.refuse(
+                f"no checkpoint up to step {step:,} is left; checkpoint.keep keeps more"
+            )
 
     def prepare(self) -> None:
         self._page = min(self._page, len(self._pictures()))
@@ -137,16 +163,21 @@ class ModelView(View):
         """The chosen picture; beside the layers, as many as there is room for."""
         pictures = self._pictures()
         shown = [pictures[self._page - 1]] if self._page else pictures[: max(height // _PICTURE_ROWS, 1)]
-        if self._drawn[0] != (key := ([picture.seq for picture in shown], len(pictures), width, height)):
+        rounds = self._rounds()
+        wanted = rounds[self._cursor.index(rounds)] if rounds else None
+        key = ([picture.seq for picture in shown], wanted, self._cursor.step, len(pictures), width, height)
+        if self._drawn[0] != key:
             lines, colour = [], ink_of(self) == "colour"
-            for picture, rows in zip(shown, shares(height, [1] * len(shown)), strict=True):
+            place = [muted(", "), *self._cursor.caption(rounds)] if len(rounds) > 1 else []
+            for newest, rows in zip(shown, shares(height, [1] * len(shown)), strict=True):
+                picture = (wanted and self.session.history.image(wanted)) or newest
                 if isinstance(picture, Image):
                     title, body = picture.name, draw_image(picture, width - 4, rows - 2, colour=colour)
                 else:
                     title = picture.name if "confusion" in picture.name else f"confusion: {picture.name}"
                     body = draw_confusion(picture, width - 4, rows - 2, colour=colour)
-                foot = Span(f"{pictures.index(picture) + 1} of {len(pictures)}", "muted", "v")
-                lines += box(title, body, width, rows, muted(f"step {picture.step:,}"), foot)
+                foot = Span(f"{pictures.index(newest) + 1} of {len(pictures)}", "muted", "v")
+                lines += box(title, body, width, rows, [muted(f"step {picture.step:,}"), *place], foot)
             self._drawn = (key, lines)
         return self._drawn[1]
 

@@ -1,5 +1,6 @@
 """The first view: a row of numbers, three charts, the table of epochs or evaluations, and recent events."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,7 +30,8 @@ from tui_trainer.dashboard.lines import (
     wrapped,
 )
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.views.base import ChartPanel, ChartView
+from tui_trainer.dashboard.views.base import ChartPanel, ChartView, set_height
+from tui_trainer.dashboard.views.turns import draw_turns
 from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
 from tui_trainer.run.events import Scalars
 from tui_trainer.run.names import by_importance, in_reading_order, main_metric, metric_of, outer_rates
@@ -37,6 +39,8 @@ from tui_trainer.run.status import Status
 from tui_trainer.run.text import duration, number, plural, rate, spell, three_digits
 
 _MOST_CURVES = 4
+_MOST_TURNS = 6
+_BOXED_FROM_HEIGHT = 30
 _MANY_NAMES = 12
 _RATE_KEYS = ("optimizer.lr", "scheduler.", "train.warmup_steps")
 
@@ -44,6 +48,7 @@ _RATE_KEYS = ("optimizer.lr", "scheduler.", "train.warmup_steps")
 class OverviewView(ChartView):
     def compose(self) -> ComposeResult:
         yield Panel(lambda width, height: draw_tiles(self.session, width, height), id="tiles")
+        yield Panel(lambda width, height: draw_turns(self.session, width, height), id="turns")
         with Container(id="curves"):
             yield ChartPanel(lambda: self._chart("loss"), id="loss")
             yield ChartPanel(lambda: self._chart(self._main()), id="main")
@@ -53,6 +58,10 @@ class OverviewView(ChartView):
                 yield ChartPanel(lambda: self._chart("lr"), id="lr")
                 yield Panel(self._events, id="event_lines")
 
+    def prepare(self) -> None:
+        rows = min(len(self.session.status.turns), _MOST_TURNS)
+        set_height(self.query_one("#turns"), rows and rows + 2 * (self.size.height >= _BOXED_FROM_HEIGHT))
+
     def _logged(self) -> list[str]:
         """Until our run has logged something, as at the start of a fold, what the overlaid ones have."""
         return next((list(history.series) for history in self.session.histories if history.series), [])
@@ -61,10 +70,21 @@ class OverviewView(ChartView):
         names = self._logged()
         meaning, monitor = self.session.history.meaning, self.session.status.monitor
         meanings = [meaning(name) for name in names if not _is_bookkeeping(name)]
+        own = {metric_of(name) for name in names for turn in self.session.status.turns if f"/{turn}/" in name}
+        meanings = [name for name in meanings if metric_of(name) not in own or name == monitor]
         return main_metric(meanings, meaning(monitor or "")) or ("grad_norm" if names else "accuracy")
 
     def _names(self, metric: str) -> list[str]:
         """Training's own and the monitored one lead, as a narrow legend has room for two."""
+        if turns := self.session.status.turns:  # their sum says little
+            forms = {
+                "loss": ("train/{}/loss", "val/{}/loss"),
+                "lr": ("lr/{}",),
+                "grad_norm": ("grad_norm/{}",),
+            }
+            own = (form.format(turn) for form in forms.get(metric, ()) for turn in turns)
+            if names := [name for name in own if name in self._logged()]:
+                return names[:_MOST_CURVES]
         if metric == "lr" and (rates := outer_rates(self.session.status.metrics, _MOST_CURVES)):
             return [rates[0], *rates[:0:-1]]  # likewise the highest and the lowest
         history = self.session.history
@@ -220,9 +240,11 @@ def _rate(status: Status) -> Tile:
     if rates := outer_rates(status.metrics):  # as the last step had them
         ends = dict.fromkeys(rate(float(f"{status.metrics[name]:.2g}")) for name in reversed(rates))
         value = [Span("–".join(ends), "bold")]
+    if len(set(status.turns.values())) > 1:
+        return Tile(titles, value, [muted("steered by turn")])
     if status.lr_factor == 1:
         unsteered = "the script's own" if status.watched else "as configured"
-        was_set = any(key.startswith(_RATE_KEYS) for key in status.settings)
+        was_set = any(re.sub(r"^turns\.[^.]+\.", "", key).startswith(_RATE_KEYS) for key in status.settings)
         return Tile(titles, value, [muted("set live" if was_set else unsteered)])
     factor = f"×{status.lr_factor:.3g}"
     cause = f", {plural(status.rollbacks, 'rollback')}" if status.rollbacks else " by hand"

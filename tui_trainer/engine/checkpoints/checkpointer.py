@@ -21,7 +21,6 @@ from tui_trainer.engine.compute.openmp import release_own_threads
 from tui_trainer.engine.compute.shards import Piece, own_part
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.parallel.ranks import Ranks
-from tui_trainer.errors import Refusal
 from tui_trainer.run.commands import Command
 
 T = TypeVar("T")
@@ -108,8 +107,8 @@ class Checkpointer:
         """The step before an evaluation is whole, so a fault in the evaluation need not cost an epoch."""
         if isinstance(error, ConfigError):  # all ranks meet it together
             self.save_now()
-        elif self.env.ranks.size == 1 or (isinstance(error, Refusal) and not self.env.ranks.shards):
-            self._save_and_wait()  # after any other error a rank may have gone
+        elif not self.env.ranks.shards:  # a rank may have gone, and only with shards does a save need it
+            self._save_and_wait()
 
     def _save_and_wait(self) -> None:
         self.wait()
