@@ -11,7 +11,7 @@ from tui_trainer.engine.compute.seeding import derive
 
 def job(**arguments):
     samples = ours("NoiseSamples", generator="picture", shape=2, count=7, every_steps=5) | arguments
-    callbacks = {"samples": samples, "ema": ours("EMA", match="g.*", decay=0.5)}
+    callbacks = {"ema": ours("EMA", match="g.*", decay=0.5), "samples": samples}
     return gan_job(callbacks=callbacks, checkpoint={"every_steps": 5, "keep": None})
 
 

@@ -185,9 +185,9 @@ async def test_a_gan_is_steered_turn_by_turn_and_rewound_to_one_of_its_pictures(
         assert (await answered(user, launch, "n", "l")).command == "lr 0.5x"
         assert launch.status().turns == {"d": 0.5, "g": 0.25}
 
-        await user.press("4", "v", *["[" for _ in range(step // 30 + 1)], "right", "right")
-        await user.sees("step 6, 3 of")
+        await user.press("4", "v", *["[" for _ in range(step // 30 + 1)], *["right"] * 3)
+        await user.sees("step 9, 4 of")
         await user.press("enter")
-        await user.sees("Rewind to step 4?")
+        await user.sees("Rewind to step 8?")
         await answered(user, launch, "y")
-        await user.sees("step 3, 2 of 2")
+        await user.sees("step 6, 3 of 3")
