@@ -18,6 +18,7 @@ from benchmarks import (
     sweeps,
     tensorboard_folder,
     throughput,
+    turns,
     watching,
 )
 from benchmarks.jobs import DEVICE
@@ -27,6 +28,7 @@ BENCHMARKS = {
     "compiled": throughput.compiled,
     "conv": throughput.convolutional,
     "getitem": throughput.item_by_item,
+    "dcgan": turns.dcgan,
     "gpu": accelerated.against_a_tuned_loop,
     "dashboard": dashboard.beside_training,
     "attached": dashboard.attached,

@@ -15,28 +15,28 @@ Contender = Callable[[Any, Any, int], None]
 def small(rounds: int) -> None:
     """Fashion-MNIST and a 784-128-10 net. Speed as a share of the floor's."""
     peers = {name: getattr(contenders, name) for name in ("plain", "ignite", "accelerate", "lightning")}
-    _race(contenders.floor, {"tui-trainer": contenders.ours} | peers, jobs.small_net, jobs.fashion(), rounds)
+    race(contenders.floor, {"tui-trainer": contenders.ours} | peers, jobs.small_net, jobs.fashion(), rounds)
 
 
 def compiled(rounds: int) -> None:
     """`compile: true`. Speed as a share of the floor's."""
     ours = functools.partial(contenders.ours, compile=True)
-    _race(contenders.floor, {"small net": ours}, jobs.small_net, jobs.fashion(), rounds)
-    _race(contenders.floor, {"convolutional net": ours}, jobs.conv_net, jobs.fashion(6400), rounds)
+    race(contenders.floor, {"small net": ours}, jobs.small_net, jobs.fashion(), rounds)
+    race(contenders.floor, {"convolutional net": ours}, jobs.conv_net, jobs.fashion(6400), rounds)
 
 
 def convolutional(rounds: int) -> None:
     """The net of configs/fashion_mnist.yaml, on 6,400 images. Speed as a share of the plain loop's."""
-    _race(contenders.plain, {"tui-trainer": contenders.ours}, jobs.conv_net, jobs.fashion(6400), rounds)
+    race(contenders.plain, {"tui-trainer": contenders.ours}, jobs.conv_net, jobs.fashion(6400), rounds)
 
 
 def item_by_item(rounds: int) -> None:
     """The small job on a data set with only `__getitem__`. Speed as a share of the plain loop's."""
     dataset = jobs.ItemByItem(jobs.fashion())
-    _race(contenders.plain, {"tui-trainer": contenders.ours}, jobs.small_net, dataset, rounds)
+    race(contenders.plain, {"tui-trainer": contenders.ours}, jobs.small_net, dataset, rounds)
 
 
-def _race(
+def race(
     yardstick: Contender, field: Mapping[str, Contender], net: Callable[[], Any], dataset: Any, rounds: int
 ) -> None:
     per_epoch = math.ceil(len(dataset) / jobs.BATCH_SIZE)

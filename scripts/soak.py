@@ -1,6 +1,6 @@
 """Kills a run again and again at random moments, and checks that it ends as an unbroken run does.
 
-    python scripts/soak.py [--kills 200] [--seed 0] [--keep DIR]
+    python scripts/soak.py [--kills 200] [--seed 0] [--keep DIR] [--turns]
 
 Each launch is the real command in a process group of its own, with loader workers. It is forked from this
 script, which has torch loaded, so that the signals land in the trainer's work and not in Python's imports.
@@ -42,6 +42,17 @@ optimizer: {{_target_: AdamW, lr: 0.01}}
 scheduler: {{_target_: CosineAnnealingWarmRestarts, T_0: 50}}
 train: {{steps: 1000000000, accumulate: 2}}
 checkpoint: {{every_steps: 4}}
+"""
+GANS = PARTS.parents[1] / "engine" / "turns" / "gans.py"
+TURNS = f"""
+extends: plain.yaml
+model: "{GANS}:Pair"
+metrics: []
+turns:
+  d: {{match: d.*, step: "{GANS}:d_step", clip_norm: 1}}
+  g: {{match: g.*, step: "{GANS}:g_step", every: 3}}
+callbacks:
+  ema: {{_target_: EMA, match: g.*, decay: 0.9}}
 """
 KILL, TERM, INT, HUP, USR1 = (signal.Signals[f"SIG{name}"] for name in ("KILL", "TERM", "INT", "HUP", "USR1"))
 VOLLEYS = [
@@ -152,8 +163,9 @@ def launch_and_kill(chance: random.Random, start_seconds: float | None) -> tuple
     return sent, start_seconds
 
 
-def soak(kills: int, seed: int) -> None:
-    Path("job.yaml").write_text(CONFIG, encoding="utf-8")
+def soak(kills: int, seed: int, turns: bool) -> None:
+    Path("plain.yaml").write_text(CONFIG, encoding="utf-8")
+    Path("job.yaml").write_text(TURNS if turns else CONFIG, encoding="utf-8")
     chance, start_seconds, tally = random.Random(seed), None, Counter[str]()
     for count in range(1, kills + 1):
         sent, start_seconds = launch_and_kill(chance, start_seconds)
@@ -179,6 +191,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="work in this new folder, and leave it there")
+    parser.add_argument("--turns", action="store_true", help="train a GAN")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.optim.AdamW([torch.zeros(1)])  # the first optimizer imports as much again as torch did
@@ -188,7 +201,7 @@ def main() -> None:
         options.keep.mkdir(parents=True)
     os.chdir(options.keep or scratch)
     try:
-        soak(options.kills, options.seed)
+        soak(options.kills, options.seed, options.turns)
     except SoakFailed as failure:
         last_lines = Path("output.txt").read_text(errors="replace").splitlines()[-30:]
         sys.exit("\n".join([*last_lines, f"FAILED: {failure}"]))

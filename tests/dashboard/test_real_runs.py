@@ -180,7 +180,7 @@ async def test_a_gan_is_steered_turn_by_turn_and_rewound_to_one_of_its_pictures(
             await user.sees(f"loss {loss}")
             await user.sees(f"gradient norm {norm}")
         assert (await answered(user, launch, "n", "n", "l")).command == "lr g 0.5x"
-        for words in ("▸ g", "×0.5", "halve lr g"):
+        for words in ("▸ g", "0.005 ×0.5", "halve lr g"):
             await user.sees(words)
         assert (await answered(user, launch, "n", "l")).command == "lr 0.5x"
         assert launch.status().turns == {"d": 0.5, "g": 0.25}

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import torch
 
 from tui_trainer.config import Config, diff
@@ -61,7 +60,7 @@ class Overrides:
         """Raises `Refusal`, and then nothing has changed."""
         self._refuse_unfit(values)
         loss, old_values, old_config = self.task.loss, self._values, self.config
-        before = {rate: _as_steered(rate) for rate in self._rates}
+        before = {rate: self._as_steered(rate) for rate in self._rates}
         weights = (
             copy.deepcopy(loss.state_dict())
             if hasattr(loss, "set_weight") and hasattr(loss, "state_dict")
@@ -141,17 +140,24 @@ class Overrides:
         scale(self._rates, self._rates, self.settings.nan.rollback_lr_factor)
 
     def as_event(self) -> Steered:
+        first = self._rates[0]
         return Steered(
-            **msgspec.structs.asdict(_as_steered(self._rates[0])),
+            factors=list(first.manual_factors),
+            in_scheduler=first.in_scheduler,
+            configured_lr=first.configured,
             settings=dict(self._values),
             rollbacks=self.rollbacks,
             rolled_back_to=self.rolled_back_to,
             rolled_back_from=self.rolled_back_from,
-            turns={learner.turn: _as_steered(learner.rate) for learner in self.learners if learner.turn},
+            turns={one.turn: self._as_steered(one.rate) for one in self.learners if one.turn},
             splits=self.splitter.splits,
             epoch=self.progress.epoch,
             settled=self.epochs.settled,
         )
+
+    def _as_steered(self, rate: LearningRate) -> SteeredRate:
+        next_lr = rate.at(self.progress.step + 1)
+        return SteeredRate(list(rate.manual_factors), rate.in_scheduler, rate.configured, next_lr)
 
     def publish(self) -> None:
         self.env.reporter.next_lr = self._rates[0].at(self.progress.step + 1)
@@ -177,7 +183,3 @@ class Overrides:
             self.splitter.splits = steered.splits
         self.rollbacks = steered.rollbacks
         self.rolled_back_to, self.rolled_back_from = steered.rolled_back_to, steered.rolled_back_from
-
-
-def _as_steered(rate: LearningRate) -> SteeredRate:
-    return SteeredRate(list(rate.manual_factors), rate.in_scheduler, rate.configured)

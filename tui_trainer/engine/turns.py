@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from tui_trainer.engine.forward import BY_TURN, Again, Context, StepFunction, as_dict
 from tui_trainer.nested import named_tensors
 
+_COMPILED = object()
+
 
 class Turns:
     def __init__(
@@ -19,16 +21,13 @@ class Turns:
         """`evaluation` is the config's own `step`."""
         self.steps, self._evaluation, self._say = steps, evaluation, say
         self._compiled: dict[nn.Module, Callable[..., Any]] = {}  # the `forward` of each part
-        self._model: object = None  # the one whose parts those are. A diagnosis calls another
         self._uncompiled: list[str] = []  # the turns that need a gradient of a gradient
 
     def __call__(self, model: Any, batch: Any, context: Context) -> Any:
+        compiles, model = model is _COMPILED and context.turn not in self._uncompiled, context.module
         if context.turn is not None:
-            if model is not self._model or context.turn in self._uncompiled:
+            with self._compiled_parts(context.turn) if compiles else contextlib.nullcontext():
                 return self.steps[context.turn](model, batch, context)
-            with self._compiled_parts(context.turn):
-                return self.steps[context.turn](context.module, batch, context)
-        model = context.module
         if self._evaluation is not None:
             return self._evaluation(model, batch, context)
         with torch.enable_grad():  # a gradient penalty is a part of its turn's loss here too
@@ -41,11 +40,10 @@ class Turns:
     def compile(self, model: nn.Module, compiler: Callable[[Any], Any]) -> object:
         """Part by part, as a graph that spans two could not be shared between turns.
 
-        Returns what stands for the compiled model in a call.
+        Returns what stands for the compiled model in a call. A diagnosis passes the model itself.
         """
         self._compiled = {part: compiler(part.forward) for part in _parts(model)}
-        self._model = object()
-        return self._model
+        return _COMPILED
 
     @contextlib.contextmanager
     def _compiled_parts(self, turn: str) -> Iterator[None]:

@@ -189,6 +189,7 @@ class SteeredRate(Struct, frozen=True):
     factors: list[float]
     in_scheduler: float
     configured_lr: float | None
+    next_lr: float | None = None
 
 
 class Split(Struct, frozen=True):

@@ -87,6 +87,7 @@ class Status(Struct, kw_only=True):
 
     lr_factor: float = 1.0
     turns: dict[str, float] = {}  # in their order, each with its own `lr_factor`
+    turn_rates: dict[str, float | None] = {}  # as each one's last step had it, or as it was steered since
     settings: dict[str, Any] = {}
     rollbacks: int = 0
     checkpoint_step: int | None = None
@@ -125,10 +126,6 @@ class Status(Struct, kw_only=True):
         members = self.members
         return f"{members.kind} {members.current}" if members and members.current else None
 
-    def lr_of(self, turn: str | None) -> float | None:
-        """A turn's, as its last step had it."""
-        return self.lr if turn is None else self.metrics.get(f"lr/{turn}")
-
     @property
     def of_sweep(self) -> bool:
         return self.members is not None and self.members.kind == "trial"
@@ -147,6 +144,9 @@ class Status(Struct, kw_only=True):
                 self.step, self.seconds = event.step, event.ended
                 for name, column in event.columns.items():
                     self.metrics[name] = next(value for value in reversed(column) if value is not None)
+                for turn in self.turn_rates:
+                    if (name := f"lr/{turn}") in event.columns:
+                        self.turn_rates[turn] = self.metrics[name]
                 if event.step != self.skips.last_step:
                     self.skips.in_a_row = 0
             case events.Evaluated():
@@ -186,6 +186,7 @@ class Status(Struct, kw_only=True):
                 self.lr_factor, self.settings = event.factors[-1], event.settings
                 self.rollbacks = event.rollbacks
                 self.turns = {name: turn.factors[-1] for name, turn in event.turns.items()}
+                self.turn_rates = {name: turn.next_lr for name, turn in event.turns.items()}
             case events.Answered():
                 self.answers = [*self.answers[1 - _ANSWERS_KEPT :], event]
             case events.Checkpoints() if event.saved:

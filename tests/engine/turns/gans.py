@@ -4,8 +4,6 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, softplus
 
-from tests.support.parts import points
-
 
 class Pair(nn.Module):
     def __init__(self, batch_norm=True):
@@ -68,7 +66,8 @@ def label_step(model, batch, context):
 
 
 def samples(count=24):
-    return points(count)
+    inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(inputs, inputs[:, :3].argmax(1))
 
 
 def own(name, **arguments):

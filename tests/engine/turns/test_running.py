@@ -142,6 +142,17 @@ def test_a_gans_swings_are_no_spikes_but_a_blow_up_is():
     assert [(spike.step, spike.turn) for spike in train(config).events(Spike)] == [(9, "g")]
 
 
+def test_a_shared_graph_through_weights_that_were_updated_since_is_an_error():
+    def d_step(model, batch, context):
+        context.shared["fooled"] = model.d(model.g(gans.noise(batch[0]))).mean()
+        return model.d(batch[0]).mean()
+
+    config = gan_job()
+    config["turns"]["d"]["step"] = d_step
+    config["turns"]["g"]["step"] = lambda model, batch, context: context.shared["fooled"]
+    assert "modified by an inplace operation" in train(config, code=1).status.reason
+
+
 def test_a_turn_that_cannot_learn_is_told_of():
     class Release:
         def setup(self, run):

@@ -97,7 +97,8 @@ class RunScreen(HomeScreen):
 
     async def action_set_rate(self) -> None:
         status, turn = self.session.status, self.session.turn
-        title = f"Set the learning rate{f' of {turn}' if turn else ''}, now {rate(status.lr_of(turn))}"
+        whose, now = (f" of {turn}", status.turn_rates.get(turn)) if turn else ("", status.lr)
+        title = f"Set the learning rate{whose}, now {rate(now)}"
         text = "A rate such as 1e-4, a factor such as 2x, or undo for the last change."
         if typed := await Prompt(title, text, lambda typed: parse_command(["lr", typed], "key")).ask():
             self.action_rate(typed)

@@ -18,7 +18,7 @@ def draw_turns(session: Session, width: int, height: int) -> list[Line]:
         steered = Span("" if factor == 1 else f" ×{factor:.3g}", "curve2")
         cells = [
             [muted(loss), Span(number(status.metrics.get(f"train/{turn}/loss")) or "-", "bold")],
-            [muted(lr), Span(rate(status.lr_of(turn)), "bold"), steered],
+            [muted(lr), Span(rate(status.turn_rates.get(turn)), "bold"), steered],
             [muted(norm), Span(number(status.metrics.get(f"grad_norm/{turn}")) or "-", "bold")],
         ]
         size = min((width - margin - 6) // 3, 28)

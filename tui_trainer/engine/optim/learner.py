@@ -93,6 +93,10 @@ class Learner:
             self.optimizer.step(self._closure(loss, again))
         elif not step_directly(self.optimizer):
             self.optimizer.step()
+        if (
+            self.turn is not None
+        ):  # a fused kernel does not, and a later turn's stale graph would pass unnoticed
+            torch.autograd.graph.increment_version(self.groups.parameters)
 
     def _clip(self, gradients: list[Tensor], norm: Tensor | None = None) -> None:
         """By norm first and then by value, with the arithmetic of `torch.nn.utils`."""
