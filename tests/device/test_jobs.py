@@ -168,7 +168,7 @@ def test_a_callback(device, name):
         {"log": {"system": False, "tensorboard": {"histograms_every_steps": 3}}},
         {"groups": {"first": {"match": "0.*", "frozen_until_epoch": 2}}, "scheduler": "CosineAnnealingLR"},
         {"memory": {"split": 3}},
-        {"memory": {"split": "auto"}, "step": scarce(fits=2, since=3, where="backward")},
+        {"memory": {"split": "auto"}, "step": scarce(fits=2, since=3)},
     ],
     ids=["AdamW", "LBFGS", "fp64", "histograms", "groups", "split", "out of memory"],
 )
