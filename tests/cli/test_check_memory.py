@@ -77,6 +77,18 @@ def test_tied_and_frozen_weights_and_a_callbacks_copy():
     assert measured(deep_job(4), "callbacks.ema=EMA").callbacks == WEIGHTS
 
 
+def test_turns_add_their_optimizers_and_pieces_divide_the_activations():
+    sgd = {"_target_": "SGD", "lr": 0.1, "momentum": 0.9}
+    turns = {
+        "early": {"match": "layers.[0-3].*", "step": wide("turn"), "optimizer": sgd},
+        "late": {"match": "layers.[4-9].*", "step": wide("turn")},
+    }
+    found = measured(deep_job(4) | {"turns": turns})
+    assert (found.weights, found.gradients) == (WEIGHTS, WEIGHTS)
+    assert found.optimizer == 4 * MATRIX + 6 * (2 * MATRIX + 4)
+    assert measured(deep_job(), "memory.split=2").activations == pytest.approx(16 * RESULT, rel=0.02)
+
+
 def test_a_job_that_fits_is_told_what_would_help(check):
     report = check(deep_job(frozen=10**6))
     weights = WEIGHTS + 4 * 10**6

@@ -35,3 +35,7 @@ class Deep(nn.Module):
         if self.runs_out == ("training" if self.training else "evaluation"):
             raise torch.OutOfMemoryError("no room")
         return self.layers(inputs)[:, :2]
+
+
+def turn(model, batch, context):
+    return context.loss(model(batch[0]), batch[1])

@@ -39,6 +39,8 @@ class MemoryReport:
         self._config, self._section, settings = config, section, config.settings
         self._ranks = len(settings.devices) if isinstance(settings.devices, list) else settings.devices
         self._is_sharded = settings.distributed.shard is not None and self._ranks > 1
+        averages_itself = bool(settings.turns) or settings.memory.split == "auto"
+        self._has_ddp = self._ranks > 1 and not averages_itself
         self._known: Footprint | None = None
         self._job: Job | None = None
         self._earlier_peak = own_peak()
@@ -100,7 +102,7 @@ class MemoryReport:
             gathered = self._gathered * (known.weights + known.gradients)
             shards = known.state / self._ranks
             return round(shards + gathered) + (known.activations or 0) + known.callbacks
-        buckets = known.gradients if self._ranks > 1 else 0  # DDP sums the gradients in a copy
+        buckets = known.gradients if self._has_ddp else 0  # DDP sums the gradients in a copy
         return known.peak + buckets
 
     def _saving(self, known: Footprint) -> int:
@@ -134,8 +136,8 @@ class MemoryReport:
         cells = [(name, size(part), "not measured" if part is None else note) for name, part, note in rows]
         yield from table(cells, right=1)
         if self._ranks > 1:
-            kind = "sharded" if self._is_sharded else "with DDP's copy of the gradients"
-            yield f"{kind}, the tensors of each rank come to about {size(self._rank(known))}"
+            kind = "sharded, " if self._is_sharded else "with DDP's copy of the gradients, " * self._has_ddp
+            yield f"{kind}the tensors of each rank come to about {size(self._rank(known))}"
         for need in needs:
             limit = "; its limit is not known" if need.limit is None else f" of {size(need.limit)} available"
             yield f"{need.place}: {'about' if known.step else 'at least'} {size(need.bytes)}{limit}"
