@@ -73,6 +73,7 @@ def test_its_figures_are_those_of_a_real_run(check):
     ("keys", "verdict"),
     [
         ({"data": {"train": own("OwnGenerator")}}, "NOT EXACT: after a resume at step 10, step 11 got other"),
+        ({"data": {"train": own("OwnGenerator")}, "memory": {"split": "auto"}}, "step 11 got other samples"),
         ({"model": own("Counting")}, "step 10 got the same samples, but gave another train/loss"),
         ({"data": {"train": own("SavedGenerator")}}, "  exact: resumed at step 10"),
         ({"data": {"train": own("Stream")}}, "  exact: resumed at step 10"),

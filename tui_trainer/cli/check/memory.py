@@ -39,8 +39,6 @@ class MemoryReport:
         self._config, self._section, settings = config, section, config.settings
         self._ranks = len(settings.devices) if isinstance(settings.devices, list) else settings.devices
         self._is_sharded = settings.distributed.shard is not None and self._ranks > 1
-        averages_itself = bool(settings.turns) or settings.memory.split == "auto"
-        self._has_ddp = self._ranks > 1 and not averages_itself
         self._known: Footprint | None = None
         self._job: Job | None = None
         self._earlier_peak = own_peak()
@@ -50,6 +48,7 @@ class MemoryReport:
         self._job, self._known = job, (known := footprint.count(job))
         self._on_cpu, self._host = job.env.hardware.is_cpu, footprint.host_room()
         self._device = self._host if self._on_cpu else footprint.device_room(job.env.hardware.device)
+        self._has_ddp = self._ranks > 1 and not job.task.averages_afterwards
         held = known.weights + known.callbacks + (known.optimizer or 0)
         self._other = 0 if self._device is None else max(self._device.used - held, 0)
         blocks = _blocks(job.task.model)

@@ -48,6 +48,9 @@ class _Witness(Ranks):
 
         return Witnessed(module)
 
+    def averaging(self, module: nn.Module) -> Wrapper:
+        return self.wrap(module)
+
 
 class Rehearsal(Transcript):
     """One launch, which saves half-way and quits after `steps`. With `saved_at`, it is the one resumed."""
