@@ -26,6 +26,7 @@ class Unattended:
         self._notify = claim.config.settings.notify
         self._watchdog: Watchdog | None = None
         self._is_stalled = False
+        self._first_step: int | None = None
 
     def check_urls(self) -> None:
         """Now, and not in the night when the message is due. A group has done it for its members."""
@@ -91,7 +92,10 @@ class Unattended:
 
     def _pulse(self) -> Pulse:
         status = self._writer.status()
-        return Pulse(ranks=self.ranks, state=status.state, step=status.step, beats=self._writer.beats)
+        if self._first_step is None and status.state != "starting":
+            self._first_step = status.step
+        has_stepped = self._first_step not in (None, status.step)
+        return Pulse(ranks=self.ranks, state=status.state, has_stepped=has_stepped, beats=self._writer.beats)
 
     def _on_stall(self, stall: Stall | None) -> None:
         if stall is not None or self._is_stalled:

@@ -85,7 +85,7 @@ def report(stacks: Sequence[Stack]) -> list[str]:
         alike.setdefault((stack.line, tuple(stack.frames)), []).append(stack.who)
     lines = []
     for (line, frames), who in alike.items():
-        lines.append(f"{', '.join(who)}:{'' if frames else ' no answer'}")
+        lines.append(f"{', '.join(dict.fromkeys(who))}:{'' if frames else ' no answer'}")
         shown = [line, "...", *frames] if line and line not in frames else frames
         lines += [f"  {'>' if frame == line else ' '} {_shortened(frame)}" for frame in shown]
     return lines

@@ -18,7 +18,6 @@ from msgspec import Struct
 
 from tui_trainer.run import stacks, text
 from tui_trainer.run.events import Stack, StateChanged
-from tui_trainer.run.files import write_whole
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import stalled
 from tui_trainer.run.status import STALL_ALERT, Status, read_snapshot
@@ -59,7 +58,7 @@ class Answer(Struct, frozen=True):
     work: Work
 
 
-@dataclass(frozen=True)
+@dataclass
 class Vitals:
     folder: RunFolder
     launch: str
@@ -86,8 +85,10 @@ class Vitals:
         return self.file(f"trace-{rank}")
 
     def write(self, name: str, content: object) -> None:
+        """By way of a name that `clear` knows, since a watchdog may be ended at any moment."""
         with contextlib.suppress(OSError):
-            write_whole(self.file(name), msgspec.json.encode(content), durable=False)
+            (aside := self.file(f"new-{name}")).write_bytes(msgspec.json.encode(content))
+            aside.replace(self.file(name))
 
     def read(self, name: str, kind: type[T]) -> T | None:
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
@@ -123,7 +124,7 @@ class Vitals:
             for file in (asked, *self.files(f"*-{question}*")):
                 with contextlib.suppress(OSError):
                     file.unlink()
-        silent = (Answer(ranks, [Stack(name_of(ranks, rank), None, [])], "step") for rank in range(ranks))
+        silent = (Answer(ranks, [Stack(name_of(ranks, rank), None, [])], "other") for rank in range(ranks))
         return [answers.get(rank, otherwise) for rank, otherwise in enumerate(silent)]
 
     def questions(self) -> set[str]:

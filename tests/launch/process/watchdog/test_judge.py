@@ -8,7 +8,7 @@ STEP = "/site-packages/tui_trainer/engine/step.py:60 in __call__"
 
 def after_steps(judge, *seconds, work="step"):
     for step, length in enumerate([*seconds, 0]):
-        pulse = Pulse(state="running", step=step, beats=step, work=work)
+        pulse = Pulse(state="running", has_stepped=step > 0, beats=step, work=work)
         judge.hear(pulse, 0.25)
         judge.hear(pulse, length)
     return judge

@@ -54,7 +54,6 @@ class Watchdog:
             undo.callback(process.wait)
             undo.callback(process.kill)
             orders = Orders(
-                folder=os.fsencode(vitals.folder.path),
                 launch=vitals.launch,
                 rank=rank,
                 pid=os.getpid(),
@@ -68,7 +67,7 @@ class Watchdog:
                 events=events,
                 secrets={_valid(value): marker for value, marker in config.redact.markers.items()},
             )
-            self._unsent = msgspec.json.encode(orders) + b"\n"
+            self._line.sendall(msgspec.json.encode(orders) + b"\n")
             self.pulse()
             self._thread = threading.Thread(target=self._work, name="pulse", daemon=True)
             self._thread.start()
@@ -78,6 +77,7 @@ class Watchdog:
         """Never waits. Call it when the state changes, as the GIL may be gone before the next one is due."""
         with self._sending, contextlib.suppress(OSError):
             pulse, threads = self._read(), _threads()
+            pulse.folder = os.fsencode(self.vitals.folder.last_seen)
             pulse.frames = threads.get(self._engine, [])
             pulse.work = work_of(pulse.frames, threads.values())
             if self._unsent:

@@ -41,14 +41,11 @@ class Judge:
         self._longest = {"step": 0.0, "other": 0.0}  # of the quiet spells that have ended
         self._spell = dict(self._longest)
         self._beats = -1
-        self._first_step: int | None = None
         self._has_stepped = False
 
     def hear(self, pulse: Pulse, seconds: float, *, excused: bool = False) -> None:
         """`pulse` is the newest, however old."""
-        if pulse.state == "running":
-            self._first_step = pulse.step if self._first_step is None else self._first_step
-            self._has_stepped |= pulse.step != self._first_step
+        self._has_stepped = pulse.has_stepped
         if excused or pulse.state != "running" or pulse.beats != self._beats:
             self._beats = pulse.beats
             self.start_again()

@@ -12,7 +12,6 @@ PULSE_SECONDS = 0.5
 class Orders(Struct, kw_only=True):
     """The first line. It has secrets, so it is no command line."""
 
-    folder: bytes
     launch: str
     rank: int
     pid: int
@@ -28,9 +27,10 @@ class Orders(Struct, kw_only=True):
 
 
 class Pulse(Struct, kw_only=True):
+    folder: bytes = b""  # where it is now
     ranks: int = 1
     state: State = "starting"
-    step: int = 0
+    has_stepped: bool = False  # in this launch
     beats: int = 0
     work: Work = "other"
     frames: Frames = []  # of the engine's thread

@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
@@ -18,10 +17,8 @@ from tui_trainer.launch.process.watchdog.messages import Orders
 from tui_trainer.launch.process.watchdog.rank import Rank
 from tui_trainer.run import linux, stacks, text
 from tui_trainer.run.events import Stack
-from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.status import Status, read_snapshot
-from tui_trainer.run.tracking import tracked
-from tui_trainer.run.vitals import Note, Stall, Vitals, Work
+from tui_trainer.run.vitals import Note, Stall, Work
 
 _ROUND_SECONDS = 0.25
 _LONGEST_ROUND_SECONDS = 1.0  # after a longer one, this process was suspended along with the job
@@ -35,9 +32,8 @@ class Watch:
     def __init__(self, line: socket.socket) -> None:
         lines = line.makefile("rb")
         self._line, self._orders = line, msgspec.json.decode(lines.readline(), type=Orders)
-        folder = tracked(RunFolder(Path(os.fsdecode(self._orders.folder))))
-        self._vitals = Vitals(folder, self._orders.launch)
-        self._rank = Rank(self._orders, self._vitals, lines)
+        self._rank = Rank(self._orders, lines)
+        self._vitals = self._rank.vitals
         self._judge, self._note = Judge(self._orders.after_seconds), Note()
         self._noted, self._writing = 0.0, threading.Lock()
         self._excuse: float | None = None  # the last that another rank left

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,9 @@ from tui_trainer.launch.process.watchdog.judge import work_of
 from tui_trainer.launch.process.watchdog.messages import Orders, Pulse
 from tui_trainer.run import linux, stacks
 from tui_trainer.run.events import Stack
+from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.traces import DUMP_SIGNAL
+from tui_trainer.run.tracking import tracked
 from tui_trainer.run.vitals import Answer, Vitals, Work, name_of
 
 _SILENT_SECONDS = 3.0  # without a pulse, after which native code is taken to have the GIL
@@ -25,12 +27,13 @@ _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class Rank:
-    def __init__(self, orders: Orders, vitals: Vitals, pulses: Iterable[bytes]) -> None:
-        self.pulse = Pulse()
+    def __init__(self, orders: Orders, pulses: Iterator[bytes]) -> None:
+        self.pulse = msgspec.json.decode(next(pulses), type=Pulse)
         self.gone = threading.Event()
-        self._orders, self._vitals = orders, vitals
+        self._orders, self.vitals = orders, Vitals(_folder_of(self.pulse), orders.launch)
         self._heard, self._answering = time.monotonic(), threading.Lock()
         threading.Thread(target=self._listen, args=(pulses,), daemon=True).start()
+        time.sleep(_ROUND_SECONDS)  # for the pulses that came while this process started
 
     def lives(self) -> bool:
         """Its forked children may keep the socket open, so that alone does not tell."""
@@ -97,7 +100,7 @@ class Rank:
 
     def _workers(self) -> Iterator[tuple[int, int, Path]]:
         """Each one's number, process and file. It clears away the files of those that ended in peace."""
-        for file in self._vitals.files(f"trace-{self._orders.rank}-*"):
+        for file in self.vitals.files(f"trace-{self._orders.rank}-*"):
             with contextlib.suppress(OSError, ValueError):
                 worker, pid = map(int, file.name.split("-")[-2:])
                 if _state_of(pid) is not None:
@@ -105,10 +108,12 @@ class Rank:
                 elif stacks.Dump.parse(file.read_bytes()).signal is None:
                     file.unlink()
 
-    def _listen(self, pulses: Iterable[bytes]) -> None:
+    def _listen(self, pulses: Iterator[bytes]) -> None:
         with contextlib.suppress(OSError, msgspec.DecodeError):
             for line in pulses:
-                self.pulse, self._heard = msgspec.json.decode(line, type=Pulse), time.monotonic()
+                if (pulse := msgspec.json.decode(line, type=Pulse)).folder != self.pulse.folder:
+                    self.vitals.folder = _folder_of(pulse)
+                self.pulse, self._heard = pulse, time.monotonic()
         while self.lives():  # it is on its way out
             time.sleep(_ROUND_SECONDS / 5)
         self.gone.set()
@@ -129,6 +134,10 @@ class _Dumping:
             time.sleep(2 * _ROUND_SECONDS)
             before, data = data, self._read()[self._start :]
         return stacks.Dump.parse(data)
+
+
+def _folder_of(pulse: Pulse) -> RunFolder:
+    return tracked(RunFolder(Path(os.fsdecode(pulse.folder))))
 
 
 def _read(file: Path) -> bytes:
