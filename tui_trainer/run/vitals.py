@@ -86,6 +86,8 @@ class Vitals:
 
     def write(self, name: str, content: object) -> None:
         """By way of a name that `clear` knows, since a watchdog may be ended at any moment."""
+        if (status := read_snapshot(self.folder)) is None or status.launch != self.launch:
+            return  # the folder is being deleted, or was emptied and is another run's now
         with contextlib.suppress(OSError):
             (aside := self.file(f"new-{name}")).write_bytes(msgspec.json.encode(content))
             aside.replace(self.file(name))

@@ -12,7 +12,7 @@ from tui_trainer.run import linux, traces
 from tui_trainer.run.events import Stack
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.stacks import Dump, in_a_sentence, stack_of
-from tui_trainer.run.status import Status
+from tui_trainer.run.status import Status, write_status
 from tui_trainer.run.vitals import Note, Vitals
 
 
@@ -49,7 +49,8 @@ def test_a_kill_for_memory_is_counted_in_the_control_group_and_told(tmp_path, mo
     monkeypatch.setattr(linux, "_GROUPS", tmp_path)
     assert linux.memory_kills() == 2
 
-    vitals, status = Vitals(RunFolder(tmp_path), "launch"), Status(host="node")
+    vitals, status = Vitals(RunFolder(tmp_path), "launch"), Status(host="node", launch="launch")
+    write_status(vitals.folder, status)
     vitals.write("note-0", Note(memory=15 * 10**9, host_memory=(159 * 10**8, 16 * 10**9), out_of_memory=True))
     vitals.tell_of_death(status)
     assert status.reason == (
