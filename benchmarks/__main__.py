@@ -13,6 +13,7 @@ from benchmarks import (
     dashboard,
     long_runs,
     many_runs,
+    recompute,
     saving,
     starting,
     sweeps,
@@ -40,6 +41,7 @@ BENCHMARKS = {
     "sweep": sweeps.between_trials,
     "pruning": sweeps.pruning,
     "save": saving.pause,
+    "recompute": recompute.deep_transformer,
     "flat": long_runs.a_million_steps,  # last, as it leaves torch one thread
 }
 

@@ -46,6 +46,11 @@ def is_torch_loss(loss: Loss) -> bool:
     return module in ("torch.nn.modules.loss", "torch.nn.functional")
 
 
+def takes_extras(loss: Loss) -> bool:
+    """Whether it names the `batch` or the `context`."""
+    return not set(_EXTRA_ARGUMENTS).isdisjoint(_parameter_names(loss))
+
+
 class LossCall:
     """Calls a loss, made to average, with the arguments that it names. Its result comes back as a dict.
 
@@ -152,8 +157,8 @@ def are_few(labels: Tensor) -> bool:
 
 
 def _has_a_label_for_each_sample(target: Tensor) -> bool:
-    """Looking at a tensor on a GPU would stall the step, so there the answer is no."""
-    if target.ndim != 1 or not target.is_cpu or not target.numel():
+    """Looking at a tensor on a GPU would stall the step, and break a compiled graph, so there it says no."""
+    if torch.compiler.is_compiling() or target.ndim != 1 or not target.is_cpu or not target.numel():
         return False
     return bool((min(target.tolist()) if are_few(target) else target.min().item()) >= 0)
 

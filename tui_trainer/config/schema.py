@@ -329,6 +329,10 @@ def _devices(value: Any) -> int | list[int]:
     return gpus
 
 
+def _flag_or_options(value: Any) -> Any:
+    return value or True if isinstance(value, dict) else values.flag(value)
+
+
 class Settings(Section):
     name: Annotated[str, BeforeValidator(values.folder_name)] = _about(
         "Runs go to `runs/NAME/`. By default the first file's stem.", "run"
@@ -348,7 +352,9 @@ class Settings(Section):
         "The precision of the forward pass.", "fp32"
     )
     deterministic: Flag = _about("Repeatable GPU kernels, at a cost in speed.", False)
-    compile: Flag = _about("Run the model through `torch.compile`.", False)
+    compile: Annotated[
+        bool | dict[str, Any], PlainValidator(_flag_or_options, json_schema_input_type=bool | dict[str, Any])
+    ] = _about("`true`, or a mapping of its options, runs the model through `torch.compile`.", False)
     data: DataSettings = Field(description="The data sets and how they are loaded.")
     model: Component = Field(description="A `torch.nn.Module`.")
     model_input: Annotated[Literal["auto", "first", "batch", "kwargs"], AnyCase] = _about(

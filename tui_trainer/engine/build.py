@@ -13,6 +13,7 @@ from tui_trainer.config import Builder, Config
 from tui_trainer.config.schema import Settings
 from tui_trainer.engine.callbacks.hooks import Hooks
 from tui_trainer.engine.callbacks.protocol import Run
+from tui_trainer.engine.compiling import compile_task
 from tui_trainer.engine.compute.devices import choose_device
 from tui_trainer.engine.compute.hardware import Hardware
 from tui_trainer.engine.compute.meta import is_on_meta, materialise
@@ -135,7 +136,7 @@ class Job:
         self.guard = guard = Guard(env, task, self.step, data.train, progress)
         watches = settings.log.layers and env.ranks.leads and not env.ranks.shards
         self.layers = LayerWatch(
-            task.model, progress, learners, env.reporter, on=watches, compiled=settings.compile
+            task.model, progress, learners, env.reporter, on=watches, compiled=bool(settings.compile)
         )
         self.overrides = Overrides(
             env, config, task, learners, splitter, hooks.callbacks, planner, epochs, progress
@@ -145,10 +146,7 @@ class Job:
             env, task, data, hooks, learners, guard.health, monitor, epochs, progress, self.overrides
         )
         if settings.compile:
-            turns, model = task.turns, task.model
-            task.forward.use_model(
-                torch.compile(model) if turns is None else turns.compile(model, torch.compile)
-            )
+            compile_task(task, config, builder)
 
     @property
     def settings(self) -> Settings:

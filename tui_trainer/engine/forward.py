@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,15 +83,21 @@ class Forward(nn.Module):
         super().__init__()
         self._warn: Callable[[str], None] | None = warn  # until it has done so once
         self.parts = nn.ModuleList(part for part in (model, *others) if isinstance(part, nn.Module))
-        self._calls = (model, step, hardware)  # in a tuple, so as not to register the modules twice
+        usual: Callable[[Any, Context], Any] = partial(step, model)
+        self._calls = (usual, step, hardware)  # in a tuple, so as not to register the modules twice
 
-    def use_model(self, model: Any) -> None:
-        self._calls = (model, *self._calls[1:])
+    @property
+    def step(self) -> StepFunction:
+        return self._calls[1]
+
+    def use_compiled(self, call: Callable[[Any, Context], Any]) -> None:
+        self._calls = (call, *self._calls[1:])
 
     def forward(self, batch: Any, context: Context, model: Any = None) -> dict[str, Any]:
-        own_model, step, hardware = self._calls
+        """A `model` that is given runs uncompiled."""
+        usual, step, hardware = self._calls
         with hardware.autocast(), hardware.default_device():
-            returned = step(own_model if model is None else model, batch, context)
+            returned = usual(batch, context) if model is None else step(model, batch, context)
         return as_dict(returned)
 
     def read(self, returned: dict[str, Any], draw: Draw, context: Context) -> BatchResult:
@@ -170,7 +177,8 @@ class DefaultStep:
     def __init__(self, module: nn.Module, loss: AdaptedLoss | None, model_input: str) -> None:
         self._loss, self._call = loss, ModelCall(module, model_input)
 
-    def __call__(self, model: Any, batch: Any, context: Context) -> dict[str, Any]:
+    def __call__(self, model: Any, batch: Any, context: Context, scored: Any = None) -> Any:
+        """`scored` stands in for that method, once it is compiled."""
         target, keys = batch, []
         if isinstance(batch, list | tuple):
             target = batch[1] if len(batch) > 1 else batch[0]
@@ -179,7 +187,13 @@ class DefaultStep:
             target = batch[keys[0]] if keys else None
         if self._loss is None:
             return _with_own_loss(self._call(model, batch), target, context.module)
-        scores = scores_of(self._call(model, batch, hidden=keys))
+        return self._call(partial(scored or self.scored, model, target, batch, context), batch, hidden=keys)
+
+    def scored(
+        self, model: Any, target: Any, batch: Any, context: Context, /, *inputs: Any, **named: Any
+    ) -> Any:
+        assert self._loss is not None
+        scores = scores_of(model(*inputs, **named))
         return {"output": scores, "target": target} | self._loss(scores, target, batch, context)
 
 

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from tui_trainer.engine.forward import BY_TURN, Again, Context, StepFunction, as_dict
 from tui_trainer.nested import named_tensors
 
-_COMPILED = object()
-
 
 class Turns:
     def __init__(
@@ -24,10 +22,8 @@ class Turns:
         self._uncompiled: list[str] = []  # the turns that need a gradient of a gradient
 
     def __call__(self, model: Any, batch: Any, context: Context) -> Any:
-        compiles, model = model is _COMPILED and context.turn not in self._uncompiled, context.module
         if context.turn is not None:
-            with self._compiled_parts(context.turn) if compiles else contextlib.nullcontext():
-                return self.steps[context.turn](model, batch, context)
+            return self.steps[context.turn](model, batch, context)
         if self._evaluation is not None:
             return self._evaluation(model, batch, context)
         with torch.enable_grad():  # a gradient penalty is a part of its turn's loss here too
@@ -37,13 +33,17 @@ class Turns:
             }
         return {BY_TURN: returned}
 
-    def compile(self, model: nn.Module, compiler: Callable[[Any], Any]) -> object:
-        """Part by part, as a graph that spans two could not be shared between turns.
-
-        Returns what stands for the compiled model in a call. A diagnosis passes the model itself.
-        """
+    def compiled(self, model: nn.Module, compiler: Callable[[Any], Any]) -> Callable[[Any, Context], Any]:
+        """Part by part, as a graph that spans two could not be shared between turns."""
         self._compiled = {part: compiler(part.forward) for part in _parts(model)}
-        return _COMPILED
+
+        def call(batch: Any, context: Context) -> Any:
+            if context.turn is None or context.turn in self._uncompiled:
+                return self(model, batch, context)
+            with self._compiled_parts(context.turn):
+                return self(model, batch, context)
+
+        return call
 
     @contextlib.contextmanager
     def _compiled_parts(self, turn: str) -> Iterator[None]:
