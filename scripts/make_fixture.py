@@ -1,6 +1,7 @@
 """Makes tests/fixtures/format-N: a run folder of today's format, which every later version must continue.
 
-Run it once, when the format number rises. A fixture is never made again.
+Run it once, when the format number rises. A fixture is never made again. With the argument `partial` it
+makes the one for checkpoints that are sharded and leave out frozen parameters.
 """
 
 import os
@@ -13,10 +14,12 @@ import time
 from pathlib import Path
 
 from tui_trainer.cli.main import run_command
+from tui_trainer.engine.checkpoints.file import PARTIAL_FORMAT
 from tui_trainer.run.folder import FORMAT, RunFolder
 from tui_trainer.run.status import read_snapshot
 
-FIXTURE = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / f"format-{FORMAT}"
+FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures"
+PARTIAL = ["devices=2", "data.batch_size=2", "distributed.shard=true", "checkpoint.trainable_only=true"]
 CONFIG = """\
 name: fixture
 device: cpu
@@ -51,6 +54,13 @@ def net():
     return model
 
 
+def partly_frozen():
+    """What is frozen has the same bits on any processor."""
+    model = net()
+    model[0].weight = nn.Parameter((torch.arange(20.0) % 7 - 3).reshape(5, 4) / 4, requires_grad=False)
+    return model
+
+
 class Script:
     """Leaves twice in the middle of an epoch, and waits for `ctl` in between."""
 
@@ -78,10 +88,13 @@ def halve_the_rate_in_the_pause(run: RunFolder) -> None:
 
 
 def main() -> None:
-    if FIXTURE.exists():
-        sys.exit(f"{FIXTURE} exists, and must stay as it is")
+    is_partial = sys.argv[1:] == ["partial"]
+    fixture = FIXTURES / f"format-{PARTIAL_FORMAT if is_partial else FORMAT}"
+    if fixture.exists():
+        sys.exit(f"{fixture} exists, and must stay as it is")
     socket.gethostname = lambda: "fixture"
     sys.argv = ["tui-trainer", "job.yaml", "--headless"]
+    sys.argv += [*PARTIAL, "model=parts.py:partly_frozen"] if is_partial else []
     with tempfile.TemporaryDirectory(prefix="fixture-") as scratch:
         os.chdir(scratch)
         Path("job.yaml").write_text(CONFIG, encoding="utf-8")
@@ -91,7 +104,7 @@ def main() -> None:
         for _ in range(2):
             if (code := run_command(sys.argv[1:])) != 75:
                 sys.exit(f"the run ended with exit code {code}")
-        shutil.copytree(run.path, FIXTURE, symlinks=True)
+        shutil.copytree(run.path, fixture, symlinks=True)
 
 
 if __name__ == "__main__":

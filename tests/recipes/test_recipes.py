@@ -78,7 +78,8 @@ def assert_equals_script(run, script):
     for group, expected in enumerate(zip(*rates, strict=True)):
         logged = run.values(f"lr/{group}") if len(set(rates[-1])) > 1 else run.values("lr")
         assert list(logged.values()) == pytest.approx(expected, rel=1e-6, abs=0)
-    torch.testing.assert_close(run.weights(), script.model.state_dict(), rtol=0, atol=1e-6)
+    weights = tui_trainer.load(run.path).state_dict()  # LoRA's `model.pt` holds the adapter alone
+    torch.testing.assert_close(weights, script.model.state_dict(), rtol=0, atol=1e-6)
 
 
 def assert_scored_and_sampled(run, name):

@@ -169,8 +169,10 @@ def _build_task(env: Environment, config: Config, builder: Builder, progress: Pr
         model = builder.build(settings.model, "model")
     if not isinstance(model, nn.Module):
         raise config.error("model", f"must build a torch.nn.Module, not {type(model).__name__}")
-    if is_on_meta(model) and not env.ranks.shards:
-        materialise(model, env.seeder.reseed)
+    if is_on_meta(model):
+        env.reporter.say("the model was built on the meta device, so each layer now initialises itself")
+        if not env.ranks.shards:  # which does it as it goes
+            materialise(model, env.seeder.reseed)
     env.hardware.place_module(model, move=not env.ranks.shards)  # the device may not hold it whole
     if kept := start_training(model):
         env.reporter.say(f"left in eval mode, as you built it: {text.some_of(kept, 2) or 'the model'}")

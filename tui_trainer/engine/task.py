@@ -46,7 +46,7 @@ class Task:
         """If the launch does that. The parameters are other objects afterwards."""
         if self.wrapper.is_sharded:
             self._parameters, self.modes = [], Modes(nn.Module())  # or the whole ones would stay in memory
-            self.wrapper.shard(self.model, self.env.seeder.reseed)
+            self.wrapper.shard(self.model, self.env.seeder.reseed, self.env.reporter.say)
             self.take_stock()
 
     def keep_training_mode(self) -> None:

@@ -1,7 +1,9 @@
 """Models and callbacks for sharded runs."""
 
 import os
+import shutil
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -92,6 +94,19 @@ class Release:
     def step_end(self, run, applied):
         if run.step == self._step:
             run.model.requires_grad_(True)
+
+
+class Delete:
+    """The run's folder, once the save of the first epoch is over."""
+
+    def __init__(self, step):
+        self._step = step
+
+    def step_end(self, run, applied):
+        if (run.step, run.rank) == (self._step, 0):
+            while '"best_step":4' not in (run.run_dir / "events.jsonl").read_text():
+                time.sleep(0.01)
+            shutil.rmtree(run.run_dir, ignore_errors=True)
 
 
 class CheckShare:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.launch.distributed.support import assert_alike
+from tests.launch.distributed.support import assert_alike, part
 from tests.launch.distributed.test_sharding import SHARD, own, tied_job
 from tests.support.training import Trained, assert_identical, train, write_config
 from tui_trainer import Refusal, load
@@ -130,6 +130,22 @@ def test_an_abandoned_checkpoint_keeps_its_shards(two, run, finished):
     (abandoned,) = run.folder.checkpoints.glob("abandoned/*/step-00000008.pt")
     assert_identical(two.train(None, resume=abandoned), finished)
     assert_tidy(run)
+
+
+def test_a_signal_to_one_rank_saves_and_the_run_goes_on_exactly(two, finished, tmp_path):
+    signalling = {"it": part("Mishap", what="SIGTERM", step=5, once=str(tmp_path / "once"))}
+    config = tied_job(4, monitor={"name": "train/loss", "mode": "max"}, callbacks=signalling)
+    left = two.train(config, SHARD, run_dir="run", code=143)
+    assert left.checkpoint()["step"] == left.status.step >= 5
+    assert_identical(two.train(config, SHARD, run_dir="run"), finished)
+
+
+def test_a_deleted_run_is_rescued_with_its_best_shards(two, finished):
+    keys = {"monitor": {"name": "train/loss", "mode": "max"}, "callbacks": {"it": own("Delete", step=7)}}
+    run = two.train(tied_job(4, **keys), SHARD, run_dir="run")
+    assert run.path.name == "run.rescued"
+    assert_identical(run, finished)
+    torch.testing.assert_close(*(load(one.folder.best).state_dict() for one in (run, finished)))
 
 
 class Trojan:

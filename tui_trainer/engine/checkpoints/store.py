@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tui_trainer.config.schema import CheckpointSettings
 from tui_trainer.engine.checkpoints.file import Checkpoint, Damaged, Storage, info_of, write_tensors
+from tui_trainer.engine.checkpoints.pieces import directory_of
 from tui_trainer.errors import Refusal
 from tui_trainer.run.events import CheckpointInfo, Checkpoints, Segment
 from tui_trainer.run.files import again_if_deleted, link_whole, remove_unfinished
@@ -15,6 +16,8 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import Lineage, read_events
 from tui_trainer.run.status import read_snapshot
 from tui_trainer.run.write.reporter import Reporter
+
+_MOST_SHARDS_KEPT = 128  # open, of the few files that a folder can keep so
 
 
 class Store:
@@ -32,6 +35,7 @@ class Store:
             known = {step: info for step, info in known.items() if step not in event.removed}
             known |= {info.step: info for info in event.saved}
         self._announced = set(known)
+        self._kept_shards: set[Path] = set()
         self.infos = {step: known[step] for step in folder.checkpoint_steps() if step in known}
 
     def newest(self, *, healthy: bool = False) -> tuple[Checkpoint, Path] | None:
@@ -129,9 +133,22 @@ class Store:
             else:
                 link_whole(folder.best, folder.checkpoint(best_step))
         folder.keep(folder.last, folder.best)
+        self._keep_shards(last_step, best_step)
         removed, self._announced = sorted(self._announced - self.infos.keys()), set(self.infos)
         event = Checkpoints(saved=saved, removed=removed, best_step=best_step)
         self._reporter.emit(event, saved[0].step if len(saved) == 1 else None)
+
+    def _keep_shards(self, *steps: int | None) -> None:
+        """For a rescue from a deleted folder. To name a file that is gone lets go of its space."""
+        top = self.folder.checkpoints
+        directories = (directory_of(self.folder.checkpoint(step)) for step in steps if step is not None)
+        wanted = {file.relative_to(top) for directory in directories for file in directory.glob("*.pt")}
+        gone = {name for name in self._kept_shards if not (top / name).exists()}
+        new = wanted - self._kept_shards
+        self._kept_shards -= gone
+        new = new if len(self._kept_shards) + len(new) <= _MOST_SHARDS_KEPT else set()
+        self._kept_shards |= new
+        self.folder.keep(*(top / name for name in (*gone, *new)))
 
     def _info(self, step: int) -> CheckpointInfo | None:
         """A crash may have come between a file's appearing and the journal's telling of it."""

@@ -42,6 +42,7 @@ def materialise(
         done(layer)
 
     visit("", model, None)
+    made.clear()  # torch cannot swap a tensor that has a weak reference
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if own_part(tensor).isnan().any():
             raise Refusal(

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from tui_trainer.config import Config
+from tui_trainer.engine.compute.allocator import giving_memory_back
 from tui_trainer.engine.compute.devices import choose_device
 from tui_trainer.engine.parallel.averaging import Averaging
 from tui_trainer.engine.parallel.batchnorm import synchronise
@@ -158,6 +159,8 @@ def joined(
     if is_users and (not place.by_launcher or dist.get_world_size() != place.size):
         raise Refusal("this process is already part of another torch.distributed job")
     with contextlib.ExitStack() as undo:
+        if settings.shard is not None and device.type == "cpu":
+            undo.enter_context(giving_memory_back())
         if place.on_loopback:
             _use_loopback(undo)
         # Ranks that each take all cores slow each other down many times over. Launchers see to it themselves.

@@ -42,7 +42,7 @@ class Wrapper:
         """In this context the bare module may run without gradients, equally often on all ranks."""
         return _NO_CONTEXT
 
-    def shard(self, model: nn.Module, reseed: Callable[..., None]) -> None:
+    def shard(self, model: nn.Module, reseed: Callable[..., None], say: Callable[[str], None]) -> None:
         """Replaces each parameter by this rank's part of it, if that is the way and is still to be done."""
 
     def check(self, optimizers: Sequence[Optimizer], callbacks: Mapping[str, Any], sees_folder: bool) -> None:

@@ -21,6 +21,7 @@ from tui_trainer.engine.parallel import shardable
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.parallel.shardable import KEY
 from tui_trainer.errors import Refusal
+from tui_trainer.run import text
 
 
 class Sharded(Wrapper):
@@ -38,7 +39,7 @@ class Sharded(Wrapper):
         self._is_gathered = False
         self._unsharded: dict[str, weakref.ref[Tensor]] = {}
 
-    def shard(self, model: nn.Module, reseed: Callable[..., None]) -> None:
+    def shard(self, model: nn.Module, reseed: Callable[..., None], say: Callable[[str], None]) -> None:
         if self._root is not None:
             return
         shardable.check_parameters(self.module, self._config)
@@ -47,6 +48,8 @@ class Sharded(Wrapper):
         }
         mesh = DeviceMesh.from_group(dist.group.WORLD, self._device.type)  # type: ignore[arg-type]
         layers = self._layers(model)
+        how = f"with {text.plural(len(layers), 'layer')} gathered one by one" if layers else "as one layer"
+        say(f"the model is sharded over {self._ranks.size} ranks, {how}; layer statistics are off")
 
         def shard_layer(layer: nn.Module) -> None:
             if layer in layers:
