@@ -87,6 +87,26 @@ class Holding:
         self.weights = list(run.model.parameters())
 
 
+class LoggingAPart:
+    def start(self, run):
+        run.log("norm", run.model.head.weight.norm())
+
+
+class Centred(nn.Module):
+    """Its buffer follows the rank's batches, and bears on training."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 3)
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, x):
+        output = self.linear(x - self.centre)
+        if self.training:
+            self.centre.lerp_(x.mean(0), 0.5)
+        return output
+
+
 class Release:
     def __init__(self, step):
         self._step = step

@@ -37,6 +37,7 @@ def tied_job(batch_size, **keys):
         ({"model": part("with_own_norm")}, ["distributed.sync_batchnorm=true", "data.drop_last=true"]),
         ({"memory": {"recompute": {"types": "Block"}}}, []),
         ({"memory": {"split": 3}}, ["train.accumulate=2"]),
+        ({}, ["compile={backend: aot_eager}"]),
     ],
     ids=[
         "clipping",
@@ -49,6 +50,7 @@ def tied_job(batch_size, **keys):
         "batchnorm",
         "recompute",
         "split",
+        "compiled",
     ],
 )
 def test_it_matches_one_process(two, keys, overrides):
@@ -67,6 +69,16 @@ def test_bf16_is_close_to_ddp(two):
     sharded, whole = two.train(config, SHARD, run_dir="sharded"), two.train(config, run_dir="whole")
     torch.testing.assert_close(sharded.weights(), whole.weights(), rtol=0, atol=1e-3)
     assert sharded.values("train/loss")[1] == whole.values("train/loss")[1]
+
+
+def test_buffers_are_the_leaders_as_under_ddp(two):
+    config = tied_job(4, model=own("Centred"))
+    assert_alike(two.train(config, SHARD, run_dir="sharded"), two.train(config, run_dir="whole"))
+
+
+def test_a_figure_of_one_ranks_part_is_not_logged_as_the_whole(two):
+    run = two.train(tied_job(4, callbacks={"it": own("LoggingAPart")}), SHARD, code=None)
+    assert "norm is only this rank's part" in run.ending.reason
 
 
 def test_keys_and_a_rewind_act_as_under_ddp(two):

@@ -17,6 +17,7 @@ from tui_trainer.engine.checkpoints.file import write_tensors
 from tui_trainer.engine.checkpoints.snapshot import completed, restored, snapshot
 from tui_trainer.engine.checkpoints.weights import find_weights
 from tui_trainer.engine.compute.modes import evaluating
+from tui_trainer.engine.compute.shards import is_sharded
 from tui_trainer.engine.data.sets import Data, make_feed
 from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.forward import BatchResult, Context
@@ -24,6 +25,7 @@ from tui_trainer.engine.optim.learner import Learner, at_eval_point, named
 from tui_trainer.engine.optim.optimizers import Selection, parameters_of
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.task import Task
+from tui_trainer.nested import named_tensors
 from tui_trainer.run.commands import parse_command, parse_rate
 from tui_trainer.run.events import Sample
 from tui_trainer.run.text import printable
@@ -181,6 +183,7 @@ class Run:
 
     def save(self, name: str, state: Any) -> None:
         """Writes a file of the run's folder, whole or not at all, for `torch.load`. Only rank 0 does."""
+        self._refuse_shards(name, state)
         if self.rank == 0:
             try:
                 (file := self.run_dir / name).parent.mkdir(parents=True, exist_ok=True)
@@ -190,7 +193,12 @@ class Run:
 
     def log(self, name: str, value: Any) -> None:
         """Record a number under exactly this name, at the current step."""
+        self._refuse_shards(name, value)
         self._logged[name] = float(value.detach() if isinstance(value, Tensor) else value)
+
+    def _refuse_shards(self, name: str, value: Any) -> None:
+        if self._env.ranks.shards and any(is_sharded(tensor) for _, tensor in named_tensors(value)):
+            raise self._error(f"{name} is only this rank's part; call its `full_tensor()` on all ranks")
 
     def log_text(self, text: str) -> None:
         self._env.reporter.say(str(text))

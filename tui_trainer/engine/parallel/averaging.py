@@ -24,10 +24,10 @@ class Averaging(Wrapper):
         return on_its_own(self.module)
 
     def reset(self) -> None:
-        _broadcast(self.module.parameters())
+        broadcast(self.module.parameters())
 
     def share_buffers(self) -> None:
-        _broadcast(self.module.buffers())
+        broadcast(self.module.buffers())
 
     def average(self, parameters: Sequence[Tensor]) -> None:
         """A parameter that no rank has used keeps no gradient, as on one rank."""
@@ -43,7 +43,7 @@ class Averaging(Wrapper):
             work.wait()
 
 
-def _broadcast(tensors: Iterator[Tensor]) -> None:
+def broadcast(tensors: Iterator[Tensor]) -> None:
     """From the leader. An expanded constant is the same on all ranks, and cannot be written to."""
     dense = (one for one in tensors if not nn.parameter.is_lazy(one) and one.layout is torch.strided)
     pairs = [

@@ -11,13 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Optimizer
 
 from tui_trainer.config import Config
 from tui_trainer.engine.compute.layers import chosen_layers
 from tui_trainer.engine.compute.meta import is_on_meta, materialise
 from tui_trainer.engine.parallel import shardable
+from tui_trainer.engine.parallel.averaging import broadcast
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.parallel.shardable import KEY
 from tui_trainer.errors import Refusal
@@ -62,6 +63,10 @@ class Sharded(Wrapper):
         for layer in reversed(list(model.modules())):  # inner ones first
             shard_layer(layer)
         self._root = fully_shard(_Root(self.module), mesh=mesh, reshard_after_forward=False)
+        if self._device.type == "cpu":  # asked for the mean, torch 2.8's gloo gives the sum
+            for layer in self._root.modules():
+                if isinstance(layer, FSDPModule):
+                    layer.set_force_sum_reduction_for_comms(True)
         try:
             with self.gathered():  # FSDP2 looks at the model in its first pass
                 pass
@@ -113,6 +118,9 @@ class Sharded(Wrapper):
 
         returned["loss"] = self._root(run)
         return returned
+
+    def share_buffers(self) -> None:
+        broadcast(self.module.buffers())
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
