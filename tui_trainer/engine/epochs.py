@@ -76,9 +76,10 @@ class Epochs:
                 self._recent.add(totals, metrics)
                 self._recent_seconds += now - before
         values = totals.values("train", metrics)
-        differ = outcome.turns or self._rates.keys() - {"lr"} or len(set(outcome.group_rates.values())) > 1
+        earlier, groups = self._rates, outcome.group_rates
         self._rates = {} if outcome.rate is None else {"lr": outcome.rate}
-        self._rates |= outcome.group_rates if differ else {}
+        if groups and (outcome.turns or earlier.keys() - {"lr"} or len(set(groups.values())) > 1):
+            self._rates |= groups
         self._row |= self._rates
         values |= self._rates
         values["grad_norm"] = outcome.grad_norm

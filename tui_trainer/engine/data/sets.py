@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,12 @@ class Data:
     def window(self, batches: int, *, cycle: bool, is_last: bool = False) -> Window:
         """The next step's."""
         self.refresh()
-        upload, can_put_back = None if is_last else self.upload_ahead, self.can_fetch_ahead(may_change=False)
-        return Window(self.train, batches, upload, cycle=cycle, can_put_back=can_put_back)
+        upload = None if is_last else self.upload_ahead
+        return Window(self.train, batches, upload, cycle=cycle, can_put_back=self._can_put_back)
+
+    @cached_property
+    def _can_put_back(self) -> bool:
+        return self.can_fetch_ahead(may_change=False)
 
     def after_loading(self) -> None:
         """The training feed has just been put in its place, and the others' data sets may have changed."""
