@@ -31,10 +31,10 @@ _OF_ANY_RUN = [
 ]
 _OF_THE_ENGINE = [
     r"config\.yaml|model\.pt|replay\.json|(epochs|folds)\.csv|source/.+\.pyc?",
-    r"images/[^/]+-\d{8,}\.png|nan/batch-\d{8,}\.pt|(curves|probes)/[^/]+\.pt",
+    r"images/[^/]+-\d{8,}\.png|nan/batch-\d{8,}\.pt|(curves|probes)/[^/]+\.pt|profiles/[^/]+\.json",
 ]
 _OF_A_SWEEP = [r"\.sweep\.json|(trials|ranking)\.csv|best|\.sweep-lock|\.trials/\d+"]
-_OWN_FOLDER = r"(checkpoints|source)(/.+)?|tensorboard|images|nan|curves|probes|\.trials"  # once it is empty
+_OWN_FOLDER = r"(checkpoints|source)(/.+)?|tensorboard|images|nan|curves|probes|profiles|\.trials"  # if empty
 
 
 class Removal:
