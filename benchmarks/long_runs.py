@@ -12,6 +12,7 @@ import torch
 from benchmarks import dashboard, jobs
 from benchmarks.figures import percentile_95, report
 from benchmarks.terminal import Terminal, headless, write_job
+from tui_trainer.launch.summarizer import Summarizer
 from tui_trainer.run import events
 from tui_trainer.run.files import FileLock
 from tui_trainer.run.folder import FORMAT, Identity, RunFolder
@@ -101,5 +102,6 @@ def _made_up_run(steps: int) -> RunFolder:
         recorder.emit(events.EpochEnded(epoch=epoch, values={"train/loss": level}, seconds=step / 100))
     recorder.say(_LAST_WORDS)
     recorder.end(finished("limit", "made up"))
+    Summarizer(folder).close(seconds=600)  # as a launch does, which has the time to keep up
     recorder.folder.release()
     return folder

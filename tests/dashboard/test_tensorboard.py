@@ -9,7 +9,8 @@ import pytest
 from tests.dashboard.fakes import dashboard, piloted
 from tests.support.event_files import write_scalars
 from tui_trainer.dashboard.chart.curves import XAxis, build_chart
-from tui_trainer.dashboard.data.history import History, nearest_value
+from tui_trainer.dashboard.data.detail import nearest_value
+from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.series import COUNT, FIRST, HIGH, TOTAL
 from tui_trainer.run.read.sources import link_to, runs_at
 

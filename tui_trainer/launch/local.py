@@ -13,6 +13,7 @@ from tui_trainer.run.journal import JournalReader
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.status import Status
 from tui_trainer.run.write.writer import RunWriter
+from tui_trainer.sinks.base import Sink, SinkThread
 
 _ROUND_SECONDS = 0.1
 
@@ -59,6 +60,11 @@ class LocalRun(abc.ABC):
             if signals.leave is not None and (signals.force or not self.accepted):
                 self.quit_now(signals.leave)
             each_round()
+
+    def add_sink(self, name: str, sink: Sink) -> None:
+        thread = SinkThread(name, sink, self.writer.alert)
+        self.writer.listeners.append(thread.offer)
+        self.writer.at_end.callback(thread.close)
 
     def warn(self, text: str) -> None:
         self.writer.say(text, "warning")

@@ -27,7 +27,6 @@ from tui_trainer.run.folder import FORMAT
 from tui_trainer.run.outcome import Ending, left_by
 from tui_trainer.run.status import Status
 from tui_trainer.run.write.writer import Listener
-from tui_trainer.sinks.base import SinkThread
 
 
 class Runner(LocalRun):
@@ -212,9 +211,7 @@ class TrainingRunner(Runner):
         sinks = make_sinks(config, self.builder, self.folder)
         self._accept()
         for name, sink in sinks.items():
-            thread = SinkThread(name, sink, writer.alert)
-            writer.listeners.append(thread.offer)
-            writer.at_end.callback(thread.close)
+            self.add_sink(name, sink)
         if config.settings.log.system:
             from tui_trainer.launch.process.system import watch_system
 

@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 from tui_trainer.config import Builder, Config, without_digests
+from tui_trainer.launch.summarizer import Summarizer
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.sinks.base import RunInfo, Sink
 from tui_trainer.sinks.epochs_csv import EpochsCsv
@@ -31,7 +32,7 @@ def require_package(config: Config, key: str, name: str, *, extra: str) -> None:
 def make_sinks(config: Config, builder: Builder, folder: RunFolder) -> dict[str, Sink]:
     """By the name that a warning gives each."""
     log, info = config.settings.log, _info(config, folder)
-    sinks: dict[str, Sink] = {"epochs.csv": EpochsCsv(folder)}
+    sinks: dict[str, Sink] = {"epochs.csv": EpochsCsv(folder), "events.summary": Summarizer(folder)}
     if log.tensorboard is not None:
         from tui_trainer.sinks.tensorboard import TensorBoard
 

@@ -78,6 +78,7 @@ class RunFolder:
     config = _Place("config.yaml")
     source = _Place("source")
     journal = _Place("events.jsonl")
+    summary = _Place("events.summary")
     epochs = _Place("epochs.csv")
     log = _Place("train.log")
     model = _Place("model.pt")

@@ -4,13 +4,15 @@ The journal only grows. Each launch and each rewind opens a segment, which says 
 keeps. What the newest segment keeps, back to the start, is the surviving line; the rest was undone.
 """
 
+import contextlib
 import math
 import operator
+import zlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from functools import reduce
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import msgspec
 
@@ -24,7 +26,12 @@ E = TypeVar("E", bound=Event)
 
 Point = tuple[int | None, float]  # a segment, and the last of its events that counts
 
-_DECODER = msgspec.json.Decoder(reduce(operator.or_, Event.__subclasses__()), strict=False)
+if TYPE_CHECKING:
+    AnyEvent = Event
+else:
+    AnyEvent = reduce(operator.or_, Event.__subclasses__())  # which msgspec tells apart by their tags
+
+_DECODER = msgspec.json.Decoder(AnyEvent, strict=False)
 _CHUNK_BYTES = 1 << 20
 _LINE_START = b'{"type":"'
 
@@ -113,6 +120,28 @@ class JournalReader:
             return _DECODER.decode(line) if is_wanted else None
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None  # a damaged line costs only itself
+
+
+class CheckedReader(JournalReader):
+    """Keeps the CRC-32 of the journal's bytes up to its offset."""
+
+    def __init__(self, folder: RunFolder, offset: int = 0, checksum: int = 0) -> None:
+        super().__init__(folder, offset=offset)
+        self.checksum = checksum
+
+    def _decode(self, line: bytes) -> Event | None:
+        event = super()._decode(line)
+        self.checksum = zlib.crc32(line, self.checksum)
+        return event
+
+
+def checksum_of(folder: RunFolder, size: int) -> int | None:
+    """Of the journal's first bytes, or None if it has fewer. Other threads run meanwhile."""
+    checksum = 0
+    with contextlib.suppress(OSError), folder.journal.open("rb", buffering=0) as file:
+        while size and (data := file.read(min(size, _CHUNK_BYTES))):
+            checksum, size = zlib.crc32(data, checksum), size - len(data)
+    return None if size else checksum
 
 
 def read_events(path: Path, kind: type[E]) -> list[E]:

@@ -24,7 +24,7 @@ _PROBE_SECONDS = 0.5  # `status` takes the lock for an instant to see whether it
 _CHECKPOINT = r"checkpoints/(abandoned[/-]segment-\d+[/-])?step-\d{8,}(-\d+)?\.(pt|ckpt|shards/.+)"
 # A watched script may write its own `config.yaml` or `model.pt` into the folder.
 _OF_ANY_RUN = [
-    r"(run|status|mlflow|tags)\.json|events\.jsonl|train\.log",
+    r"(run|status|mlflow|tags)\.json|events\.(jsonl|summary)|train\.log",
     r"\.lock|\.(command|watchdog)-[^/]+|(checkpoints/)?\.\w+\.unfinished",
     r"tensorboard/(events\.out\.tfevents\.\d+\.tui-trainer|written\.json)",
     rf"{_CHECKPOINT}|checkpoints/(last|best)\.pt",

@@ -8,7 +8,8 @@ import pytest
 from tests.dashboard.fakes import FakeRun
 from tui_trainer.dashboard.chart.curves import XAxis
 from tui_trainer.dashboard.data import series
-from tui_trainer.dashboard.data.history import Detail, History, nearest_value
+from tui_trainer.dashboard.data.detail import Detail, nearest_value
+from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.series import CAPACITY, COUNT, FIRST, HIGH, LAST, LOW, TOTAL, Series
 from tui_trainer.run.events import Scalars
 from tui_trainer.run.names import main_metric

@@ -3,10 +3,11 @@
 from collections import deque
 from typing import NamedTuple, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tui_trainer.run import events
-from tui_trainer.run.journal import Lineage
+from tui_trainer.run.journal import AnyEvent, Lineage
 from tui_trainer.run.names import by_importance, is_rate, outer_rates
 from tui_trainer.run.text import number, of_turn
 
@@ -38,6 +39,21 @@ class TableRow(NamedTuple):
     place: tuple[int, int]  # the segment and seq of its first event
 
 
+class SavedFacts(Struct):
+    epochs: list[events.EpochEnded]
+    rows: list[TableRow]
+    columns: list[str]
+    by_steps: bool
+    scored: set[str]
+    seen: dict[str, float]
+    event_lines: list[EventLine]
+    checkpoints: dict[int, events.CheckpointInfo]
+    pictures: dict[str, events.Confusion | events.Image]
+    system: list[events.System]
+    timings: list[events.Timing]
+    latest: list[AnyEvent]
+
+
 class Facts:
     def __init__(self) -> None:
         self.epochs: deque[events.EpochEnded] = deque(maxlen=_ROWS_KEPT)  # without their values
@@ -52,6 +68,34 @@ class Facts:
         self.system: deque[events.System] = deque(maxlen=_READINGS_KEPT)
         self.timings: deque[events.Timing] = deque(maxlen=_READINGS_KEPT)
         self._latest: dict[type[events.Event], events.Event] = {}
+
+    def saved(self) -> SavedFacts:
+        return SavedFacts(
+            epochs=list(self.epochs),
+            rows=list(self.rows),
+            columns=self.columns,
+            by_steps=self.by_steps,
+            scored=self._scored,
+            seen=self._seen,
+            event_lines=list(self.event_lines),
+            checkpoints=self.checkpoints,
+            pictures=self.pictures,
+            system=list(self.system),
+            timings=list(self.timings),
+            latest=list(self._latest.values()),
+        )
+
+    def restore(self, saved: SavedFacts) -> None:
+        """Into one that is still empty."""
+        self.epochs += saved.epochs
+        self.rows += saved.rows
+        self.event_lines += saved.event_lines
+        self.system += saved.system
+        self.timings += saved.timings
+        self.columns, self.by_steps = saved.columns, saved.by_steps
+        self._scored, self._seen = saved.scored, saved.seen
+        self.checkpoints, self.pictures = saved.checkpoints, saved.pictures
+        self._latest = {type(event): event for event in saved.latest}
 
     def latest(self, kind: type[E]) -> E | None:
         event = self._latest.get(kind)

@@ -1,26 +1,24 @@
 """A run's journal, folded as it grows: the curves of the surviving line, and what rewinds left behind."""
 
-import struct
 import time
-from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Iterator
+from concurrent.futures import Future
 from itertools import groupby
-from operator import iadd
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
-from msgspec.structs import replace
 
+from tui_trainer.dashboard.data.blocks import Numbers, as_one_block, columns_of, continues
 from tui_trainer.dashboard.data.facts import Facts
-from tui_trainer.dashboard.data.series import COUNT, FIRST, LAST, NO_BUCKETS, Floats, Series, merged
+from tui_trainer.dashboard.data.series import FIRST, LAST, NO_BUCKETS, Floats, Series, merged
+from tui_trainer.dashboard.data.summary import Chunk, SampleRound, Summary, compare_with_journal, read_summary
 from tui_trainer.run import events
 from tui_trainer.run.events import Evaluated, Event, Scalars
-from tui_trainer.run.journal import Lineage
+from tui_trainer.run.journal import CheckedReader, Lineage
 from tui_trainer.run.names import in_our_words
-from tui_trainer.run.read.reader import RunReader
+from tui_trainer.run.read.reader import EventStream, RunReader
 
 LAYER_TRENDS = {"grad_norm": "gradient", "update_ratio": "update ratio"}
 
@@ -30,35 +28,24 @@ _ABANDONED_BUCKETS = 256
 _LAYERS_FOLLOWED = 4
 _CHUNK_BYTES = 1 << 17
 
-Numbers = Scalars | Evaluated
 _NUMBERS = (Scalars, Evaluated)
 _UNCHARTED = (events.System, events.Timing, events.Ranks)  # they also come during a pause
-Points = tuple["array[float]", "array[float]"]  # steps, and their values
-
-
-class _Chunk(NamedTuple):
-    """A stretch of the journal's bytes, and the steps that it holds."""
-
-    start: int
-    end: int
-    first_step: int
-    last_step: int
-    last_seq: int
-
-
-class SampleRound(NamedTuple):
-    """The samples of one step, or one image. They stay in the journal until they are looked at."""
-
-    step: int
-    offset: int  # at or before the first
-    place: tuple[int, int]  # the segment and seq of the first
-    last_seq: int
 
 
 class History:
     def __init__(self, run: RunReader) -> None:
-        self.facts = Facts()
         self.foreign = run.folder.foreign  # then names are spelled in any way, and each counts its own steps
+        self.revision = 0  # rises when a chart may have changed
+        self.line = 0  # rises when steps were undone
+        self.summary_holds: Future[bool] | None = None  # if it began with one
+        self._run = run
+        self._clear()
+        if not self.foreign and (summary := read_summary(run.folder)):
+            self._restore(summary)
+            self.summary_holds = compare_with_journal(run.folder, summary)
+
+    def _clear(self) -> None:
+        self.facts = Facts()
         self.series: dict[str, Series] = defaultdict(Series)
         self.evaluated: set[str] = set()  # the names that evaluations log, as against steps
         self.abandoned: deque[dict[str, Floats]] = deque(maxlen=_ABANDONED_LINES)
@@ -68,18 +55,54 @@ class History:
         self.rounds: list[SampleRound] = []
         self.images: dict[str, list[SampleRound]] = defaultdict(list)  # by name
         self.last_step = 0
-        self.revision = 0  # rises when a chart may have changed
-        self.line = 0  # rises when steps were undone
         self.caught_up = False
-        self._run, self._reader = run, run.events()
-        self._chunks: list[_Chunk] = []
+        self._reader: EventStream = self._run.events() if self.foreign else CheckedReader(self._run.folder)
+        self._chunks: list[Chunk] = []
         self._lineage = Lineage()
         self._last_numbers = (0, -1)  # segment and seq
         self._unfolded = 0
         self._rate_factors: dict[str, float] = {}  # by turn, where they are not 1
 
+    def summary(self) -> Summary:
+        assert isinstance(self._reader, CheckedReader)
+        return Summary(
+            offset=self._reader.offset,
+            checksum=self._reader.checksum,
+            facts=self.facts.saved(),
+            series=self.series,
+            evaluated=self.evaluated,
+            abandoned=[{name: Series(one) for name, one in line.items()} for line in self.abandoned],
+            marks=self.marks,
+            seconds=self.seconds,
+            layers=self.layers,
+            rounds=self.rounds,
+            images=self.images,
+            last_step=self.last_step,
+            chunks=self._chunks,
+            segments=list(self._lineage.segments.values()),
+            last_numbers=self._last_numbers,
+            rate_factors=self._rate_factors,
+        )
+
+    def _restore(self, saved: Summary) -> None:
+        self._reader = CheckedReader(self._run.folder, saved.offset, saved.checksum)
+        self.facts.restore(saved.facts)
+        self.series |= saved.series
+        self.marks |= saved.marks
+        self.images |= saved.images
+        self.abandoned += ({name: one.buckets for name, one in line.items()} for line in saved.abandoned)
+        for reading, by_layer in self.layers.items():
+            by_layer |= saved.layers.get(reading, {})
+        self.evaluated, self.seconds, self.rounds = saved.evaluated, saved.seconds, saved.rounds
+        self.last_step, self._last_numbers = saved.last_step, saved.last_numbers
+        self._chunks, self._lineage = saved.chunks, Lineage(saved.segments)
+        self._rate_factors = saved.rate_factors
+
     def read(self, deadline: float) -> bool:
         """Take in what is new, until `time.monotonic()` passes the deadline. True if there is more."""
+        if self.summary_holds and self.summary_holds.done() and not self.summary_holds.result():
+            self.summary_holds, self.revision, self.line = None, self.revision + 1, self.line + 1
+            self._clear()
         while True:
             start = self._reader.offset
             batch = self._reader.read(_CHUNK_BYTES)
@@ -122,7 +145,7 @@ class History:
         if self._chunks and end - self._chunks[-1].start <= _CHUNK_BYTES:
             before = self._chunks.pop()
             start, first, last = before.start, min(first, before.first_step), max(last, before.last_step)
-        self._chunks.append(_Chunk(start, end, first, last, numbers[-1].seq))
+        self._chunks.append(Chunk(start, end, first, last, numbers[-1].seq))
 
     def reread(self, first: float, last: float, after: int = -1, before: float = np.inf) -> Iterator[Numbers]:
         """The surviving events around these steps, from the journal. `after` and `before` are seqs."""
@@ -191,16 +214,16 @@ class History:
         """Neighbours are taken in as one, which makes reading a long run several times quicker."""
         alike = [next(blocks)]
         for block in blocks:
-            if _continues(alike[-1], block):
+            if continues(alike[-1], block):
                 self.seconds.add(alike[-1].step, alike[-1].ended)
                 alike.append(block)
             else:
-                self._add_numbers(_as_one_block(alike))
+                self._add_numbers(as_one_block(alike))
                 alike = [block]
-        self._add_numbers(_as_one_block(alike))
+        self._add_numbers(as_one_block(alike))
 
     def _add_numbers(self, event: Numbers, from_step: int = 0) -> None:
-        for name, (steps, values) in (columns := _columns_of(event)).items():
+        for name, (steps, values) in (columns := columns_of(event)).items():
             if from_step:
                 start = bisect_left(steps, from_step)
                 steps, values = steps[start:], values[start:]
@@ -272,76 +295,3 @@ def _after(buckets: Floats, step: int) -> Floats:
         return NO_BUCKETS
     rest = buckets[:, max(start - 1, 0) :].copy()
     return merged(rest, np.arange(len(rest[FIRST])) // np.ceil(len(rest[FIRST]) / _ABANDONED_BUCKETS))
-
-
-class Detail:
-    """One name between two steps, read from the journal a slice of time at once."""
-
-    def __init__(self, history: History, name: str, first: int, last: int) -> None:
-        self.stretch = (name, first, last, history.line)
-        self.series = Series()
-        self.complete = False
-        self._history = history
-        self._seq = -1
-        self._events: Iterator[Numbers] | None = None
-
-    def read(self, deadline: float) -> bool:
-        """True when it has just become complete. Further calls add what the run has logged since."""
-        name, first, last, _ = self.stretch
-        self._events = self._events or self._history.reread(first, last, self._seq)
-        for event in self._events:
-            self._seq = event.seq
-            self.series.extend(*_between(event, name, first, last))
-            if time.monotonic() > deadline:
-                self.series.fold()
-                return False
-        was_complete, self.complete, self._events = self.complete, True, None
-        return not was_complete
-
-
-def nearest_value(history: History, name: str, step: int) -> tuple[int, float] | None:
-    """The logged step closest to `step`, and its value exactly as the journal has it."""
-    buckets = history.buckets(name)
-    if not buckets.size:
-        return None
-    bucket = buckets[:, np.argmin(np.maximum(buckets[FIRST] - step, step - buckets[LAST]))]
-    target = min(max(step, bucket[FIRST]), bucket[LAST])
-    every_step = bucket[COUNT:].sum() > bucket[LAST] - bucket[FIRST]  # finite or not
-    first, last = (target, target) if every_step else (bucket[FIRST], bucket[LAST])
-    found: dict[float, float] = {}
-    for event in history.reread(first, last):
-        found.update(zip(*_between(event, name, first, last), strict=True))
-    nearest = min(found, key=lambda logged: abs(logged - step), default=None)
-    return None if nearest is None else (int(nearest), found[nearest])
-
-
-def _between(event: Numbers, name: str, first: float, last: float) -> Points:
-    steps, values = _columns_of(event).get(name, (array("d"), array("d")))
-    inside = slice(bisect_left(steps, first), bisect_right(steps, last))
-    return steps[inside], values[inside]
-
-
-def _continues(before: Scalars, block: Scalars) -> bool:
-    has_no_gap = before.steps is None and block.steps is None and block.first_step == before.step + 1
-    return has_no_gap and block.columns.keys() == before.columns.keys()
-
-
-def _as_one_block(run: Sequence[Scalars]) -> Scalars:
-    columns: dict[str, list[float | None]] = {
-        name: reduce(iadd, [block.columns[name] for block in run], []) for name in run[0].columns
-    }
-    return replace(run[-1], first_step=run[0].first_step, columns=columns)
-
-
-def _columns_of(event: Numbers) -> dict[str, Points]:
-    if isinstance(event, Evaluated):
-        return {name: (array("d", [event.step]), array("d", [value])) for name, value in event.values.items()}
-    steps = array("d", event.steps or np.arange(event.first_step, event.step + 1, dtype=float).tobytes())
-    columns = {}
-    for name, column in event.columns.items():
-        try:
-            columns[name] = steps, array("d", struct.pack(f"{len(steps)}d", *column))  # by far the quickest
-        except struct.error:  # None, where a step did not log the name
-            logged = {step: entry for step, entry in zip(steps, column, strict=False) if entry is not None}
-            columns[name] = array("d", logged), array("d", logged.values())
-    return columns

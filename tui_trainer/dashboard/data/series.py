@@ -54,9 +54,8 @@ def merged(buckets: Floats, keys: Floats) -> Floats:
 class Series:
     """Steps come in rising order. Buckets are `stride` steps wide, and double when there are too many."""
 
-    def __init__(self) -> None:
-        self._stride = 1
-        self._buckets = NO_BUCKETS
+    def __init__(self, buckets: Floats = NO_BUCKETS, stride: int = 1) -> None:
+        self._buckets, self._stride = buckets, stride
         self._steps, self._values = array("d"), array("d")  # cheap to add to, and folded in when needed
 
     def extend(self, steps: "array[float]", values: "array[float]") -> None:

@@ -11,7 +11,7 @@ from textual.widget import Widget
 
 from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, is_log
 from tui_trainer.dashboard.chart.draw import Chart, Drawing, Ink, draw_chart
-from tui_trainer.dashboard.data.history import SampleRound
+from tui_trainer.dashboard.data.summary import SampleRound
 from tui_trainer.dashboard.dialogs import Filter
 from tui_trainer.dashboard.lines import Line, key_hint, muted
 from tui_trainer.dashboard.session import Session

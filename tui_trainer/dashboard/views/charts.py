@@ -10,7 +10,8 @@ from textual.dom import DOMNode
 
 from tui_trainer.dashboard.chart.curves import XAxis, build_chart, whole_range
 from tui_trainer.dashboard.chart.draw import MARKS, Chart
-from tui_trainer.dashboard.data.history import Detail, History, nearest_value
+from tui_trainer.dashboard.data.detail import Detail, nearest_value
+from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.lines import Line, Span, first_fitting, gap, joined, muted, note, spread
 from tui_trainer.dashboard.session import Session
 from tui_trainer.dashboard.shortcuts import Shortcut, relabelled

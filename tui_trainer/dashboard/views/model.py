@@ -12,7 +12,8 @@ from textual.dom import DOMNode
 
 from tui_trainer.dashboard.chart.curves import whole_range
 from tui_trainer.dashboard.chart.draw import Chart, Curve
-from tui_trainer.dashboard.data.history import LAYER_TRENDS, SampleRound
+from tui_trainer.dashboard.data.history import LAYER_TRENDS
+from tui_trainer.dashboard.data.summary import SampleRound
 from tui_trainer.dashboard.lines import Line, Span, box, centred, gap, muted, note, shares, tail, wrapped
 from tui_trainer.dashboard.opening import go_back
 from tui_trainer.dashboard.shortcuts import Shortcut

@@ -20,6 +20,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.launch.local import LocalRun, git_commit
 from tui_trainer.launch.process.system import watch_system
 from tui_trainer.launch.resolve.claim import lock_new_run, writing_to
+from tui_trainer.launch.summarizer import Summarizer
 from tui_trainer.launch.watched.ranks import Process, Ranks
 from tui_trainer.launch.watched.recording import Recording
 from tui_trainer.launch.watched.script import Script
@@ -29,7 +30,7 @@ from tui_trainer.run.commands import Action, Command, parse_command
 from tui_trainer.run.folder import FORMAT, Identity
 from tui_trainer.run.outcome import Ending
 from tui_trainer.run.write.writer import RunWriter
-from tui_trainer.sinks.base import RunInfo, SinkThread
+from tui_trainer.sinks.base import RunInfo
 from tui_trainer.watching.channel import Message
 
 _ROUND_SECONDS = 0.05
@@ -99,6 +100,7 @@ class WatchedRun(LocalRun):
         try:
             with writing_to(self.folder.path):
                 writer.open_journal()
+            self.add_sink("events.summary", Summarizer(self.folder))
             self._add_tensorboard()
             writer.open_segment(events.Segment(cause="start", parent=None, inherited=0, epoch=0))
             if under_dashboard is not None:
@@ -304,9 +306,7 @@ class WatchedRun(LocalRun):
 
                 identity = self._identity
                 info = RunInfo(identity.id, identity.name, identity.config, shlex.join(self._command))
-                thread = SinkThread("tensorboard", TensorBoard(self.folder, info), self.writer.alert)
-                self.writer.listeners.append(thread.offer)
-                self.writer.at_end.callback(thread.close)
+                self.add_sink("tensorboard", TensorBoard(self.folder, info))
 
 
 def name_of(command: Sequence[str]) -> str:
