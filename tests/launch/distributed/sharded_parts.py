@@ -65,12 +65,6 @@ def in_place():
     )  # fmt: skip
 
 
-def with_scalar():
-    model = Tied()
-    model.scale = nn.Parameter(torch.ones(()))
-    return model
-
-
 class Tempered(nn.Module):
     """A loss with a parameter."""
 

@@ -4,11 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from tests.launch.distributed.support import assert_alike, part, plain_job
 from tests.launch.distributed.test_callbacks import job as job_with
 from tests.support import parts as common
 from tests.support.training import small_job, train
+from tui_trainer.config import load_config
+from tui_trainer.config.errors import ConfigError
+from tui_trainer.engine.parallel import shardable
 from tui_trainer.run.events import Diagnosed, Sample, Segment
 
 pytestmark = pytest.mark.slow
@@ -133,7 +137,6 @@ def test_a_model_on_the_meta_device_can_be_warm_started_and_initialised(two):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"optimizer": {"_target_": "LBFGS"}}, "LBFGS cannot work with distributed.shard"),
         pytest.param(
             {"groups": {"matrices": {"ndim": 2, "optimizer": {"_target_": "Muon"}}}},
             "Muon cannot work with distributed.shard: it needs whole matrices",
@@ -141,14 +144,25 @@ def test_a_model_on_the_meta_device_can_be_warm_started_and_initialised(two):
         ),
         ({"callbacks": {"ema": "EMA"}}, "a sharded model cannot be copied"),
         ({"callbacks": {"it": own("Holding")}}, "still holds the old first.weight"),
-        ({"memory": {"split": "auto"}}, "memory.split: cannot work with distributed.shard"),
-        ({"model": own("with_scalar")}, "scale has no dimension to cut along"),
-        ({"model": part("Lookup")}, "table.weight has sparse gradients"),
-        ({"model": own("on_meta", forgetful=True)}, "scale was built on the meta device, and nothing gave"),
     ],
-    ids=["LBFGS", "Muon", "EMA", "old parameters", "auto", "scalar", "sparse", "no values"],
+    ids=["Muon", "EMA", "old parameters"],
 )
 def test_what_cannot_work_is_refused_before_training(two, keys, words):
     run = two.train(tied_job(4, **keys), SHARD, run_dir="run", code=2)
     assert words in run.ending.reason
     assert not run.path.exists()
+
+
+def test_the_other_refusals_give_their_reasons():
+    """Without ranks, which a refused launch would have to start anew."""
+    config, linear = load_config([tied_job(4)]), nn.Linear(2, 2)
+    with pytest.raises(ConfigError, match=r"memory\.split: cannot work with distributed\.shard"):
+        shardable.check_settings(config.with_values({"memory.split": "auto"}))
+    with pytest.raises(ConfigError, match=r"LBFGS cannot work .* as one vector"):
+        shardable.check_optimizer(torch.optim.LBFGS(linear.parameters()), linear.weight, config)
+    with pytest.raises(ConfigError, match="weight has sparse gradients"):
+        shardable.check_parameters(nn.Embedding(2, 2, sparse=True), config)
+    with pytest.raises(ConfigError, match="scale has no dimension to cut along"):
+        shardable.check_parameters(nn.ParameterDict({"scale": torch.ones(())}), config)
+    refused = train(tied_job(4, model=own("on_meta", forgetful=True)), code=2)
+    assert "scale was built on the meta device, and nothing gave it values" in refused.ending.reason

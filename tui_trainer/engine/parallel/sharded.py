@@ -99,7 +99,8 @@ class Sharded(Wrapper):
             )
         shardable.check_parameters(self.module, self._config, are_sharded=True)
         shardable.check_callbacks(callbacks, self._config)
-        gc.collect()
+        if any(parameter() is not None for parameter in self._unsharded.values()):
+            gc.collect()
         if held := [name for name, parameter in self._unsharded.items() if parameter() is not None]:
             raise self._config.error(
                 KEY,
