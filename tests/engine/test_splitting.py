@@ -108,6 +108,12 @@ def test_where_splitting_cannot_help_the_run_saves_and_names_the_keys(split, whe
     assert_identical(resumed, train(job(2 if split == 2 else 1, step=step), run_dir="unbroken"))
 
 
+def test_a_number_in_the_batch_is_warned_of():
+    config = job(2)
+    config["data"] |= {"collate": lambda samples: [*torch.utils.data.default_collate(samples), len(samples)]}
+    assert train(config).log.count("gets batch[2] as it is") == 1
+
+
 def test_a_batch_that_cannot_be_cut_is_refused_at_the_first_step():
     def collate(samples):
         return [*torch.utils.data.default_collate(samples), torch.ones(3, 3)]

@@ -104,7 +104,8 @@ def ctl(
         str,
         Parameter(
             help="save, lr 1e-4, lr 0.5x, lr undo, pause, continue, eval, stop, quit, rewind STEP, "
-            "set KEY=VALUE, pin STEP, unpin STEP, drop TRIAL of a sweep, or input TEXT to a script.",
+            "set KEY=VALUE, pin STEP, unpin STEP, stack, profile [STEPS], drop TRIAL of a sweep, "
+            "or input TEXT to a script. With turns, lr NAME 0.5x acts on one.",
             allow_leading_hyphen=True,
         ),
     ],

@@ -201,6 +201,16 @@ class TurnSettings(Parameters):
     clip_norm: Positive | None = _about("In place of `train.clip_norm`.")
     every: Count = _about("The turn runs in every step that is a multiple of this.", 1)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_or_not_at_all(cls, value: Any) -> Any:
+        for key in ("optimizer", "scheduler") if isinstance(value, dict) else ():
+            if type(own := value.get(key)) is dict and not values.is_spec(own):
+                raise BadEntry(
+                    key, f"needs a _target_ and all its arguments: it replaces the config's {key} whole"
+                )
+        return value
+
 
 class GroupSettings(Parameters):
     lr: values.NonNegative | None = _about("The group's own rate.")

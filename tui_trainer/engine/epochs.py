@@ -206,9 +206,11 @@ class Epochs:
         split, _, figure = monitor.name.partition("/")
         is_late = split == "train" and figure.partition("/")[0] in self._late_metrics
         if monitor.name in row or not is_late:
-            if monitor.name not in row and (split != "train" or self._totals.count):
+            turn = figure.partition("/")[0]
+            has_rested = turn in config.settings.turns and f"{turn}/loss" not in self._totals.means
+            if monitor.name not in row and (split != "train" or (self._totals.count and not has_rested)):
                 raise missing_monitor(config, monitor.name, row)
-            value = row.get(monitor.name, float("nan"))  # every step was skipped
+            value = row.get(monitor.name, float("nan"))  # every step was skipped, or its turn had none
             for rate in self.rates:
                 rate.after_evaluation(value, afresh=monitor.replaced is not None)
             if is_best := monitor.record(value, self.progress.step, target_counts=target_counts):

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from tui_trainer.config.schema import DEFAULTS
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.evaluation.monitor import missing_monitor
 from tui_trainer.engine.inbox import Interrupted
@@ -28,7 +29,22 @@ def check_job(job: Job) -> None:
         raise config.error("metrics", f"a metric and a term of the loss are both called {min(clash)}")
     if (usual := job.metrics.mode_of(job.monitor.name)) not in (None, job.monitor.mode):
         job.env.warn(f"monitor.mode is {job.monitor.mode}, though {job.monitor.name} is best at its {usual}")
+    _check_turns(job)
     _check_monitor(job)
+
+
+def _check_turns(job: Job) -> None:
+    config = job.overrides.config
+    owners: dict[object, str | None] = {}
+    for learner in job.step.learners:
+        if (owner := owners.setdefault(learner.optimizer, learner.turn)) != learner.turn:
+            raise config.error(
+                learner.rate.optimizer_key, f"is turn {owner}'s already; each turn needs its own"
+            )
+    for key in ("optimizer", "scheduler") if config.settings.turns else ():
+        is_used = any(config.settings.for_turn(turn, key)[0] == key for turn in config.settings.turns)
+        if not is_used and getattr(config.settings, key) != DEFAULTS[key]:
+            job.env.warn(f"`{key}` has no effect, as each turn has its own")
 
 
 def _check_monitor(job: Job) -> None:

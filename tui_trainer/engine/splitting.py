@@ -1,5 +1,6 @@
 """`memory.split`: how many pieces a batch is cut into, and more of them when memory runs out."""
 
+import functools
 import gc
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -45,7 +46,9 @@ class Splitter:
             return (draw,)
         self._most = max(1, samples_in(draw) // (self._least if training else 1))
         if not self._has_cut and self._most > 1:
-            self._has_cut = bool(cut(draw, 2))  # a refusal comes now, and not when memory runs out
+            self._has_cut = bool(
+                cut(draw, 2, functools.cache(self._warn_of_number))
+            )  # a refusal comes now, and not when memory runs out
         draws = cut(draw, min(pieces, self._most)) if min(pieces, self._most) > 1 else [draw]
         if self._warns and training and len(draws) > 1:
             self._warns = False
@@ -56,6 +59,11 @@ class Splitter:
         if self._env.ranks.size > 1:  # each pass may be a collective
             draws += [draws[0]._replace(padding=True)] * (pieces - len(draws))
         return draws
+
+    def _warn_of_number(self, path: str) -> None:
+        self._env.warn(
+            f"each piece of a split batch gets {path} as it is, so it must not count samples or tokens"
+        )
 
     def attempt(self, work: Callable[[], T], *, training: bool = True) -> T:
         """On all ranks. With `auto`, if one runs out of memory, all split further and raise `Again`."""

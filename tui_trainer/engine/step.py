@@ -62,6 +62,8 @@ class Step:
         self.task.follow_freezing()
         window, outcome = draw(), None
         if window.draws:
+            for learner in self.learners:
+                learner.begin_step(self.progress.current_step)  # sets the rate
             self.task.wrapper.share_buffers()
             try:
                 with watching():
@@ -80,7 +82,6 @@ class Step:
         return outcome
 
     def _train(self, learner: Learner, window: Window, metrics: Sequence[Any], *, is_first: bool) -> Outcome:
-        learner.begin_step(self.progress.current_step)  # sets the rate
         buffers = self._buffers[learner]
         buffers.take()
         self._undo = buffers if is_first else None
@@ -164,9 +165,12 @@ class Step:
         self.env.seeder.reseed("forward", context.step, *place.seed)
         return batch, context, self.task.forward.read(call(batch, context), draw, context)
 
+    def due(self) -> list[Learner]:
+        """Those that have a turn in the step under way, or else in the next."""
+        return [learner for learner in self.learners if (self.progress.step + 1) % learner.every == 0]
+
     def _take_turns(self, window: Window) -> Outcome:
-        step, metrics = self.progress.current_step, self.metrics.training
-        due = [learner for learner in self.learners if step % learner.every == 0]
+        due, metrics = self.due(), self.metrics.training
         outcomes: dict[str, Outcome] = {}
         gradients: dict[Tensor, Tensor] = {}  # set aside, so that no turn's callbacks see another's
         window.place(self.env.hardware.place_batch)
@@ -189,8 +193,7 @@ class Step:
             parameter.grad = gradient
         if metrics and len(outcomes) == len(self.learners):
             self.metrics.do_without_output(self.env.warn)
-        first = self.learners[0].rate
-        return Outcome.of_turns(outcomes, first.in_use if due[0].rate is first else first.at(step))
+        return Outcome.of_turns(outcomes, self.learners[0].rate.in_use)
 
     def _repeat(self, learner: Learner, window: Window) -> float:
         """For an optimizer that runs the step's batches again, as LBFGS does."""

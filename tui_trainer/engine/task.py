@@ -108,11 +108,16 @@ class Task:
                 if isinstance(weight, int | float):
                     self.loss.set_weight(name, weight)
 
+    @property
+    def callables(self) -> dict[str, Any]:
+        """The loss and the step functions, by their names in a checkpoint."""
+        steps = {} if self.turns is None else self.turns.steps
+        return {"loss": self.loss, "step": self.step_function} | {
+            f"step/{turn}": steps[turn] for turn in steps
+        }
+
     def stateful(self) -> dict[str, Any]:
-        parts = {"model": self.model, "loss": self.loss, "step": self.step_function, "modes": self.modes}
-        if self.turns is not None:
-            parts |= {f"step/{turn}": step for turn, step in self.turns.steps.items()}
-            parts["turn_steps"] = self.turns
+        parts = {"model": self.model, **self.callables, "modes": self.modes, "turn_steps": self.turns}
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
 

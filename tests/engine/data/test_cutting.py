@@ -57,7 +57,7 @@ def test_each_kind_of_batch(kind, count, ends):
 
 
 def test_a_batch_that_could_be_cut_in_two_ways_stays_whole():
-    views = default_collate([([torch.rand(5), torch.rand(5)], index) for index in range(2)])
+    views = default_collate([([torch.rand(5), torch.rand(5)], f"{index}.jpg") for index in range(2)])
     (whole,) = cut(Draw(views, Size(2)), 2)
     assert whole.batch is views
 

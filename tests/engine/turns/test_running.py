@@ -1,15 +1,18 @@
 """A run with turns is steered, guarded, continued and refused as any other is."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
 
+import tui_trainer
 from tests.callbacks.tools import assert_equal, assert_resumes_exactly, assert_rewinds_exactly, ours, refusal
 from tests.engine.jobs import replay
 from tests.engine.turns import gans
 from tests.engine.turns.gans import gan_job, own, wgan_job
 from tests.support.training import assert_identical, small_job, train, write_config
+from tui_trainer.cli.predicting import predict_command
 from tui_trainer.engine.health.guard import Health
 from tui_trainer.run.events import Diagnosed, Skipped, Spike
 
@@ -153,6 +156,79 @@ def test_a_shared_graph_through_weights_that_were_updated_since_is_an_error():
     assert "modified by an inplace operation" in train(config, code=1).status.reason
 
 
+class Pool:
+    """As CycleGAN's, which shows the discriminator earlier fakes."""
+
+    def __init__(self):
+        self.fakes = []
+
+    def __call__(self, model, batch, context):
+        loss = gans.d_step(model, batch, context)["loss"]
+        self.fakes.append(context.shared["fake"].detach())
+        return loss + model.d(random.choice(self.fakes)).mean()
+
+    def state_dict(self):
+        return {"fakes": self.fakes}
+
+    def load_state_dict(self, state):
+        self.fakes = state["fakes"]
+
+
+def test_neither_a_diagnosis_nor_an_evaluation_changes_a_steps_state():
+    def trained(*overrides, **options):
+        config = failing([3])
+        config["turns"]["d"]["step"] = Pool()
+        return train(config, *overrides, fresh=True, **options).weights()
+
+    assert_equal(trained(at={4: "eval"}), trained("nan.diagnose=false", "data.val=null"))
+
+
+def test_a_turn_may_sit_out_or_count_nothing_between_two_that_share_a_graph():
+    def resting(model, batch, context):
+        scores = model.d(model.g(gans.noise(batch[0])))
+        return torch.zeros(()) if context.step % 2 else {"loss": scores.mean(), "count": 0}
+
+    config = gan_job(train={"steps": 4})
+    config["turns"] = {"d": config["turns"]["d"], "rest": {"step": resting}, "g": config["turns"]["g"]}
+    config["turns"]["rest"] |= {"match": "d.*"}
+    weights, plain = train(config).weights(), train(gan_job(train={"steps": 4})).weights()
+    assert_equal(*({name: one[name] for name in ("d.0.weight", "g.0.weight")} for one in (weights, plain)))
+
+
+def test_a_rare_turns_loss_can_be_monitored_from_before_it_has_run():
+    config = gan_job(monitor="train/g/loss")
+    config["turns"]["g"]["every"] = 8
+    assert train(config).status.best.step in (12, 18)
+
+
+@pytest.mark.slow
+def test_schedule_free_optimizers_share_the_fakes():
+    pytest.importorskip("schedulefree")
+    config = gan_job(optimizer=ours("schedulefree.AdamWScheduleFree", lr=0.01))
+    config["turns"]["g"]["every"] = 8
+    assert_resumes_exactly(config)
+
+
+@pytest.mark.slow
+def test_a_gradient_of_a_gradient_through_a_compiled_shared_graph_is_refused():
+    def g_step(model, batch, context):
+        (slope,) = torch.autograd.grad(context.shared["fake"].sum(), model.g[0].weight, create_graph=True)
+        return slope.square().mean()
+
+    config = gan_job(compile={"backend": "aot_eager"})
+    config["turns"]["g"]["step"] = g_step
+    assert "through what turn d has shared" in refusal(config)
+
+
+def test_predict_takes_the_output_of_the_turn_that_has_one():
+    turns = {"domain": {"step": own("domain_step")}, "label": {"step": own("label_step")}}
+    run = train(gan_job(turns=turns, model=own("Adapted")))
+    assert predict_command(run.path, Path("out.pt"), [], None, None) == 0
+    model = tui_trainer.load(run.path)
+    expected = model.head(model.encoder(gans.samples(10).tensors[0]))
+    torch.testing.assert_close(torch.load("out.pt")["output"], expected)
+
+
 def test_a_turn_that_cannot_learn_is_told_of():
     class Release:
         def setup(self, run):
@@ -163,7 +239,9 @@ def test_a_turn_that_cannot_learn_is_told_of():
 
     config = gan_job(callbacks={"release": Release()})
     config["turns"]["g"] = {"match": "g.[01].*", "step": lambda model, batch, _: model.d(batch[0]).mean()}
+    config["turns"]["g"]["optimizer"] = "Adam"
     log = train(config).log
+    assert "`optimizer` has no effect, as each turn has its own" in log
     assert log.count("the loss of turn g gave none of its parameters a gradient") == 1
     assert "g.3.weight, g.3.bias will not train though released" in log
 
@@ -178,6 +256,7 @@ def test_a_turn_that_cannot_learn_is_told_of():
         ({"g": {"evry": 2}}, "evry:", "did you mean `turns.g.every`"),
         ({"g": {"every": 2}, "d": {"every": 3}}, "every: 3", "one must run in every step"),
         ({"g": {"optimizer": ours("Adam", lrr=1)}}, "lrr:", "turns.g.optimizer.lrr"),
+        ({"g": {"optimizer": {"lr": 1}}}, "optimizer:", "it replaces the config's optimizer whole"),
         ({"groups": {"rest": {"ndim": 1}}}, "groups:", "groups: cannot stand beside `turns`"),
         ({"model_input": "batch"}, "model_input:", "cannot stand beside `turns`"),
         ({"memory": {"split": "auto"}}, "split:", "so give a number"),
@@ -201,6 +280,8 @@ def test_an_optimizer_that_reaches_past_its_turn_is_refused():
     model = gans.Pair()
     config = gan_job(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
     assert "holds parameters that its turn does not match" in refusal(config)
+    config["turns"] = {name: {"step": own("critic_step")} for name in ("main", "penalty")}
+    assert "is turn main's already" in refusal(config)
 
 
 def test_turns_in_another_order_are_another_run():

@@ -125,7 +125,7 @@ class BufferBackup:
             if live.shape != copy.shape or live.requires_grad:
                 live.data = copy.clone()
             elif 0 not in live.stride() or not torch.equal(live, copy):  # an expanded constant is read-only
-                live.copy_(copy)
+                live.data.copy_(copy)  # an earlier turn's graph may hold it, with these very values
 
     def is_finite(self) -> bool:
         return all(bool(copy.isfinite().all()) for copy in self._copies)

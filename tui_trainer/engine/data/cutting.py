@@ -1,6 +1,6 @@
 """Cuts a batch that is already collated into smaller ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tui_trainer.engine.data.feed import Draw, Size, size_of
 from tui_trainer.errors import Refusal
-from tui_trainer.nested import is_graph, items_of, with_items
+from tui_trainer.nested import is_graph, items_of, named_tensors, with_items
 
 _CONSTANTS = (type(None), str, bytes, int, float)
 
@@ -20,9 +20,12 @@ def samples_in(draw: Draw) -> int:
     return (draw.size or size_of(draw.batch)).samples
 
 
-def cut(draw: Draw, pieces: int) -> list[Draw]:
-    """As `tensor_split` does. A batch that could be cut in two ways stays whole. Raises `Refusal`."""
-    cutter = _Cutter(count := samples_in(draw))
+def cut(draw: Draw, pieces: int, on_number: Callable[[str], None] = lambda _: None) -> list[Draw]:
+    """As `tensor_split` does. A batch that could be cut in two ways stays whole. Raises `Refusal`.
+
+    `on_number` hears of each single number in it, which may be about the whole batch.
+    """
+    cutter = _Cutter(count := samples_in(draw), on_number)
     ends = accumulate((count // pieces + (piece < count % pieces) for piece in range(pieces)), initial=0)
     indices = draw.indices if draw.indices is not None and len(draw.indices) == count else None
     draws = [
@@ -42,15 +45,18 @@ class _Cutter:
     """A list holds either the samples, as in detection, or fields that each hold all samples.
 
     One that is as long as the batch, with items that are too, could be either. It is taken for samples if
-    another list of the batch can be nothing else.
+    another list of the batch has tensors and can be nothing else.
     """
 
     count: int
+    on_number: Callable[[str], None]
     has_listed_samples = False
     is_in_doubt = False
 
     def take(self, value: Any, rows: slice, path: str = "") -> Any:
         if isinstance(value, _CONSTANTS) or getattr(value, "ndim", None) == 0:
+            if not isinstance(value, None | str | bytes | bool):
+                self.on_number(f"batch{path}")
             return value
         if is_graph(value) and self._is_field(value):
             return type(value).from_data_list(value[rows])
@@ -65,7 +71,7 @@ class _Cutter:
             is_usual = may_be_fields and not path and not all(isinstance(item, Mapping) for item in value)
             if not is_usual:  # as a pair of inputs and labels is, also for two samples
                 self.is_in_doubt |= may_be_fields
-                self.has_listed_samples |= not may_be_fields
+                self.has_listed_samples |= not may_be_fields and any(named_tensors(value))
                 return value[rows]
         return with_items(
             value, {key: self.take(one, rows, f"{path}[{key!r}]") for key, one in items.items()}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tui_trainer.engine.compute.modes import evaluating
 from tui_trainer.engine.data.feed import Draw, Feed, size_of
 from tui_trainer.engine.evaluation.samples import indices_of
-from tui_trainer.engine.forward import scores_of, target_keys
+from tui_trainer.engine.forward import BY_TURN, read_result, scores_of, target_keys
 from tui_trainer.engine.task import Task
 from tui_trainer.errors import Refusal
 from tui_trainer.losses import ModelCall
@@ -45,7 +45,7 @@ class Predictor:
 
     def __post_init__(self) -> None:
         self._call = ModelCall(self.task.model, self.model_input)
-        self._uses_step = self.task.step_function is not None
+        self._uses_step = self.task.step_function is not None or self.task.turns is not None
 
     def __iter__(self) -> Iterator[Rows]:
         done = 0
@@ -70,6 +70,11 @@ class Predictor:
         target = _target_of(batch)
         if self._uses_step:
             returned = task.forward.forward(batch, context, task.model)
+            if BY_TURN in returned:
+                result = read_result(returned, batch, context)
+                returned = {"output": result.output} | (
+                    {} if result.target is None else {"target": result.target}
+                )
             return scores_of(returned.get("output")), returned.get("target", target)
         # A model that gives its own loss may need the labels, as a decoder does for its input.
         hidden = () if task.loss is None else target_keys(batch)
@@ -88,6 +93,8 @@ class Predictor:
                 if _target_of(draw.batch) is not None or isinstance(error, torch.OutOfMemoryError):
                     raise
                 lack = f"fails without labels ({type(error).__name__}: {error})"
+            if self.task.turns is not None and type(self.task.model).forward is torch.nn.Module.forward:
+                raise Refusal(f"the step function {lack}, and the model has no `forward` to call without it")
             self._uses_step = False
             self.task.env.warn(f"the step function {lack}, so the model is called without it")
         return self._run(0, draw)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 import torch
@@ -51,10 +52,8 @@ class Diagnoser:
         """`tries` bounds the search for the samples."""
         self._task, self._step, self._place, self._tries = task, step, place, tries
         (self._learner,) = named(step.learners, place.turn)
-        earlier = step.learners[: step.learners.index(self._learner)]  # they fill `context.shared`
-        self._turns = [one.turn for one in earlier if (task.progress.step + 1) % one.every == 0] + [
-            place.turn
-        ]
+        earlier = takewhile(lambda one: one is not self._learner, step.due())  # they fill `context.shared`
+        self._turns = [*(one.turn for one in earlier), place.turn]
 
     def examine(self, batch: Any) -> Finding | None:
         """None if this batch is sound."""
@@ -136,12 +135,12 @@ class Diagnoser:
     def _undone(self) -> Iterator[None]:
         task = self._task
         with contextlib.ExitStack() as undo:
-            for part in (task.loss, task.step_function):
+            for part in task.callables.values():
                 if hasattr(part, "state_dict"):
                     state, device = part.state_dict(), task.env.hardware.device
                     undo.callback(load_into, part, snapshot(state), device, device_paths(state))
             # Plain attributes too: a counter of calls, a hidden state, a generator of its own.
-            for owner in (*task.forward.modules(), task.loss, task.step_function):
+            for owner in (*task.forward.modules(), *task.callables.values()):
                 attributes = getattr(owner, "__dict__", {})
                 undo.callback(attributes.update, dict(attributes))
                 for value in attributes.values():

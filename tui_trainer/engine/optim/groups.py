@@ -43,11 +43,13 @@ class Groups:
         self._left_out = [parameter for parameter in frozen if id(parameter) not in held]
 
     def warn_of_no_gradient(self, turn: str) -> None:
-        if not self._has_warned and any(map(_IS_TRAINABLE, self.parameters)):
+        if not self._has_warned:
             self._has_warned = True
-            self._warn(
-                f"the loss of turn {turn} gave none of its parameters a gradient; is it detached from them?"
+            is_frozen = not any(map(_IS_TRAINABLE, self.parameters))
+            cause = (
+                "they are all frozen after its forward pass" if is_frozen else "it does not depend on them"
             )
+            self._warn(f"the loss of turn {turn} gave none of its parameters a gradient, as {cause}")
 
     def rates(self) -> dict[str, float]:
         """Of several groups, each by the config's name for it, or the factory's, or else by its number."""

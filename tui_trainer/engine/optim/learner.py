@@ -60,7 +60,7 @@ class Learner:
         """A turn's reaches its own parameters alone, and leaves the rest of the graph for later turns."""
         if self.turn is None:
             backward(loss)
-        elif own := [parameter for parameter in self.groups.parameters if parameter.requires_grad]:
+        elif loss.requires_grad and (own := [one for one in self.groups.parameters if one.requires_grad]):
             loss.backward(inputs=own)
 
     def take_gradients(self) -> dict[Tensor, Tensor]:
@@ -93,9 +93,7 @@ class Learner:
             self.optimizer.step(self._closure(loss, again))
         elif not step_directly(self.optimizer):
             self.optimizer.step()
-        if (
-            self.turn is not None
-        ):  # a fused kernel does not, and a later turn's stale graph would pass unnoticed
+        if self.turn is not None:  # after a fused kernel, a later turn's stale graph would pass unnoticed
             torch.autograd.graph.increment_version(self.groups.parameters)
 
     def _clip(self, gradients: list[Tensor], norm: Tensor | None = None) -> None:

@@ -133,6 +133,8 @@ class Steering:
         match command.action:
             case "save":
                 return f"saved step {self._step} to {self._save(command)}"
+            case "lr" if len(command.arguments) > 1:
+                raise Refusal("a script has no turns; lr acts on its first optimizer")
             case "lr":
                 return self._change_rate(command.arguments[0])
             case "pause" | "continue":
