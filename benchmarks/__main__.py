@@ -11,6 +11,7 @@ import torch
 from benchmarks import (
     accelerated,
     dashboard,
+    large_models,
     long_runs,
     many_runs,
     recompute,
@@ -42,6 +43,8 @@ BENCHMARKS = {
     "pruning": sweeps.pruning,
     "save": saving.pause,
     "recompute": recompute.deep_transformer,
+    "shard": large_models.sharding,
+    "lora": large_models.lora,
     "flat": long_runs.a_million_steps,  # last, as it leaves torch one thread
 }
 
