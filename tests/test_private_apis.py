@@ -56,6 +56,22 @@ def runs_backward_as_torch_does():
     return by_us.call_args is not None and by_us.call_args == by_torch.call_args
 
 
+def counts_a_waiting_profiler():
+    known = torch.autograd.profiler.KinetoStepTracker._step_dict
+    with torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1)):
+        during = "ProfilerStep" in known
+    return during and "ProfilerStep" not in known
+
+
+def prepares_each_profiler():
+    kind = torch.autograd.profiler.profile
+    with mock.patch.object(kind, "_prepare_trace", autospec=True, side_effect=kind._prepare_trace) as prepare:
+        for profiler in (kind(), torch.profiler.profile(acc_events=True)):
+            with profiler:
+                pass
+    return prepare.call_count == 2
+
+
 class Subclass(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_, **__):
@@ -95,6 +111,9 @@ USES = {
         "engine/parallel/replica.py",
         lambda: nn.parallel.DistributedDataParallel._check_reducer_finalized,
     ),
+    "_profiler_enabled": ("engine/profiling.py", lambda: not torch.autograd._profiler_enabled()),
+    "_step_dict": ("engine/profiling.py", counts_a_waiting_profiler),
+    "_prepare_trace": ("engine/profiling.py", prepares_each_profiler),
     "_is_view": (
         "engine/parallel/sharded.py",
         lambda: torch.ones(2)[:1]._is_view() and not torch.ones(2)._is_view(),

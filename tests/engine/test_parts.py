@@ -42,10 +42,11 @@ from tui_trainer.engine.outcome import Outcome
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.plan import Planner, reason_to_stop
-from tui_trainer.engine.progress import Progress, Timer
+from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.splitting import Splitter
 from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
+from tui_trainer.engine.timing import Timer
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.run import events
@@ -73,7 +74,7 @@ def config_of(*overrides):
 def environment(ranks=None):
     reporter, ranks, cpu = Listener(), ranks or Ranks(), torch.device("cpu")
     hardware, inbox = Hardware(config_of().settings, cpu), Inbox(reporter, ranks, 0.0)
-    return Environment(hardware, ranks, Seeder(0, cpu), RunFolder(Path.cwd()), reporter, inbox, Timer(print))
+    return Environment(hardware, ranks, Seeder(0, cpu), RunFolder(Path.cwd()), reporter, inbox, Timer())
 
 
 def task_of(env, model, progress):

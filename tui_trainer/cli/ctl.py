@@ -8,7 +8,7 @@ from tui_trainer.cli.output import complain, show
 from tui_trainer.errors import Refusal
 from tui_trainer.run import stacks, text
 from tui_trainer.run.commands import Command, parse_command
-from tui_trainer.run.events import Answered
+from tui_trainer.run.events import Answered, Profiled
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import read_events
 from tui_trainer.run.outcome import FAILED
@@ -38,6 +38,8 @@ def ctl_command(run: Path, words: Sequence[str]) -> int:
         answer = _wait(link, launch, command)
     finally:
         was_waiting = link.withdraw(command)
+    if answer is not None and command.action == "profile":
+        _show_profile(link.folder, command)
     if answer is None:
         status = link.status()
         unanswered = "it waits its turn" if status.live and status.launch == launch else "it was not answered"
@@ -75,6 +77,15 @@ def _wait(link: FolderLink, launch: str, command: Command) -> Answered | None:
                 + ("" if status.watched else f". See where with: tui-trainer ctl {link.folder} stack")
             )
         time.sleep(_ROUND_SECONDS)
+
+
+def _show_profile(folder: RunFolder, command: Command) -> None:
+    """That of a cross-validation is in its fold's journal."""
+    for run in (folder, *reversed(folder.members())):
+        for profile in read_events(run.journal, Profiled):
+            if profile.id == command.id:
+                show(text.profile_table(profile))
+                return
 
 
 def _show_stacks(folder: RunFolder) -> int:

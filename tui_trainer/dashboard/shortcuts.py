@@ -93,6 +93,8 @@ SHORTCUTS = (
     Shortcut(
         "picture", "enter", "restore", "go back to it", "Go back to the last checkpoint up to this image"
     ),
+    Shortcut("system", "P", "profile", "profile", "Profile the next steps", "profile"),
+    Shortcut("system", "v", "operations", "operations", "The last profile's costliest operations, or back"),
     Shortcut("checkpoints", "space", "pin", "pin", "Pin against rotation, or unpin", "pin"),
     Shortcut("checkpoints", "enter", "restore", "go back to it", "Rewind to it, or continue from it"),
     Shortcut("config", "enter", "edit", "change", "Change this setting in the live run", "set"),
@@ -129,9 +131,14 @@ SHORTCUTS = (
 
 
 # Another help for some calls. An empty one takes the key out of the footer, the help and the palette.
-FOR_A_SCRIPT = {"stop": "Save, and stop the script", "restore": "", "axis": "Steps or time on the x axis"}
+FOR_A_SCRIPT = {
+    "operations": "",
+    "stop": "Save, and stop the script",
+    "restore": "",
+    "axis": "Steps or time on the x axis",
+}
 FOR_A_TRIAL = {"quit": "Back to the sweep"}
-FOR_TENSORBOARD = {"app.detach": "", "quit": "Close", "axis": FOR_A_SCRIPT["axis"]}
+FOR_TENSORBOARD = {"operations": "", "app.detach": "", "quit": "Close", "axis": FOR_A_SCRIPT["axis"]}
 
 
 def shortcuts_in(*scopes: str) -> list[Shortcut]:

@@ -57,7 +57,10 @@ class Accumulation:
         totals, grad_norm, nominal = self._pending.totals(numbers), next(numbers), next(numbers, nominal)
         if ranks.size > 1:
             ranks.samples += totals.samples
-            parts, norms = zip(*self._env.inbox.exchange((totals, grad_norm)), strict=True)
+            (timer := self._env.timer).enter("ranks")
+            sent = (totals, grad_norm, timer.since_ranks_met())
+            parts, norms, times = zip(*self._env.inbox.exchange(sent), strict=True)
+            timer.compare(times, ranks.rank)
             totals = combined(parts, self._metrics)
             grad_norm = norms[0] if math.isfinite(sum(norms)) else sum(norms)  # unlike GPUs round differently
             if scale.enabled:

@@ -39,11 +39,12 @@ from tui_trainer.engine.optim.schedule import Schedule
 from tui_trainer.engine.overrides import Overrides
 from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.engine.plan import Planner, run_length, steps_per_epoch
-from tui_trainer.engine.progress import Progress, Timer
+from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.splitting import Splitter
 from tui_trainer.engine.state import JobState
 from tui_trainer.engine.step import Step
 from tui_trainer.engine.task import Task
+from tui_trainer.engine.timing import Timer
 from tui_trainer.engine.turns import Turns
 from tui_trainer.losses import adapt_loss
 from tui_trainer.run import garbage, text
@@ -72,7 +73,7 @@ def built_job(setup: Setup, *, fresh: bool) -> Iterator["Job"]:
     builder.check_targets()  # an import may be what makes a device known to torch
     hardware = Hardware(config.settings, choose_device(config, ranks.local_rank))
     seeder, inbox = Seeder(config.settings.seed or 0, hardware.device), Inbox(reporter, ranks, setup.launched)
-    env = Environment(hardware, ranks, seeder, setup.folder, reporter, inbox, Timer(reporter.emit))
+    env = Environment(hardware, ranks, seeder, setup.folder, reporter, inbox, Timer(hardware.event_maker()))
     garbage.collect_as_usual()
     with hardware.tuned(), torch.enable_grad(), contextlib.closing(_build_data(env, config, builder)) as data:
         yield Job(env, config, builder, data, fresh=fresh)

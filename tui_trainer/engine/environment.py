@@ -6,7 +6,7 @@ from tui_trainer.engine.compute.hardware import Hardware
 from tui_trainer.engine.compute.seeding import Seeder
 from tui_trainer.engine.inbox import Inbox
 from tui_trainer.engine.parallel.ranks import Ranks
-from tui_trainer.engine.progress import Timer
+from tui_trainer.engine.timing import Timer
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.write.reporter import Reporter
 

@@ -29,6 +29,14 @@ class Loop:
     replay: Replay | None
 
     def run(self) -> Ending:
+        try:
+            done = self._run()
+            self.control.profiler.finish("the launch has ended")
+            return done
+        finally:
+            self.control.profiler.abandon("the run has failed")
+
+    def _run(self) -> Ending:
         while True:
             try:
                 return self._train()
@@ -58,7 +66,9 @@ class Loop:
             self._take_step()
 
     def _take_step(self) -> None:
-        job, settings = self.job, self.job.settings
+        job, settings, profiler = self.job, self.job.settings, self.control.profiler
+        if profiler.asked_by is not None:
+            profiler.before_step()
         outcome = job.step(self._draw, job.layers.watching, self._on_skip, self._on_undone)
         if outcome is None:  # a stream has run out
             job.epochs.after_last_step(settings)
@@ -67,15 +77,18 @@ class Loop:
         if board and is_due(job.progress.step, board.histograms_every_steps) and job.env.ranks.leads:
             job.env.reporter.emit(histograms_of(job.task.model, outcome.applied), job.progress.step)
         job.epochs.after_step(outcome, settings)
-        job.env.timer.add("data", outcome.window.waited)
-        job.env.timer.report_if_due(job.progress.seconds)
+        if job.env.timer.end_step():
+            job.env.reporter.emit(job.env.timer.take())
+        if profiler.asked_by is not None:
+            profiler.after_step()
         job.guard.review(outcome, settings.nan)
 
     def _draw(self) -> Window:
         job, train = self.job, self.job.settings.train
         last = train.steps or (train.epochs or 0) * (train.steps_per_epoch or 0)  # a queue may have no more
         cycle = train.steps_per_epoch is not None
-        return job.data.window(train.accumulate, cycle=cycle, is_last=job.progress.current_step == last)
+        is_last = job.progress.current_step == last
+        return job.data.window(train.accumulate, cycle=cycle, is_last=is_last, timer=job.env.timer)
 
     def _on_skip(self, outcome: Outcome) -> None:
         self.job.layers.hurry()
@@ -94,6 +107,7 @@ class Loop:
             self.replay.play()
         try:
             while not job.epochs.settled:
+                self.control.profiler.look_away()
                 job.epochs.settle(job.overrides.config)
         except Interrupted:
             pass
@@ -106,6 +120,7 @@ class Loop:
         job.env.reporter.next_lr = job.learner.rate.at(job.progress.step + 1)
 
     def _finish(self, done: Ending) -> Ending:
+        self.control.profiler.look_away()
         try:
             return ending.finish(self.job, self.checkpointer, done)
         except Interrupted:  # it began by saving

@@ -1,16 +1,9 @@
-"""Where a run stands, and where its time goes."""
+"""Where a run stands."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
-
-from tui_trainer.run.events import Timing
+from typing import Any
 
 _SAVED = ("step", "epoch", "epoch_steps", "epoch_batches", "seconds")
-_SECONDS_BETWEEN = 2.0
-
-Purpose = Literal["data", "evaluation", "saving"]
 
 
 class Progress:
@@ -65,33 +58,3 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in _SAVED if name in state})
         self.restart_clock()
-
-
-class Timer:
-    """What goes to none of the purposes counts as computing."""
-
-    def __init__(self, emit: Callable[[Timing], None]) -> None:
-        self._emit = emit
-        self._since: float | None = None
-        self._spent: dict[str, Any] = {"data": 0.0, "evaluation": 0.0, "saving": 0.0}
-
-    def add(self, purpose: Purpose, seconds: float) -> None:
-        self._spent[purpose] += seconds
-
-    @contextlib.contextmanager
-    def timing(self, purpose: Purpose) -> Iterator[None]:
-        began = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.add(purpose, time.perf_counter() - began)
-
-    def report_if_due(self, now: float) -> None:
-        """`now` is the run's seconds of training, which a rewind turns back."""
-        if self._since is not None and 0 <= now - self._since < _SECONDS_BETWEEN:
-            return
-        spent = self._spent
-        if self._since is not None and now > self._since:
-            compute = max(0.0, now - self._since - sum(spent.values()))
-            self._emit(Timing(compute=compute, **spent))
-        self._since, self._spent = now, dict.fromkeys(spent, 0.0)

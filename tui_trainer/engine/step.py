@@ -39,6 +39,7 @@ class Step:
     progress: Progress
 
     def __post_init__(self) -> None:
+        self._enter = self.env.timer.enter  # a phase, which the time from then on counts towards
         self._buffers = {learner: BufferBackup(self.task.forward) for learner in self.learners}
         self._shared: defaultdict[tuple[int, int], dict[str, Any]] = defaultdict(dict)  # by batch and piece
         self._undo: BufferBackup | None = None  # while the step has changed nothing but the buffers
@@ -61,6 +62,7 @@ class Step:
             self.hooks.epoch_start()
         self.task.follow_freezing()
         window, outcome = draw(), None
+        self._enter("forward" if window.draws else "other")
         if window.draws:
             for learner in self.learners:
                 learner.begin_step(self.progress.current_step)  # sets the rate
@@ -71,6 +73,7 @@ class Step:
                         outcome = self._train(self.learners[0], window, self.metrics.training, is_first=True)
                     else:
                         outcome = self._take_turns(window)
+                    self._enter("other")
             except Exception as error:
                 if self._take_back(window):
                     on_undone(error)
@@ -98,6 +101,7 @@ class Step:
         window.prepare_next()  # while the device is still busy
         self.env.seeder.reseed_device("update", self.progress.current_step)  # whether or not that fetched
         totals, grad_norm, correction = accumulation.read(norm)
+        self._enter("update")
         self._undo = None
         loss = totals.loss
         skipped = learner.judge(loss, grad_norm) if totals.count else None
@@ -137,11 +141,14 @@ class Step:
             for index, whole, is_last in window:
                 draws = self.splitter.cut(whole, pieces)
                 for piece, draw in enumerate(draws):
+                    self._enter("forward")
                     shared = {} if learner.turn is None else self._shared[index, piece]
                     with wrapper.accumulating(is_last and piece == len(draws) - 1):
                         place = Pass(index, piece, rank, learner.turn)
                         batch, context, result = self.forward(draw, place, shared, wrapper)
+                        self._enter("backward")
                         learner.backward(accumulation.weigh(result.loss, result.count, draw.padding))
+                    self._enter("other")
                     if not draw.padding and waits:
                         unseen.append((batch, detached(result), context))
                     elif not draw.padding:
@@ -152,6 +159,7 @@ class Step:
         self.splitter.attempt(run_passes)
         for finished in unseen:
             count_in(*finished)
+        self._enter("backward")  # which ends when the gradients are there, on all ranks
         wrapper.average(learner.groups.parameters)
         return accumulation
 
@@ -199,6 +207,7 @@ class Step:
         """For an optimizer that runs the step's batches again, as LBFGS does."""
         accumulation = self._forward_and_backward(learner, window, (), again=True)
         totals, _, correction = accumulation.read(total_norm([], self.env.hardware.device))
+        self._enter("update")
         learner.scale_gradients(correction)
         return totals.loss
 

@@ -33,12 +33,15 @@ Action = Literal[
     "set",
     "pin",
     "unpin",
+    "profile",
     "input",
     "drop",
 ]
 _KNOWN: tuple[Action, ...] = get_args(Action)
 ACTIONS = tuple(action for action in _KNOWN if action not in ("input", "drop"))  # of scripts, and of sweeps
+PROFILED_STEPS = 10
 
+_MOST_PROFILED_STEPS = 200  # the profiler keeps every operation in memory
 _PREFIX = ".command-"
 _MAX_BYTES = 1 << 16
 _TRIES = 3
@@ -78,6 +81,9 @@ def parse_command(words: Sequence[str], source: str) -> Command:
             raise Refusal("set takes KEY=VALUE")
         if any(argument.lstrip("+ ").startswith("notify") for argument in arguments):  # the log would show it
             raise Refusal("notify can change only at the run's next launch")
+    elif action == "profile":
+        if arguments and arguments not in ([str(steps + 1)] for steps in range(_MOST_PROFILED_STEPS)):
+            raise Refusal(f"profile takes a number of steps from 1 to {_MOST_PROFILED_STEPS}, or nothing")
     elif arguments and action != "input":
         raise Refusal(f"{action} takes no argument")
     return Command(cast(Action, action), tuple(arguments), source)

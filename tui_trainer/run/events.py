@@ -375,3 +375,29 @@ class Timing(Event):
     compute: float
     evaluation: float
     saving: float
+    steps: int = 0  # older runs have none of these
+    forward: float = 0.0  # this and the next five are parts of `compute`
+    backward: float = 0.0
+    update: float = 0.0
+    ranks: float = 0.0  # waiting for the others
+    callbacks: dict[str, float] = {}
+    restarts: dict[str, float] = {}  # of the loader's workers, by the callbacks that caused them
+    late_rank: int | None = None  # the one that explains most of `ranks`, and the phase that it is slower in
+    late_in: str = ""
+
+
+class Operation(Struct, frozen=True):
+    name: str
+    calls: int
+    seconds: float  # without the operations that it calls
+
+
+class Profiled(Event):
+    """The costliest operations of some steps, the last of which is `step`."""
+
+    id: str  # of the command
+    steps: int
+    on: str  # whose time it is: `CPU` or `device`
+    seconds: float  # of all operations
+    operations: list[Operation]
+    file: str | None = None  # the trace, relative to the run folder

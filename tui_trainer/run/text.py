@@ -94,6 +94,31 @@ def duration(seconds: float | None) -> str:
     return f"{minutes}m {whole_seconds:02d}s" if minutes else f"{whole_seconds}s"
 
 
+def moment(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.01 else 2}f} ms"
+
+
+def operation_rows(profile: events.Profiled) -> list[tuple[str, str, str, str]]:
+    """Each one's share, time and calls a step, and name."""
+    return [
+        (
+            f"{one.seconds / (profile.seconds or 1):.1%}",
+            moment(one.seconds / profile.steps),
+            three_digits(one.calls / profile.steps),
+            one.name,
+        )
+        for one in profile.operations
+    ]
+
+
+def profile_table(profile: events.Profiled) -> str:
+    rows = [
+        ("share", "a step", "calls", f"operation, by its own {profile.on} time"),
+        *operation_rows(profile),
+    ]
+    return "\n".join("{:>6}  {:>9}  {:>6}  {}".format(*row) for row in rows)
+
+
 def size(count: float | None) -> str:
     if count is None:
         return "-"
@@ -141,6 +166,8 @@ def describe(event: Event, width: float = math.inf, monitor: str | None = None) 
             return "warning", "\n".join([title, *stacks.report(event.stacks)])
         case events.Answered():
             return "info" if event.ok else "warning", f"{event.command} ({event.source}): {event.text}"
+        case events.Profiled():
+            return "info", f"the costliest operations:\n{profile_table(event)}"
         case events.EpochEnded():
             part = "" if event.complete else " (part)"
             return row(f"epoch {event.epoch}{part}  step {event.step}", event.values)

@@ -14,11 +14,14 @@ from tui_trainer.cli.output import table
 from tui_trainer.engine.build import Job
 from tui_trainer.engine.data.feed import Window
 from tui_trainer.run import text
+from tui_trainer.run.events import Timing
+from tui_trainer.run.timings import seconds_of
 
 EVALUATED_BATCHES = 10
 _MOST_REPEATS = 30
 _PATIENCE_SECONDS = 2.0
 _PREFETCHED_PER_WORKER = 2
+_SLOW_CALLBACK = 0.2  # as a share of the step
 
 
 def evaluate_briefly(job: Job) -> tuple[dict[str, float], float | None]:
@@ -39,7 +42,7 @@ def evaluate_briefly(job: Job) -> tuple[dict[str, float], float | None]:
 
 def speed_lines(job: Job, in_loop: float | None, evaluating: float | None) -> list[str]:
     """`in_loop` is a step's seconds as the loop took it, and `evaluating` those of one evaluation."""
-    loading, stepping = _time_loader(job), _time_step(job)
+    loading, (stepping, timing) = _time_loader(job), _time_step(job)
     workers = job.settings.data.workers
     # The loop's first steps may have lived on prefetched batches.
     together = max(in_loop or loading + stepping, loading, stepping)
@@ -55,6 +58,9 @@ def speed_lines(job: Job, in_loop: float | None, evaluating: float | None) -> li
         "num_workers in your DataLoader" if isinstance(job.data.train.dataset, DataLoader) else "data.workers"
     )
     advice = [f"The loader takes longer than the step: try more {knob}."] if loading > stepping else []
+    for name, seconds in timing.callbacks.items():
+        if (share := seconds / seconds_of(timing)) > _SLOW_CALLBACK and seconds / timing.steps > loading:
+            advice.append(f"The callback {name} takes {share:.0%} of the step.")
     return table(rows) + advice
 
 
@@ -71,15 +77,19 @@ def _time_loader(job: Job) -> float:
     return statistics.fmean(_timings(lambda: draw(per_round))) / per_round * job.settings.train.accumulate
 
 
-def _time_step(job: Job) -> float:
-    window = drawn_window(job)
+def _time_step(job: Job) -> tuple[float, Timing]:
+    window, timer = drawn_window(job), job.env.timer
     job.data.train.close()  # workers would compete for the cores
 
     def step() -> None:
         job.step(lambda: window)
         torch.zeros((), device=job.env.hardware.device).item()  # waits for the update, on any device
+        timer.end_step()
 
-    return statistics.median(_timings(step))
+    timer.restart()
+    timer.enter("other")
+    timer.take()
+    return statistics.median(_timings(step)), timer.take()
 
 
 def _timings(work: Callable[[], object]) -> list[float]:

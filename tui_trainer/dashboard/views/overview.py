@@ -36,12 +36,14 @@ from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
 from tui_trainer.run.events import Scalars
 from tui_trainer.run.names import by_importance, in_reading_order, main_metric, metric_of, outer_rates
 from tui_trainer.run.status import Status
-from tui_trainer.run.text import duration, number, plural, rate, spell, three_digits
+from tui_trainer.run.text import cropped, duration, number, plural, rate, spell, three_digits
+from tui_trainer.run.timings import bottleneck
 
 _MOST_CURVES = 4
 _MOST_TURNS = 6
 _BOXED_FROM_HEIGHT = 30
 _MANY_NAMES = 12
+_LONGEST_CAUSE = 24
 _RATE_KEYS = ("optimizer.lr", "scheduler.", "train.warmup_steps")
 
 
@@ -265,9 +267,9 @@ def _speed(session: Session) -> Tile:
     value = [Span(three_digits(status.tokens_per_second or status.samples_per_second), "bold")]
     if activity := status.activity:
         return Tile(titles, value, [Span(activity, "accent")], Span(f" {activity.split()[0]}", "accent"))
-    if share := session.history.facts.loader_share:
-        waiting = Span(f"{share:.0%} waiting for data", "warning")
-        return Tile(titles, value, [waiting], Span(" loader!", "warning"))
+    if cause := bottleneck(session.history.facts.timings):
+        detail = Span(cropped(f"{cause.share:.0%} {cause.brief}", _LONGEST_CAUSE), "warning")
+        return Tile(titles, value, [detail], Span(f" {cause.word}!", "warning"))
     return Tile(titles, value, [muted(f"{three_digits(status.steps_per_second or 0)} steps/s")])
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from textual.app import ComposeResult
 from textual.containers import Container
+from textual.dom import DOMNode
 
 from tui_trainer.dashboard.chart.canvas import DOTS_ACROSS, Canvas
 from tui_trainer.dashboard.chart.scale import round_up
@@ -21,32 +21,57 @@ from tui_trainer.dashboard.lines import (
     meter,
     muted,
     shares,
-    wrapped,
 )
 from tui_trainer.dashboard.session import Session
-from tui_trainer.dashboard.views.base import View, set_height
+from tui_trainer.dashboard.views.base import View, set_height, show
+from tui_trainer.dashboard.views.time_split import operations, speeds, time_lines
 from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
-from tui_trainer.run.events import Ranks, System, Timing
+from tui_trainer.run.events import Profiled, Ranks, System
 from tui_trainer.run.text import plural, size, three_digits
 
-_PHASES = {"data": "curve1", "compute": "curve0", "evaluation": "curve2", "saving": "curve3"}
 _MISSING = muted("not available")
-_MORE_WORKERS = "Raise data.workers, or num_workers if the DataLoader is your own."
 _LEAST_WIDTH, _LEAST_HEIGHT = 26, 6
+_LEAST_HOST_ROWS = 4
 _TOPS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 
 
 class SystemView(View):
+    _shows_profile = False
+
     def compose(self) -> ComposeResult:
         self._time = Panel(self._draw_time, id="time")
         self._figures = Container(self._time, Table(self._host), id="figures")
         self._trends = Panel(lambda width, height: _draw_trends(self.session, width, height))
-        yield from (self._figures, self._trends)
+        self._profile = Table(lambda width: operations(self.session, width))
+        self._profile.display = False
+        yield from (self._figures, self._trends, self._profile)
+
+    def scopes(self) -> dict[str, DOMNode]:
+        return super().scopes() | ({"list": self._profile} if self._shows_profile else {})
+
+    def action_profile(self) -> None:
+        self._shows_profile |= self.session.send("profile")
+
+    def action_operations(self) -> None:
+        if self._shows_profile or self.session.history.facts.latest(Profiled):
+            self._shows_profile = not self._shows_profile
+        else:
+            self.session.notices.refuse("the run has not been profiled")
+
+    def back(self) -> bool:
+        showed, self._shows_profile = self._shows_profile, False
+        return showed
 
     def prepare(self) -> None:
         (width, height), facts = self.size, self.session.history.facts
+        set_height(self._profile, height * self._shows_profile)
+        if self._shows_profile:
+            show(self._figures, False)
+            show(self._trends, False)
+            return
         side_by_side = self.screen.has_class("-wide")
-        time_rows = len(self._time_lines((width * 2 // 5 if side_by_side else width) - 4)) + 2
+        inner, room = (width * 2 // 5 - 4, height) if side_by_side else (width - 4, height - _LEAST_HOST_ROWS)
+        time_rows = len(time_lines(self.session, inner, room - 2)) + 2
         host_rows = max(len(self._host(width - 4).items), 1) + 2
         rows = max(time_rows, host_rows) if side_by_side else time_rows + host_rows
         rows = rows if height - rows >= 4 and (facts.system or facts.timings) else height
@@ -54,26 +79,8 @@ class SystemView(View):
         set_height(self._figures, rows)
         set_height(self._trends, height - rows)
 
-    def _time_lines(self, width: int) -> list[Line]:
-        if self.session.status.watched:
-            return [[muted("only the script knows")]]
-        timings = self.session.history.facts.recent_timings
-        seconds = {phase: sum(getattr(timing, phase) for timing in timings) for phase in _PHASES}
-        if not (total := sum(seconds.values())) > 0:
-            return [[muted("not measured yet" if self.session.status.live else "not measured")]]
-        speed = next((speed for speed in reversed(_speeds(timings)) if speed), None)
-        lines = []
-        for phase, part in seconds.items():
-            share = part / total
-            figures = [Span(f"{share:5.0%}", "bold"), muted(_moment(share / speed).rjust(9) if speed else "")]
-            lines.append([Span(phase.ljust(11)), *meter(share, width - 25, _PHASES[phase]), *figures])
-        hint = "Saving takes much of the time. Save less often." if seconds["saving"] > 0.2 * total else ""
-        if waiting := self.session.history.facts.loader_share:
-            hint = f"The loader is the bottleneck: steps wait {waiting:.0%} of their time. {_MORE_WORKERS}"
-        return lines + wrapped(hint, width, "warning")
-
     def _draw_time(self, width: int, height: int) -> list[Line]:
-        return box("where a step's time goes", self._time_lines(width - 4), width, height)
+        return box("where a step's time goes", time_lines(self.session, width - 4, height - 2), width, height)
 
     def _host(self, width: int) -> Rows:
         facts, status = self.session.history.facts, self.session.status
@@ -84,10 +91,6 @@ class SystemView(View):
         caption = muted(f"{status.device} {status.precision}" if status.device else "")
         columns = [Column(), Column(need=1), Column(least=12)]
         return Rows(status.host or "host", columns, gauges, cells, "no readings yet", caption)
-
-
-def _moment(seconds: float) -> str:
-    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.01 else 2}f} ms"
 
 
 class _Gauge(NamedTuple):
@@ -155,15 +158,6 @@ def _share(part: float | None, whole: float | None) -> float | None:
     return part / whole if part is not None and whole and 0 <= part / whole < 1e6 else None
 
 
-def _speeds(timings: Sequence[Timing]) -> list[float | None]:
-    """Steps a second, from each timing to the next."""
-    return [
-        _share(now.step - before.step, now.data + now.compute + now.evaluation + now.saving)
-        for before, now in pairwise(timings)
-        if before.segment == now.segment
-    ]
-
-
 def _draw_trends(session: Session, width: int, height: int) -> list[Line]:
     """As many as fit, the most telling first."""
     trends = [one for one in _trends(session.history.facts) if one.values or not session.status.watched]
@@ -178,7 +172,7 @@ def _draw_trends(session: Session, width: int, height: int) -> list[Line]:
 
 def _trends(facts: Facts) -> list[_Trend]:
     readings, timings = facts.system, list(facts.timings)
-    trends = [_Trend("steps/s", "curve3", _speeds(timings), is_share=False)]
+    trends = [_Trend("steps/s", "curve3", speeds(timings), is_share=False)]
     if readings and (first := next((gpu for gpu in readings[-1].gpus if gpu.in_use), None)):
         own = [gpu for reading in readings for gpu in reading.gpus if gpu.index == first.index]
         trends += [

@@ -16,6 +16,7 @@ from tui_trainer.engine.compute.seeding import Seeder
 from tui_trainer.engine.data.sets import Data
 from tui_trainer.engine.forward import BatchResult, Context, one_number
 from tui_trainer.engine.task import Task
+from tui_trainer.engine.timing import CALLBACK, RESTART, Timer
 from tui_trainer.errors import Refusal
 
 _METHODS = [name for name in vars(Callback) if not name.startswith("_")]
@@ -25,9 +26,14 @@ _NO_CONTEXT = contextlib.nullcontext()
 class Hook:
     """One method of the protocol, on all callbacks that define it."""
 
-    def __init__(self, name: str, callbacks: Sequence[tuple[Any, Run]], seeder: Seeder) -> None:
-        self._name, self._seeder = name, seeder
-        self._methods = [(getattr(one, name), run) for one, run in callbacks if _defines(one, name)]
+    def __init__(self, name: str, callbacks: Sequence[tuple[Any, Run]], seeder: Seeder, timer: Timer) -> None:
+        self._name, self._seeder, self._timer = name, seeder, timer
+        self._methods = [
+            (getattr(one, name), run, CALLBACK + run.callback_name)
+            for one, run in callbacks
+            if _defines(one, name)
+        ]
+        self.names = [run.callback_name for _, run, _ in self._methods]
 
     def __bool__(self) -> bool:
         return bool(self._methods)
@@ -38,10 +44,13 @@ class Hook:
 
     def results(self, *arguments: Any, place: tuple[object, ...] | None = None) -> Iterator[Any]:
         """The seed leaves out the rank, so that all ranks' weights change alike."""
-        for method, run in self._methods:
+        for method, run, phase in self._methods:
+            before = self._timer.enter(phase)
             turn = () if run.turn is None else (run.turn,)
             self._seeder.reseed("callback", run.callback_name, self._name, *(place or (run.step,)), *turn)
-            yield method(run, *arguments)
+            result = method(run, *arguments)
+            self._timer.enter(before)
+            yield result
 
 
 class Hooks:
@@ -52,7 +61,7 @@ class Hooks:
         self._config, self.callbacks, self._task, self._data = config, callbacks, task, data
         self._logged, run._models = run._logged, self.models
         named = [(callback, run._for(name)) for name, callback in callbacks.items()]
-        hook = functools.partial(Hook, callbacks=named, seeder=task.env.seeder)
+        hook = functools.partial(Hook, callbacks=named, seeder=task.env.seeder, timer=task.env.timer)
         self._setup, self._start, self._epoch_start = hook("setup"), hook("start"), hook("epoch_start")
         self._around_step, self._after_batch = hook("around_step"), hook("after_batch")
         self.before_update, self._step_end = hook("before_update"), hook("step_end")
@@ -80,7 +89,7 @@ class Hooks:
     def epoch_start(self) -> None:
         self._task.keep_training_mode()  # where a plain loop calls `model.train()`
         if self._epoch_start:
-            self._data.renew_workers()
+            self._renew_workers(self._epoch_start)
             self._epoch_start()
 
     def step_end(self, applied: bool) -> None:
@@ -89,8 +98,14 @@ class Hooks:
 
     def epoch_end(self) -> None:
         if self._epoch_end:
-            self._data.renew_workers()
+            self._renew_workers(self._epoch_end)
             self._in_training_mode(self._epoch_end)
+
+    def _renew_workers(self, hook: Hook) -> None:
+        names = ", ".join(hook.names)
+        has_workers = any(feed.options.workers for feed in self._data.feeds())
+        with self._task.env.timer.timing(RESTART + names) if has_workers else _NO_CONTEXT:
+            self._data.renew_workers(names)
 
     def _in_training_mode(self, hook: Hook, *arguments: Any) -> None:
         """Code that samples from the model often leaves it to the loop to call `train` again."""
@@ -115,9 +130,14 @@ class Hooks:
     def around_step(self) -> AbstractContextManager[Any]:
         if not self._around_step:
             return _NO_CONTEXT
+        enter = self._task.env.timer.enter
         with contextlib.ExitStack() as stack:
-            for manager in self._around_step.results():
+            stack.callback(enter, "backward")  # where the step is when the last of them has been left
+            for name, manager in zip(self._around_step.names, self._around_step.results(), strict=True):
+                before = enter(CALLBACK + name)
                 stack.enter_context(manager)
+                stack.callback(enter, CALLBACK + name)
+                enter(before)
             return stack.pop_all()
 
     def after_batch(self, batch: Any, result: BatchResult, context: Context) -> None:

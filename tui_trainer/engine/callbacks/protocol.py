@@ -228,7 +228,7 @@ class Run:
                 "it changed the length of data.train, of which a share or a fold is held out by position. "
                 "Give data.val a data set of its own, and use no folds"
             )
-        self._data.mark_changed()
+        self._data.mark_changed(self.callback_name)
 
     def send(self, *words: str) -> None:
         """A command as `ctl` takes it, such as `send("lr", "0.5x")`. It is carried out after this step.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,6 +41,11 @@ class Hardware:
     def default_device(self) -> AbstractContextManager[Any]:
         """Around the user's model and loss, which may count on `torch.set_default_device`."""
         return _NO_CONTEXT if caller.default_device is None else self.device
+
+    def event_maker(self) -> Callable[[], Any] | None:
+        """Of events that note when the device's queue reaches them, if it has such."""
+        kind = getattr(torch.get_device_module(self.device), "Event", None)
+        return functools.partial(kind, enable_timing=True) if kind and has_streams(self.device) else None
 
     def place_module(self, module: nn.Module, *, move: bool = True) -> None:
         if move:

@@ -21,7 +21,7 @@ from tui_trainer.run.events import Evaluated, Steered
 from tui_trainer.run.journal import surviving_events
 from tui_trainer.run.outcome import THE_REPLAY
 
-REPLAY_ACTIONS: tuple[Action, ...] = ("save", "pause", "continue", "quit", "pin", "unpin")
+REPLAY_ACTIONS: tuple[Action, ...] = ("save", "pause", "continue", "quit", "pin", "unpin", "profile")
 
 
 @dataclass(eq=False)
@@ -93,7 +93,7 @@ class Replay:
 
 
 def refuse_steering(command: Command) -> None:
-    if command.action in ("save", "pin", "unpin"):
+    if command.action in ("save", "pin", "unpin", "profile"):
         return
     if command.source == "callback":
         raise Refusal("a replay follows the journal, which has what came of this")

@@ -11,6 +11,7 @@ from tui_trainer.engine.environment import Environment
 from tui_trainer.engine.epochs import Epochs
 from tui_trainer.engine.inbox import Interrupted
 from tui_trainer.engine.overrides import Overrides
+from tui_trainer.engine.profiling import Profiler
 from tui_trainer.engine.progress import Progress
 from tui_trainer.errors import Refusal
 from tui_trainer.run import text
@@ -33,6 +34,7 @@ class Control:
     vet: Callable[[Command], None] = lambda _: None  # may raise `Refusal`
 
     def __post_init__(self) -> None:
+        self.profiler = Profiler(self.env, self.progress)
         self._paused = False
         self._may_be_apart = False  # an evaluation failed, perhaps on this rank alone
         self._requests: dict[str, Command] = {}  # to `stop` and to `quit`, answered when the run has ended
@@ -49,6 +51,7 @@ class Control:
             self.checkpointer.save_if_due()
             inbox.wait(_PAUSE_SECONDS)
             self.progress.restart_clock()
+            self.env.timer.restart()
 
     def request_end(self, command: Command) -> None:
         self._requests[command.action] = command
@@ -71,6 +74,7 @@ class Control:
                 self.env.reporter.answer(command, f"not carried out: {ending.reason}", ok=False)
 
     def _carry_out(self, command: Command) -> None:
+        self.profiler.look_away()
         try:
             parse_command([command.action, *command.arguments], command.source)
             self.vet(command)
@@ -98,6 +102,10 @@ class Control:
                 return self._pause(command.action == "pause")
             case "eval":
                 return self.evaluate_now()
+            case "profile" if self._paused:
+                raise Refusal("the run is paused, so there are no steps to profile")
+            case "profile":
+                self.profiler.ask(command)
             case "rewind":
                 self.timeline.rewind(self._saved_step(command.arguments[0]))
                 return f"back at step {self.progress.step}"
@@ -140,6 +148,7 @@ class Control:
         if paused == self._paused:
             return "the run is already paused" if paused else "the run is not paused"
         self._paused = paused
+        self.profiler.finish("the run was paused")
         self.progress.clock()
         self.env.reporter.emit(StateChanged(state="paused" if paused else "running"))
         return f"{'paused at' if paused else 'going on from'} step {self.progress.step}"
@@ -147,6 +156,7 @@ class Control:
     def evaluate_now(self) -> str:
         if not self.val:
             raise Refusal("there is no data.val to evaluate")
+        self.profiler.look_away()
         try:
             values = self.epochs.evaluate("request", self.val)
         except Interrupted:

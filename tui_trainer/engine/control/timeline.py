@@ -208,3 +208,4 @@ class Timeline:
         self.overrides.publish()
         self.hooks.start()
         self.progress.restart_clock()
+        self.env.timer.restart()

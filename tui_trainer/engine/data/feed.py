@@ -1,6 +1,5 @@
 """What the loop asks of a source of batches, and how many samples a batch holds."""
 
-import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 
 from tui_trainer.engine.compute.seeding import keeping_host_generators
+from tui_trainer.engine.timing import Timer
 from tui_trainer.errors import Refusal
 from tui_trainer.nested import is_graph, items_of, leaves, named_tensors
 
@@ -248,11 +248,12 @@ class Window:
         *,
         cycle: bool,
         can_put_back: bool = False,
+        timer: Timer | None = None,
     ) -> None:
         """Without `cycle`, it ends with the pass, and is empty if a stream turns out to be over."""
         self._feed, self._size, self._upload, self._cycle = feed, size, upload, cycle
         self.draws: list[Draw] = []
-        self.waited = 0.0  # seconds
+        self._timer = timer or Timer()  # of the draws after this first one
         self._start = feed.place() if can_put_back else None
         self._draw()
 
@@ -260,7 +261,9 @@ class Window:
         """Each batch with its place, and whether it is the last."""
         for index, draw in enumerate(self.draws):  # the list grows meanwhile
             if len(self.draws) == index + 1 < self._size:
+                before = self._timer.enter("data")
                 self._draw()
+                self._timer.enter(before)
             yield index, draw, len(self.draws) == index + 1
 
     def place(self, upload: Callable[[Any], Any]) -> None:
@@ -276,12 +279,11 @@ class Window:
     def prepare_next(self) -> None:
         """The next step's first batch, if the window was given a way to `upload` it."""
         if self._upload is not None:
-            began = time.perf_counter()
+            before = self._timer.enter("ahead")
             self._feed.fetch_ahead(self._upload)
-            self.waited += time.perf_counter() - began
+            self._timer.enter(before)
 
     def _draw(self) -> None:
-        began = time.perf_counter()
         draw = self._feed.draw()
         if draw is None and self._cycle:
             self._feed.next_pass()
@@ -290,7 +292,6 @@ class Window:
                 raise Refusal("data.train: the data set gives no batch")
         if draw is not None:
             self.draws.append(draw)
-        self.waited += time.perf_counter() - began
 
 
 def to_its_end(items: Iterator[Any]) -> Iterator[Any]:

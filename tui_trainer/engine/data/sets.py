@@ -17,6 +17,7 @@ from tui_trainer.engine.data.feed import Feed, LoaderOptions, Window
 from tui_trainer.engine.data.indexed import IndexedFeed, Split, tensor_dataset
 from tui_trainer.engine.data.stream import StreamFeed
 from tui_trainer.engine.parallel.ranks import Ranks
+from tui_trainer.engine.timing import RESTART, Timer
 from tui_trainer.nested import digest
 
 
@@ -30,6 +31,7 @@ class Data:
     upload_ahead: Callable[[Any], Any] | None = None  # if given, a step has the next one's batch ready
     _is_stale: bool = False
     _before_hook: object = None  # what decided the training order then
+    _phase: str = "data"  # that the next step's wait counts towards: a restart is not the loader's fault
 
     def feeds(self) -> list[Feed]:
         return [self.train, *self.val.values(), *self.test.values()]
@@ -46,8 +48,13 @@ class Data:
             return self.train.can_fetch_ahead(may_change=may_change)
         return bool(self.train.options.workers) or not hasattr(self.whole, "state_dict")
 
-    def mark_changed(self) -> None:
+    def mark_changed(self, by: str) -> None:
         self._is_stale = True
+        self._blame(by)
+
+    def _blame(self, callback: str) -> None:
+        if self.train.options.workers:
+            self._phase = RESTART + callback
 
     def refresh(self) -> None:
         """Drops what was prefetched, if a data set has changed. Not within a step or an evaluation."""
@@ -57,11 +64,16 @@ class Data:
             for feed in self.feeds():
                 feed.data_changed()
 
-    def window(self, batches: int, *, cycle: bool, is_last: bool = False) -> Window:
+    def window(
+        self, batches: int, *, cycle: bool, is_last: bool = False, timer: Timer | None = None
+    ) -> Window:
         """The next step's."""
+        if timer is not None:
+            timer.enter(self._phase)
+            self._phase = "data"
         self.refresh()
         upload = None if is_last else self.upload_ahead
-        return Window(self.train, batches, upload, cycle=cycle, can_put_back=self._can_put_back)
+        return Window(self.train, batches, upload, cycle=cycle, can_put_back=self._can_put_back, timer=timer)
 
     @cached_property
     def _can_put_back(self) -> bool:
@@ -73,12 +85,14 @@ class Data:
         for feed in (self.val | self.test).values():
             feed.data_changed()
 
-    def renew_workers(self) -> None:
+    def renew_workers(self, by: str) -> None:
         """Before a hook between epochs. A `DataLoader` would see its changes to a data set or sampler."""
         self._before_hook = self._before_hook or _order_inputs(self.train)
         for feed in self.feeds():
             if isinstance(feed, IndexedFeed):
                 feed.close()
+        if isinstance(self.train, IndexedFeed):
+            self._blame(by)
 
     def close(self) -> None:
         for feed in self.feeds():

@@ -31,6 +31,7 @@ _OUT_OF_REACH = {
     "eval": "only the script knows how to evaluate",
     "rewind": "only the script can go back to a checkpoint",
     "set": "the script has no config; only its rate can change, with lr",
+    "profile": "only the script can run torch's profiler on its steps",
     "pin": "a script's checkpoints cannot be pinned",
     "unpin": "a script's checkpoints cannot be pinned",
 }

@@ -13,6 +13,7 @@ _TIMES_WITHOUT_A_PACE = 10
 # Only files that have returned by the time the compiled code runs, and in which no thread waits idly.
 _EXCUSED = (
     "/tui_trainer/engine/checkpoints/",
+    "/tui_trainer/engine/profiling.py:",
     "/torch/_dynamo/convert_frame.py:",
     "/torch/_inductor/compile_fx.py:",
     "/torch/utils/cpp_extension.py:",
