@@ -42,7 +42,7 @@ def test_each_turn_counts_towards_the_same_parts(clock):
     job = delayed_job(clock.spend, metrics=[])
     del job["loss"], job["optimizer"]
     job["turns"] = {
-        name: {"step": loss, "parameters": [pattern], "optimizer": "SGD"}
+        name: {"step": loss, "match": pattern, "optimizer": "SGD"}
         for name, pattern in (("one", "*.weight"), ("two", "*.bias"))
     }
     run = train(job, "train.accumulate=2")

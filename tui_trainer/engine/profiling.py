@@ -131,11 +131,9 @@ class _Recording:
     """Torch has room for one profiler, and a second ends in an error or a crash. So the user's goes first."""
 
     def __init__(self, device: torch.device) -> None:
-        # The second also knows of a profiler whose schedule has it wait or warm up.
-        if (
-            torch.autograd._profiler_enabled()
-            or "ProfilerStep" in autograd_profiler.KinetoStepTracker._step_dict
-        ):
+        is_running = torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+        is_scheduled = "ProfilerStep" in autograd_profiler.KinetoStepTracker._step_dict
+        if is_running or is_scheduled:
             raise Refusal(_ONLY_ONE)
         kinds = ("CPU", device.type.upper())
         self._activities = [one for one in supported_activities() if one.name in kinds]
@@ -152,7 +150,7 @@ class _Recording:
                     self.stop()
                 prepare(theirs)  # type: ignore[no-untyped-call]
 
-            autograd_profiler.profile._prepare_trace = give_way  # type: ignore[method-assign, assignment]
+            autograd_profiler.profile._prepare_trace = give_way  # type: ignore[method-assign]
             undo.callback(setattr, autograd_profiler.profile, "_prepare_trace", prepare)
             _recordings[threading.get_ident()] = self
             undo.callback(_recordings.pop, threading.get_ident())
