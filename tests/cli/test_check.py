@@ -3,12 +3,14 @@ import signal
 import tempfile
 import wave
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.cli.parts import own
+from tests.engine import delays
 from tests.support.process import wait_for
 from tests.support.training import part, small_job, train, write_config
 from tui_trainer.run import text
@@ -94,6 +96,14 @@ def test_a_slow_loader_is_named_and_sets_the_estimate(check):
     assert float(re.search(r"loader alone +([\d.]+) ms", report)[1]) >= 4 * 5
     minutes, seconds = map(int, re.search(r"about (\d+)m (\d+)s for 5,000 steps", report).groups())
     assert 60 * minutes + seconds >= 5000 * 4 * 0.005
+
+
+@pytest.mark.slow
+def test_a_slow_callback_is_named(check):
+    slow = {"_target_": f"{delays.__file__}:Dawdling", "seconds": 0.2}
+    with mock.patch("tui_trainer.cli.check.speed._MOST_REPEATS", 3):
+        report = check("--steps", 4, callbacks={"pictures": slow}).stdout
+    assert "The callback pictures takes" in report
 
 
 def test_the_estimate_knows_of_streams_and_folds(check):

@@ -71,5 +71,5 @@ def test_work_counts_where_it_was_queued_and_hidden_loading_not_at_all(
 
 def test_a_profile_changes_no_number(device):
     profiled = device.train(steady_job(), at={2: "profile 3"}, run_dir="profiled")
-    assert [profile.steps for profile in profiled.events(Profiled)] == [3]
+    assert [profile.steps for profile in profiled.events(Profiled)] == [3], profiled.answers()
     assert_identical(profiled, device.train(steady_job(), run_dir="plain"))

@@ -87,9 +87,17 @@ def delayed_job(spend, **keys):
     return small_job(data=data, model=Delayed(spend), callbacks=callbacks, optimizer="SGD") | keys
 
 
+class Dawdling:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def step_end(self, run, applied):
+        time.sleep(self.seconds)
+
+
 class SlowOnRank(Delayed):
     def __init__(self, rank, seconds):
-        super().__init__(lambda place: place == "forward" and dist.get_rank() == rank and time.sleep(seconds))
+        super().__init__(lambda place: time.sleep(seconds * (place == "forward" and dist.get_rank() == rank)))
 
 
 class SlowCallbackOnRank:

@@ -1,6 +1,5 @@
 """A known delay shows in its own part, and the advice names it."""
 
-
 import pytest
 
 from tests.engine.delays import HOOKS, Clock, delayed_job

@@ -191,8 +191,10 @@ class _Recording:
         )
 
     def _wait_for_device(self) -> None:
-        if self._device is not None:
-            torch.get_device_module(self._device).synchronize()
+        if self._device is not None and hasattr(
+            module := torch.get_device_module(self._device), "synchronize"
+        ):
+            module.synchronize()
 
 
 def _before_fork() -> None:
