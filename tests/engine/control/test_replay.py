@@ -13,7 +13,8 @@ from tui_trainer.errors import Refusal
 
 def test_a_replay_takes_no_steering_and_can_itself_be_replayed():
     run = train(small_job(seed=None), at={3: "lr 0.5x", 7: "eval", 14: "stop"})
-    again = replay(run, at={5: ["lr 0.1x", "rewind 0", "stop", "save"]})
+    again = replay(run, at={5: ["lr 0.1x", "rewind 0", "stop", "save"], 8: "profile 2"})
+    assert any(words.startswith("profiled 2 steps") for _, _, words in again.answers())
     assert [ok for _, ok, _ in again.answers()][:4] == [False, False, False, True]
     assert_identical(run, again)
     assert_identical(run, replay(again, "third"))
