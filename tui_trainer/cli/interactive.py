@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import locale
 import sys
 import threading
@@ -89,7 +90,12 @@ class _WatchedDashboard(Dashboard):
 
     def on_ready(self) -> None:
         self.screen.call_after_refresh(self._local.drawn.set)
-        self.set_timer(_STARTING_SECONDS, garbage.collect_as_usual)
+        self.set_timer(_STARTING_SECONDS, self._settle)
+
+    def _settle(self) -> None:
+        if self._local.current is None:  # an engine does this itself, once its job is built
+            gc.freeze()  # a full collection would hold a key up for 50 ms
+        garbage.collect_as_usual()
 
     def _look_around(self) -> None:
         signals = self._local.signals

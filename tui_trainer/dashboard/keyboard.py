@@ -9,13 +9,13 @@ from typing import Any, cast
 
 from textual import events, getters
 from textual.dom import DOMNode
-from textual.screen import Screen
 
 from tui_trainer.dashboard.shortcuts import Shortcut, shortcuts_in
 from tui_trainer.dashboard.terminal.app import TerminalApp
+from tui_trainer.dashboard.terminal.screen import TerminalScreen
 from tui_trainer.dashboard.widgets import Panel
 
-_LAYOUT_ROUNDS = 4  # drawing at a new size may show or hide parts, which takes another layout
+_LAYOUT_ROUNDS = 5  # drawing at a new size may show or hide parts, which takes another layout
 
 
 class KeyboardApp(TerminalApp[str]):
@@ -39,20 +39,27 @@ class KeyboardApp(TerminalApp[str]):
 
     async def take_key(self, seconds: float | None = None) -> None:
         """Show the page as it now is, and give it the next key, if that comes in time."""
-        self.page.redraw()
         for _ in range(_LAYOUT_ROUNDS):
-            if self.awaits_layout:
-                await self.page.next_frame()
-                self.page.redraw()
+            await self._laid_out()
+            self.page.redraw()
+            if not self.awaits_layout:
+                break
+        self.show_frame()
         try:
             async with asyncio.timeout(seconds):
                 key = await self._keys.get()
         except TimeoutError:
             return
+        self.hold_frames()
         await self.page.press(key)
 
+    async def _laid_out(self) -> None:
+        for _ in range(_LAYOUT_ROUNDS):
+            if self.awaits_layout:
+                await self.page.next_frame()
 
-class Page(Screen[None], inherit_bindings=False):
+
+class Page(TerminalScreen, inherit_bindings=False):
     """A screen or a dialog."""
 
     app = getters.app(KeyboardApp)
@@ -76,7 +83,8 @@ class Page(Screen[None], inherit_bindings=False):
             panel.redraw()
 
     def on_panel_stale(self) -> None:
-        self.redraw()
+        if not self.app.holds_frames:  # or else `take_key` is about to
+            self.redraw()
 
     async def next_frame(self) -> None:
         """Unlike `wait_for_refresh`, it does not raise when the app is closing."""

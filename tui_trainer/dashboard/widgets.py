@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from rich.segment import Segment
-from textual import events
+from textual import events, getters
 from textual.color import TRANSPARENT
 from textual.filter import ANSIToTruecolor
 from textual.geometry import Region
@@ -27,6 +27,7 @@ from tui_trainer.dashboard.lines import (
     spread,
     width_of,
 )
+from tui_trainer.dashboard.terminal.app import TerminalApp
 from tui_trainer.dashboard.theme import style_of
 
 Row = Sequence[Part]
@@ -38,6 +39,7 @@ class Panel(Widget):
     """Shows what `draw(width, height)` returns. Only the rows that changed are rendered again."""
 
     ALLOW_SELECT = False
+    app = getters.app(TerminalApp)
 
     class Stale(Message):
         """Asks the page to redraw, after a click or a resize. After a key it does so anyway."""
@@ -64,7 +66,8 @@ class Panel(Widget):
             self.refresh(*(Region(0, row, width, 1) for row in changed))
 
     def on_resize(self, event: events.Resize) -> None:
-        self.redraw()
+        if not self.app.holds_frames:  # or else its page is about to be redrawn
+            self.redraw()
 
     def render_lines(self, crop: Region) -> list[Strip]:
         """Past Textual's styling, which we do not use and which costs as much as all our drawing."""

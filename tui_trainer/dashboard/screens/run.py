@@ -49,6 +49,7 @@ class RunScreen(HomeScreen):
 
     async def start(self) -> None:
         await self.next_frame()
+        self.app.hold_frames()
         await self.action_view(self.view_name)
 
     # The keys
@@ -152,7 +153,8 @@ class RunScreen(HomeScreen):
             if self.session.folder.foreign:
                 kind = import_module("tui_trainer.dashboard.views.foreign").foreign_view(name) or kind
             self._views[name] = kind(self.session)
-            await self.query_one("#body").mount(self._views[name])
+            with self.app.batch_update():  # or each of its parts would take a layout
+                await self.query_one("#body").mount(self._views[name])
         self.view_name, self.view = name, self._views[name]
         self.view.changed()
 

@@ -1,5 +1,7 @@
 """The base of our app: it sends only the cells that changed, where Textual resends whole rows."""
 
+import asyncio
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -21,14 +23,38 @@ T = TypeVar("T")
 _UNSURE = re.compile(
     "[^ -~\xb0-\u024f\u2010-\u2027\u2190-\u2193\u2500-\u25fc\u2605\u2713\u2717\u2800-\u28ff]"
 )
+_CHANGED = re.compile(b"\x01+")  # in a row of flags, one for each cell
 _EFFECTS = {"bold": "1", "dim": "2", "italic": "3", "underline": "4", "reverse": "7", "strike": "9"}
+_LONGEST_HOLD_SECONDS = 0.2  # for a key whose action takes its time
 _WORTH_A_JUMP = 4  # unchanged cells
 
 
 class TerminalApp(App[T], inherit_bindings=False):
     def __init__(self, **options: Any) -> None:
         self._diff = CellDiff()
+        self._hold: asyncio.TimerHandle | None = None
         super().__init__(**options)
+
+    @property
+    def holds_frames(self) -> bool:
+        return self._hold is not None
+
+    def hold_frames(self) -> None:
+        """Until `show_frame`, screens are laid out without delay and not drawn. Each would draw them whole."""
+        if self._hold is None:
+            self._hold = asyncio.get_running_loop().call_later(_LONGEST_HOLD_SECONDS, self.show_frame)
+
+    def show_frame(self) -> None:
+        if self._hold is None:
+            return
+        self._hold.cancel()
+        self._hold = None
+        for screen in self.screen_stack:  # from the bottom, as each hands its changes to the top
+            if screen.is_current and screen.is_running:
+                # Widgets tell their screen what they have changed only once they are idle.
+                changed = (one for one in screen._compositor.visible_widgets if one._repaint_regions)
+                screen._compositor.update_widgets({*changed, *screen._dirty_widgets})
+                screen._compositor_refresh()
 
     def _display(self, screen: Screen[Any], renderable: Any) -> None:
         if isinstance(renderable, ChopsUpdate | LayoutUpdate):
@@ -104,20 +130,25 @@ class CellDiff:
         self._at = None
 
     def _send_changes(self, x: int, y: int, cells: list[_Cell]) -> None:
-        row, sent = self._rows[y], None
-        for index in [index for index, cell in enumerate(cells) if cell != row[x + index]]:
-            if sent is None or index - sent >= _WORTH_A_JUMP or not self._are_cheap(cells[sent:index]):
-                self._move(x + index, y)
-                sent = index
-            for symbol, pen in cells[sent : index + 1]:
-                if isinstance(pen, _Pen):
-                    self._take(pen)
-                elif pen != self._pen.paper or self._pen.shows_on_blanks:
-                    self._take(_Pen(paper=pen))
+        shown, self._rows[y][x : x + len(cells)] = self._rows[y][x : x + len(cells)], cells
+        sent = -_WORTH_A_JUMP
+        for changed in _CHANGED.finditer(bytes(map(operator.ne, cells, shown))):
+            start, end = changed.span()
+            if start - sent < _WORTH_A_JUMP and self._are_cheap(cells[sent:start]):
+                start = sent
+            else:
+                self._move(x + start, y)
+            for symbol, pen in cells[start:end]:
+                if pen is not self._pen:
+                    self._take_for(pen)
                 self._out.append(symbol)
-            sent = index + 1
-            self._at = (x + sent, y)
-        row[x : x + len(cells)] = cells
+            sent, self._at = end, (x + end, y)
+
+    def _take_for(self, pen: _Pen | str) -> None:
+        if isinstance(pen, _Pen):
+            self._take(pen)
+        elif pen != self._pen.paper or self._pen.shows_on_blanks:
+            self._take(_Pen(paper=pen))
 
     def _are_cheap(self, cells: Iterable[_Cell]) -> bool:
         return all(symbol.isascii() and pen in (self._pen, self._pen.paper) for symbol, pen in cells)
@@ -131,7 +162,7 @@ class CellDiff:
     def _take(self, pen: _Pen) -> None:
         if pen != self._pen:
             self._out.append(_change(self._pen, pen))
-            self._pen = pen
+        self._pen = pen
 
 
 class Encoded(CompositorUpdate):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from textual import events, getters
 from textual.dom import DOMNode
+from textual.geometry import Region
+from textual.strip import Strip
 from textual.widget import Widget
 
 from tui_trainer.dashboard.chart.curves import AXES, SMOOTHING, is_log
@@ -61,6 +63,10 @@ class View(Widget):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """Between its parts the screen shows."""
+        return []
 
     def scopes(self) -> dict[str, DOMNode]:
         own = (self.__module__.rpartition(".")[2], *self.SHARED_SCOPES)
