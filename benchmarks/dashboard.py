@@ -21,7 +21,7 @@ VIEW_KEYS = (("2", "grad_norm"), ("1", "samples/s"))
 _KEYS = {
     "a steering key": (("s", "save"), ("l", "lr 0.5x")),
     "another view": VIEW_KEYS,
-    "opening or closing help": (("?", "Evaluate now"), ("?", "samples/s")),
+    "opening or closing help": (("?", "Pause or continue"), ("?", "samples/s")),
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import re
 import struct
@@ -58,11 +59,14 @@ class Terminal:
         return pressed
 
     def time_of(self, text: str, after: float = 0.0) -> float:
-        """Waits until this text is sent."""
-        sent = text.encode()
-        return float(
-            until(lambda: next((at for at, data in self.chunks if at > after and sent in data), None))
-        )
+        """Waits until this text is sent, perhaps in two chunks."""
+
+        def arrival() -> float | None:
+            since = [(after, b""), *(chunk for chunk in self.chunks if chunk[0] > after)]
+            pairs = itertools.pairwise(since)
+            return next((at for (_, before), (at, data) in pairs if text.encode() in before + data), None)
+
+        return float(until(arrival))
 
     def bytes_per_second(self, start: float, end: float) -> float:
         return sum(len(data) for at, data in self.chunks if start <= at < end) / (end - start)

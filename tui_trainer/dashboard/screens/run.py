@@ -26,7 +26,8 @@ if TYPE_CHECKING:  # the views load NumPy, which waits until the first frame is 
 
 _TICK_SECONDS = 0.5
 _EAGER_SECONDS = 0.05  # between looks for the answer to a key
-_SLICE_SECONDS = 0.04  # of reading, between chances for a key
+_SLICE_SECONDS = 0.015  # of reading, between chances for a key
+_GLANCE_SECONDS = 0.003  # of reading, while a key waits for its answer
 _PROGRESS_SECONDS = 0.5  # between redraws while a long history is read
 
 
@@ -178,20 +179,27 @@ class RunScreen(HomeScreen):
     def redraw(self) -> None:
         if hasattr(self, "view"):
             self._drawn_at = 0.0
-            self._tick()
+            self._look(_GLANCE_SECONDS)
 
     def _tick(self) -> None:
+        if self.app.holds_frames:  # a key comes first
+            self._tick_in(_EAGER_SECONDS)
+        else:
+            self._look(_SLICE_SECONDS)
+
+    def _look(self, reading_seconds: float) -> None:
         """Look at the run, draw what has changed, and set the time for the next look."""
         self.session.poll()
         before, self._state = self._state, self.session.status.shown_state
         if before != self._state and self._state in ("finished", "diverged", "failed", "lost", "stalled"):
             self.app.bell()
-        behind = self.session.read(_SLICE_SECONDS) | self.view.work(time.monotonic() + _SLICE_SECONDS)
+        behind = self.session.read(reading_seconds) | self.view.work(time.monotonic() + reading_seconds)
         if not behind or time.monotonic() - self._drawn_at >= _PROGRESS_SECONDS:
             self._draw()
         pause = _EAGER_SECONDS if self.notices.eager else _TICK_SECONDS
-        if behind or self.view.drawing:
-            pause = 0.001
+        self._tick_in(0.001 if behind or self.view.drawing else pause)
+
+    def _tick_in(self, pause: float) -> None:
         if self._next_tick is not None:
             self._next_tick.cancel()
         self._next_tick = asyncio.get_running_loop().call_later(pause, self.call_later, self._tick)

@@ -11,7 +11,6 @@ from rich.color import ColorSystem
 from rich.console import COLOR_SYSTEMS, Console
 from rich.style import Style
 from textual._compositor import ChopsUpdate, CompositorUpdate, LayoutUpdate
-from textual._context import visible_screen_stack
 from textual.app import App
 from textual.screen import Screen
 from textual.strip import Strip
@@ -40,7 +39,7 @@ class TerminalApp(App[T], inherit_bindings=False):
         return self._hold is not None
 
     def hold_frames(self) -> None:
-        """Until `show_frame`, screens are laid out without delay and not drawn. Each would draw them whole."""
+        """Until `show_frame`, layouts take place at once and draw nothing."""
         if self._hold is None:
             self._hold = asyncio.get_running_loop().call_later(_LONGEST_HOLD_SECONDS, self.show_frame)
 
@@ -78,7 +77,6 @@ class TerminalApp(App[T], inherit_bindings=False):
 
     def rows(self) -> list[Strip]:
         """What the terminal shows, for pictures and tests."""
-        visible_screen_stack.set(self._background_screens)  # what shows around a dialog
         return self.screen._compositor.render_strips()
 
     @property

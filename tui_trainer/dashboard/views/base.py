@@ -21,7 +21,7 @@ from tui_trainer.dashboard.shortcuts import Shortcut, neighbour
 from tui_trainer.dashboard.widgets import Panel, Table
 
 _CHART_SECONDS = 1.25  # with a tick each half second, a live chart is redrawn on every third
-_BUDGET_SECONDS = 0.025  # of drawing at a stretch, after which keys and the engine get their turn
+_BUDGET_SECONDS = 0.015  # of drawing at a stretch, after which keys and the engine get their turn
 
 
 def ink_of(widget: Widget) -> Ink:
