@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 from textual.actions import parse
 
@@ -75,10 +77,13 @@ async def test_every_action_in_the_table_has_its_method(run):
         assert len(keys) == len(set(keys)), "one key has two actions"
 
     checked = set()
+    run.emit(events.Image(name="dot", file="dot.png", width=1, height=1, preview=zlib.compress(bytes(3))))
     async with dashboard(run) as user:
         for _ in VIEWS:
             await user.press("tab")
             check(user.app.page)
+        await user.press("4", "v")
+        check(user.app.page)
     async with dashboard(None) as user:
         check(user.app.page)
     write_ledger(run.folder, Ledger(axes={}, total=0, prune=False))  # which makes it a sweep

@@ -26,6 +26,7 @@ def output(monkeypatch):
     return Output(monkeypatch)
 
 
+@pytest.mark.slow
 @piloted
 async def test_each_key_draws_one_frame_which_is_the_whole_answer(tmp_path, output):
     async with dashboard(eventful_run(tmp_path / "run").turn("finished")) as user:
