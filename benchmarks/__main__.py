@@ -10,6 +10,7 @@ import torch
 
 from benchmarks import (
     accelerated,
+    compiling,
     dashboard,
     large_models,
     long_runs,
@@ -27,7 +28,8 @@ from benchmarks.jobs import DEVICE
 
 BENCHMARKS = {
     "small": throughput.small,
-    "compiled": throughput.compiled,
+    "compiled": compiling.small,
+    "gpt": compiling.transformer,
     "conv": throughput.convolutional,
     "getitem": throughput.item_by_item,
     "dcgan": turns.dcgan,

@@ -18,21 +18,13 @@ BATCH_SIZE = 64
 STAMPS = array("d")
 
 
-@torch.compiler.disable
-def _stamp() -> None:
-    STAMPS.append(time.monotonic())
-
-
 class Stamped(nn.Module):
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
         self.inner = inner
 
     def forward(self, images: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            _stamp()
-        else:
-            STAMPS.append(time.monotonic())
+        STAMPS.append(time.monotonic())
         return self.inner(images)
 
 

@@ -28,7 +28,8 @@ def deep_transformer(rounds: int) -> None:
         return print("  left out: it reads Linux's /proc")
     idle = _in_a_process("idle")["peak"]
     plain, recomputed = zip(
-        *((_in_a_process("plain"), _in_a_process("recomputed")) for _ in range(rounds)), strict=True
+        *((_in_a_process("plain"), _in_a_process("recomputed")) for _ in range(max(1, rounds // 3))),
+        strict=True,
     )
     for label, runs in (("without recomputing", plain), ("with recomputing", recomputed)):
         report(label, [(run["peak"] - idle) / 1e6 for run in runs], "MB", digits=0)

@@ -1,6 +1,5 @@
 """Speed against a yardstick that runs just before and just after, since a machine's speed drifts."""
 
-import functools
 import gc
 import math
 from collections.abc import Callable, Mapping
@@ -16,13 +15,6 @@ def small(rounds: int) -> None:
     """Fashion-MNIST and a 784-128-10 net. Speed as a share of the floor's."""
     peers = {name: getattr(contenders, name) for name in ("plain", "ignite", "accelerate", "lightning")}
     race(contenders.floor, {"tui-trainer": contenders.ours} | peers, jobs.small_net, jobs.fashion(), rounds)
-
-
-def compiled(rounds: int) -> None:
-    """`compile: true`. Speed as a share of the floor's."""
-    ours = functools.partial(contenders.ours, compile=True)
-    race(contenders.floor, {"small net": ours}, jobs.small_net, jobs.fashion(), rounds)
-    race(contenders.floor, {"convolutional net": ours}, jobs.conv_net, jobs.fashion(6400), rounds)
 
 
 def convolutional(rounds: int) -> None:

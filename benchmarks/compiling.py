@@ -1,0 +1,83 @@
+"""`compile: true`, against a loop that is compiled by hand and against an eager one."""
+
+import contextlib
+import functools
+import importlib
+import io
+import itertools
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
+
+import tui_trainer
+from benchmarks import contenders, jobs
+from benchmarks.jobs import BATCH_SIZE, DEVICE
+from benchmarks.throughput import race
+
+sys.path.append(str(Path(__file__).parents[1] / "configs"))  # its files import each other
+gpt = importlib.import_module("gpt")
+
+_TOKENS, _LENGTH = 96, 32
+
+
+def small(rounds: int) -> None:
+    """The small job. Speed as a share of the floor's loop, with model and loss compiled by hand."""
+    field = {"tui-trainer": functools.partial(contenders.ours, compile=True), "the eager floor": _by_hand}
+    compiled = functools.partial(_by_hand, forward=torch.compile(_classify))
+    race(compiled, field, lambda: _stamped(jobs.small_net().inner), jobs.fashion(), rounds)
+
+
+def transformer(rounds: int) -> None:
+    """The GPT of configs/gpt.py, with 2 layers, on 64 x 32 tokens. Speed as a share of its eager floor's."""
+    text = torch.randint(_TOKENS, (12 * BATCH_SIZE, _LENGTH + 1))
+    field = {
+        "tui-trainer, compiled": _ours,
+        "compiled by hand": functools.partial(_by_hand, forward=torch.compile(_write)),
+    }
+
+    def net() -> nn.Module:
+        return _stamped(gpt.GPT(_TOKENS, _LENGTH, layers=2, heads=4, width=128, dropout=0.1))
+
+    eager = functools.partial(_by_hand, forward=_write)
+    race(eager, field, net, TensorDataset(text[:, :-1], text[:, 1:]), rounds)
+
+
+def _stamped(model: nn.Module) -> nn.Module:
+    """By a gradient's hook, since a stamp in the forward pass would break the graph."""
+    next(model.parameters()).register_hook(lambda _: jobs.STAMPS.append(time.monotonic()))
+    return model
+
+
+def _classify(model: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return (scores := model(images)), cross_entropy(scores, labels)
+
+
+def _write(model: nn.Module, tokens: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
+    return model(tokens, following)
+
+
+def _by_hand(model: nn.Module, dataset: TensorDataset, steps: int, forward: Any = _classify) -> None:
+    optimizer = torch.optim.Adam(model.to(DEVICE).parameters(), fused=True)
+    orders = (torch.randperm(len(dataset)).split(BATCH_SIZE) for _ in itertools.count())
+    loss_sum = right = 0.0
+    for rows in itertools.islice(itertools.chain.from_iterable(orders), steps):
+        inputs, labels = (tensor.index_select(0, rows).to(DEVICE) for tensor in dataset.tensors)
+        optimizer.zero_grad()
+        scores, loss = forward(model, inputs, labels)
+        loss.backward()
+        optimizer.step()
+        loss_sum += loss.item()
+        right += (scores.argmax(-1) == labels).sum().item()
+
+
+def _ours(model: nn.Module, dataset: TensorDataset, steps: int) -> None:
+    config = {"data": {"train": dataset, "batch_size": BATCH_SIZE}, "model": model, "train": {"steps": steps}}
+    settings = contenders.SETTINGS | {"loss": None, "step": gpt.step, "compile": True}
+    with contextlib.redirect_stdout(io.StringIO()):
+        tui_trainer.fit(config | settings, headless=True)
