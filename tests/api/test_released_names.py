@@ -10,7 +10,8 @@ import yaml
 import tui_trainer
 from tests.support.training import small_job
 from tui_trainer.config import load_config
-from tui_trainer.config.schema import SETTINGS_BY_KEY, EvalSet, GroupSettings
+from tui_trainer.config.schema import SETTINGS_BY_KEY
+from tui_trainer.config.sections import EvalSet, GroupSettings
 from tui_trainer.launch.builders import make_builder
 
 ROOT = Path(__file__).parents[2]

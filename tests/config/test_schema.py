@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from tui_trainer.config import ConfigError, json_schema, load_config
-from tui_trainer.config.schema import EvalSet, MlflowSettings, Settings, TensorBoardSettings
+from tui_trainer.config.schema import Settings
+from tui_trainer.config.sections import EvalSet, MlflowSettings, TensorBoardSettings
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from tui_trainer.config.reading.merge import apply_override, assign, key_parts, 
 from tui_trainer.config.reading.paths import SourceNames, absolute, anchor, file_name
 from tui_trainer.config.reading.reader import Reader, dump
 from tui_trainer.config.reading.tree import Live, Node, escape, from_python, locate, long_form
-from tui_trainer.config.schema import DEFAULTS, EvalSet, Section
+from tui_trainer.config.schema import DEFAULTS
+from tui_trainer.config.sections import EvalSet, Section
 from tui_trainer.config.validation import validate
 from tui_trainer.config.values import REF, KeyPath, as_list, dotted, is_spec, items_of, read_number, walk
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tui_trainer.config.schema import CheckpointSettings
+from tui_trainer.config.sections import CheckpointSettings
 from tui_trainer.engine.checkpoints.store import steps_to_keep
 from tui_trainer.run.events import CheckpointInfo
 

@@ -18,7 +18,8 @@ from tui_trainer.cli.check.samples import write_samples
 from tui_trainer.cli.output import complain, show, table
 from tui_trainer.config import Config, load_config, without_digests
 from tui_trainer.config.config import leaves
-from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY, GroupSettings
+from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY
+from tui_trainer.config.sections import GroupSettings
 from tui_trainer.engine.build import Job, built_job
 from tui_trainer.engine.data.feed import Feed
 from tui_trainer.engine.preflight import check_job

@@ -17,7 +17,7 @@ from tui_trainer.config.building.targets import LIBRARIES, NotFound, Targets, us
 from tui_trainer.config.config import Config, is_under
 from tui_trainer.config.errors import did_you_mean
 from tui_trainer.config.reading.paths import OWN_PACKAGE
-from tui_trainer.config.schema import EvalSet, Section
+from tui_trainer.config.sections import EvalSet, Section
 from tui_trainer.config.values import (
     ARGS,
     PARTIAL,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tui_trainer.config.errors import ConfigError
-from tui_trainer.config.schema import CheckpointSettings
+from tui_trainer.config.sections import CheckpointSettings
 from tui_trainer.engine.checkpoints.file import Checkpoint
 from tui_trainer.engine.checkpoints.snapshot import StagingPool, form_of
 from tui_trainer.engine.checkpoints.store import Store

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tui_trainer.config.schema import CheckpointSettings
+from tui_trainer.config.sections import CheckpointSettings
 from tui_trainer.engine.checkpoints.file import Checkpoint, Damaged, Storage, info_of, write_tensors
 from tui_trainer.engine.checkpoints.pieces import directory_of
 from tui_trainer.errors import Refusal

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from tui_trainer.config import Config
-from tui_trainer.config.schema import Layers
+from tui_trainer.config.sections import Layers
 from tui_trainer.run import text
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from tui_trainer.config import Builder, Config
-from tui_trainer.config.schema import EvalSet
+from tui_trainer.config.sections import EvalSet
 from tui_trainer.engine.compute.hardware import has_streams, upload
 from tui_trainer.engine.compute.seeding import Seeder, derive
 from tui_trainer.engine.data.feed import Feed, LoaderOptions, Window

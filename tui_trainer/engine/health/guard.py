@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from tui_trainer.config.schema import NanSettings
+from tui_trainer.config.sections import NanSettings
 from tui_trainer.engine.data.feed import Draw, Feed
 from tui_trainer.engine.data.indexed import Split
 from tui_trainer.engine.environment import Environment

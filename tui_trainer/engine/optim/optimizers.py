@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from tui_trainer.config import Builder, Config
-from tui_trainer.config.schema import GroupSettings
+from tui_trainer.config.sections import GroupSettings
 from tui_trainer.engine.compute.shards import laid_out
 from tui_trainer.engine.optim.adapter import arguments_of
 from tui_trainer.run import text

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tui_trainer.config import Config, Reach, diff, load_config, reach
-from tui_trainer.config.schema import DistributedSettings
+from tui_trainer.config.sections import DistributedSettings
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.distributed.connection import Connection, Printed, Shutdown
 from tui_trainer.launch.distributed.follower import Follower
