@@ -37,6 +37,7 @@ check: $(INSTALLED)
 
 screenshots: $(INSTALLED)
 	$(BIN)/python scripts/screenshots.py
+	$(BIN)/python scripts/screenshots.py gan
 
 bench: .venv-bench/.installed  ## Or some of them: make bench ONLY="small save --rounds 3"
 	.venv-bench/bin/python -m benchmarks $(ONLY)

@@ -1,4 +1,7 @@
-"""Remakes screenshots/ from real runs, which it trains and steers in a temporary folder."""
+"""Remakes screenshots/ from real runs, which it trains and steers in a temporary folder.
+
+With the argument `gan` it makes those of configs/dcgan.yaml instead, which take as long as all the others.
+"""
 
 import asyncio
 import contextlib
@@ -28,7 +31,7 @@ from tui_trainer.run.tags import edit_tags
 ROOT = Path(__file__).resolve().parents[1]
 SCREENSHOTS = ROOT / "screenshots"
 WIDE, SMALL = (140, 38), (80, 24)
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 1800
 SCRIPT = """
 import torch
 from sklearn.datasets import load_digits
@@ -172,13 +175,12 @@ async def sweep_and_start() -> None:
 async def gan() -> None:
     run = launch(config=ROOT / "configs/dcgan.yaml")
     async with dashboard(run) as camera:
-        await camera.until(lambda: run.status().step >= 4000)
-        await camera.pilot.press("n", "l")
         await camera.until(lambda: run.status().step >= 4600)
-        await camera.shoot("turns")
+        await camera.shoot("turns", "n")
         await camera.until(lambda: run.wait(0))
         await camera.pilot.resize_terminal(180, 50)
         await camera.shoot("gan", "4", "v", "left")
+    shutil.copy(max(run.folder.path.glob("images/*.png")), SCREENSHOTS / "gan.png")
 
 
 async def main() -> None:
@@ -197,7 +199,6 @@ async def main() -> None:
     async with dashboard(FolderLink(writer.folder), size=SMALL) as camera:
         await camera.shoot("samples", "9", "left")
     await watched_script()
-    await gan()
 
 
 if __name__ == "__main__":
@@ -208,4 +209,4 @@ if __name__ == "__main__":
         project.mkdir()
         os.environ.update(HOME=str(project.parent), TERM="xterm-256color")
         os.chdir(project)
-        asyncio.run(main())
+        asyncio.run(gan() if sys.argv[1:] == ["gan"] else main())

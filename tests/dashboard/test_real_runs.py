@@ -173,6 +173,7 @@ async def test_a_gan_is_steered_turn_by_turn_and_rewound_to_one_of_its_pictures(
     async with training(host, gan_job(callbacks={"samples": samples}, **keys)) as (user, launch, run):
         await user.until(lambda: launch.status().step > 12)
         step = (await answered(user, launch, "p")).step
+        await user.until(lambda: step in run.values("train/loss"), "the journal to have the last step")
         for turn in "dg":
             loss, norm = (
                 number(run.values(name)[step]) for name in (f"train/{turn}/loss", f"grad_norm/{turn}")

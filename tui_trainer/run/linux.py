@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import resource
 import signal
 import socket
 import struct
@@ -53,6 +54,11 @@ def granted_memory(used: int, total: int) -> tuple[int, int]:
                 used = int((group / "memory.current").read_text()) - int(parts["inactive_file"])
                 total = int(limit)
     return used, total
+
+
+def own_peak() -> int:
+    """Of resident memory, from that of the process that started this one on. macOS counts it in bytes."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def memory_kills() -> int:

@@ -15,7 +15,7 @@ from tui_trainer.engine.build import Job
 from tui_trainer.engine.compute.layers import chosen_layers
 from tui_trainer.engine.compute.recompute import has_forward
 from tui_trainer.launch.failures import explain
-from tui_trainer.launch.process.system import own_peak
+from tui_trainer.run.linux import own_peak
 from tui_trainer.run.text import size
 
 _WORTH_A_KEY = 10**6  # bytes, unless the job does not fit

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import socket
 import sys
 import threading
@@ -38,11 +37,11 @@ def watch_system(
     """Returns when `over` is set. `pid` gives the process that trains."""
     has_nvml = _maybe(lambda: pynvml.nvmlInit() or True)
     _maybe(_read_cpus)  # each reading covers the time since the one before
-    wait, peak, earlier = 0.5, 0, own_peak()
+    wait, peak, earlier = 0.5, 0, linux.own_peak()
     while not over.wait(wait):
         reading = read_system(folder.last_seen, has_nvml=bool(has_nvml), pid=pid())
         # The system's mark also shows a peak between two readings, but an old one is not this launch's.
-        marked = own_peak() if pid() == os.getpid() else 0
+        marked = linux.own_peak() if pid() == os.getpid() else 0
         peak = max(peak, reading.process_memory or 0, marked if marked > earlier else 0)
         emit(replace(reading, process_peak=peak or None))
         wait = _SECONDS_BETWEEN
@@ -66,11 +65,6 @@ def read_system(folder: Path, *, has_nvml: bool, pid: int | None = None) -> Syst
         gpus=[gpu for gpu in gpus if gpu is not None],
         memory_limit=total,
     )
-
-
-def own_peak() -> int:
-    """Of resident memory. It begins at that of the process that started this one."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _read_cpus() -> list[float]:
