@@ -13,6 +13,7 @@ from tui_trainer.errors import Refusal
 from tui_trainer.nested import tables_of, versions
 
 _OWN_METHODS = ("reset_parameters", "_reset_parameters")
+_UNSET = 0x55  # in each byte of an integer or a bool, which have no NaN
 
 
 def is_on_meta(module: nn.Module) -> bool:
@@ -29,6 +30,7 @@ def materialise(
     """
     made: WeakValueDictionary[Tensor, Tensor] = WeakValueDictionary()  # for tied ones; sharding frees them
     has_meta = {layer: is_on_meta(layer) for layer in model.modules()}
+    wanting = {name for name, one in (*model.named_parameters(), *model.named_buffers()) if one.is_meta}
 
     def visit(name: str, layer: nn.Module, initialise: Any) -> None:
         initialise = getattr(layer, "_init_weights", initialise)
@@ -36,42 +38,52 @@ def materialise(
             if child in has_meta:  # a layer may stand in two places
                 visit(f"{name}.{key}".lstrip("."), child, initialise)
         if has_meta.pop(layer):
-            is_unmarked = _allocate(layer, made)
+            _allocate(layer, made)
             reseed("build", "model", name)
-            _initialise(name or "the model", layer, initialise, needs_values=is_unmarked)
+            _initialise(name or "the model", layer, initialise)
         done(layer)
 
     visit("", model, None)
     made.clear()  # torch cannot swap a tensor that has a weak reference
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if own_part(tensor).isnan().any():
+        if name in wanting and _is_unset(own_part(tensor)):
             raise Refusal(
                 f"{name} was built on the meta device, and nothing gave it values; "
                 "set it in a method `reset_parameters` of its layer"
             )
 
 
-def _allocate(layer: nn.Module, made: MutableMapping[Tensor, Tensor]) -> bool:
-    """Its own tensors, as NaN where their type has that. Returns whether one has not."""
-    is_unmarked = False
+def _allocate(layer: nn.Module, made: MutableMapping[Tensor, Tensor]) -> None:
+    """Its own tensors."""
     for table in tables_of(layer):
         for key, meta in list(table.items()):
             if meta is not None and meta.is_meta:
                 if (real := made.get(meta)) is None:
-                    real = torch.full_like(meta, math.nan if meta.is_floating_point() else 0, device="cpu")
+                    real = _unset_like(meta)
                     if isinstance(meta, nn.Parameter):
                         real = nn.Parameter(real, meta.requires_grad)
                     made[meta] = real
-                    is_unmarked |= not meta.is_floating_point()
                 setattr(layer, key, real)
-    return is_unmarked
+
+
+def _unset_like(meta: Tensor) -> Tensor:
+    if meta.is_floating_point() or meta.is_complex():
+        return torch.full_like(meta, math.nan, device="cpu")
+    raw = torch.full((meta.nbytes,), _UNSET, dtype=torch.uint8, device="cpu")
+    return raw.view(meta.dtype).view(meta.shape)
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    """A byte of that value may be meant, but hardly a whole tensor of them."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    marked = (tensor.contiguous().view(-1).view(torch.uint8) == _UNSET).view(-1, tensor.element_size()).all(1)
+    return bool(marked.any() and (tensor.dtype not in (torch.uint8, torch.int8) or marked.all()))
 
 
 @torch.no_grad()
-def _initialise(name: str, layer: nn.Module, by_model: Any, *, needs_values: bool) -> None:
+def _initialise(name: str, layer: nn.Module, by_model: Any) -> None:
     own = next((getattr(layer, method) for method in _OWN_METHODS if hasattr(type(layer), method)), None)
-    if needs_values and own is None and by_model is None:
-        raise Refusal(f"{name} was built on the meta device, and has no `reset_parameters` to give it values")
     shards = list(filter(is_sharded, layer.parameters()))
     before = versions(shards)
     if own is not None:
