@@ -44,6 +44,11 @@ def lists_hooks():
     return list(one._optimizer_step_pre_hooks.values()) == [print] and not one._optimizer_step_post_hooks
 
 
+def is_table_of(register, table):
+    with register(print) as handle:
+        return table[handle.id] is print
+
+
 def runs_backward_as_torch_does():
     """With the same arguments, so that a new one is not missed."""
     leaf = torch.ones((), requires_grad=True)
@@ -78,7 +83,23 @@ class Subclass(torch.Tensor):
         raise NotImplementedError
 
 
+LAYER, ALL_LAYERS, HOOKS = nn.Identity(), nn.modules.module, "engine/compute/forward_hooks.py"
 USES = {
+    "_forward_hooks": (HOOKS, lambda: is_table_of(LAYER.register_forward_hook, LAYER._forward_hooks)),
+    "_forward_pre_hooks": (
+        HOOKS,
+        lambda: is_table_of(LAYER.register_forward_pre_hook, LAYER._forward_pre_hooks),
+    ),
+    "_global_forward_hooks": (
+        HOOKS,
+        lambda: is_table_of(ALL_LAYERS.register_module_forward_hook, ALL_LAYERS._global_forward_hooks),
+    ),
+    "_global_forward_pre_hooks": (
+        HOOKS,
+        lambda: is_table_of(
+            ALL_LAYERS.register_module_forward_pre_hook, ALL_LAYERS._global_forward_pre_hooks
+        ),
+    ),
     "_fused_adam_": ("engine/optim/fused_adam.py", lambda: torch._fused_adam_ and torch._fused_adamw_),
     "_optimizer_step_pre_hooks": ("engine/optim/fused_adam.py", lists_hooks),
     "_engine_run_backward": ("engine/optim/gradients.py", runs_backward_as_torch_does),
@@ -123,6 +144,10 @@ USES = {
         lambda: torch.utils._python_dispatch.TorchDispatchMode,
     ),
 }
+
+
+def test_attention_sets_its_parameters_by_the_name_that_we_call():
+    assert hasattr(nn.MultiheadAttention, "_reset_parameters")  # engine/compute/meta.py
 
 
 @pytest.mark.parametrize("name", USES)

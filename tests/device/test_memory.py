@@ -1,7 +1,6 @@
 import re
 
 import pytest
-import torch
 
 from tests.cli.test_check_memory import RESULT, WEIGHTS, deep_job
 from tests.engine.compute.test_recompute import BLOCKS, stacked
@@ -10,9 +9,7 @@ from tui_trainer.run.text import size
 
 
 @pytest.mark.parametrize("kind", ["Block", "Hooked"])
-def test_recomputing_changes_no_bit(device, kind, monkeypatch):
-    if device.name == "standin":  # it has no autocast, and torch's checkpointing enters one that is off
-        monkeypatch.setattr(torch.standin, "get_amp_supported_dtype", list, raising=False)
+def test_recomputing_changes_no_bit(device, kind):
     run = device.as_on_the_cpu(stacked(kind), BLOCKS, draws=True)
     assert_identical(run, device.train(stacked(kind), run_dir="without"))
 

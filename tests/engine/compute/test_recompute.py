@@ -217,18 +217,6 @@ def test_layers_that_stay_uncompiled_are_named():
     assert len(told) == 1 and "uncompiled: blocks.0" in told[0]
 
 
-def test_the_private_tables_of_hooks_are_as_we_expect():
-    layer, module = nn.Identity(), nn.modules.module
-    for register, table in [
-        (layer.register_forward_pre_hook, layer._forward_pre_hooks),
-        (layer.register_forward_hook, layer._forward_hooks),
-        (module.register_module_forward_pre_hook, module._global_forward_pre_hooks),
-        (module.register_module_forward_hook, module._global_forward_hooks),
-    ]:
-        with register(print) as handle:
-            assert table[handle.id] is print
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Stateless", "Block", "Centring", "Remembering"])
 def test_compiled(kind):
