@@ -76,6 +76,30 @@ class Tempered(nn.Module):
         return functional.cross_entropy(output * self.scale, target)
 
 
+class Wayward(Tied):
+    """From its `start`th pass on, it does what sharding cannot follow."""
+
+    def __init__(self, how, start=1):
+        super().__init__()
+        self._how, self._passes = how, -start
+        self.experts = nn.ParameterList([torch.ones(4), torch.ones(4)])
+
+    def forward(self, x):
+        self._passes += 1
+        how, rank = self._how if self._passes >= 0 else "", torch.distributed.get_rank()
+        if how == "clamps":
+            self.blocks[1].up.register_forward_pre_hook(lambda up, _: (up.weight.data.clamp_(0), None)[1])
+        if how == "decays":
+            self.head.weight.data.mul_(0.9)
+        for expert in [self.experts[rank]] if how == "routes" else self.experts:
+            x = x * expert
+        blocks = {"swaps": [self.blocks[rank], self.blocks[1 - rank]]}
+        blocks["generates"] = self.blocks if self.training else [*self.blocks] * (1 + rank)
+        for block in blocks.get(how, self.blocks):
+            x = block(x)
+        return self.head(self.first(x))
+
+
 class Holding:
     def setup(self, run):
         self.weights = list(run.model.parameters())

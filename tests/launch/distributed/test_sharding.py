@@ -1,6 +1,7 @@
 """`distributed.shard` gives the numbers of one process, and all that a run can do still works."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -85,6 +86,22 @@ def test_a_figure_of_one_ranks_part_is_not_logged_as_the_whole(two):
     assert "norm is only this rank's part" in run.ending.reason
 
 
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("swaps", "must call the same layers in the same order"),
+        ("generates", "to the end of the pass"),
+        ("routes", "must use the same parameters in a pass"),
+        ("clamps", "the forward pass changes blocks.1.up.weight"),
+        ("decays", "the forward pass changes head.weight"),
+    ],
+)
+def test_a_pass_that_would_hang_or_be_wrong_ends_the_run_with_the_reason(two, how, words):
+    """It begins in a step's second pass, when all parameters have gradients already."""
+    job = tied_job(4, model=own("Wayward", how=how, start=2))
+    assert words in two.train(job, SHARD, "train.accumulate=2", code=None).ending.reason
+
+
 def test_keys_and_a_rewind_act_as_under_ddp(two):
     script = {1: ["lr 0.5x", "save"], 3: ["eval", "pause", "continue", "pin 0"], 5: "rewind 2", 9: "stop"}
     config = tied_job(4) | {"train": {"epochs": 9}}
@@ -164,5 +181,13 @@ def test_the_other_refusals_give_their_reasons():
         shardable.check_parameters(nn.Embedding(2, 2, sparse=True), config)
     with pytest.raises(ConfigError, match="scale has no dimension to cut along"):
         shardable.check_parameters(nn.ParameterDict({"scale": torch.ones(())}), config)
+    with pytest.raises(ConfigError, match="weight has a max_norm"):
+        shardable.check_parameters(nn.Embedding(2, 2, max_norm=1), config)
+    with (
+        mock.patch.object(shardable, "is_sharded"),
+        pytest.raises(ConfigError, match="has weights under old, which is no parameter's name"),
+    ):
+        linear.register_state_dict_post_hook(lambda _, state, *__: state.update(old=state.pop("bias")))
+        shardable.check_state(linear, config)
     refused = train(tied_job(4, model=own("on_meta", forgetful=True)), code=2)
     assert "scale was built on the meta device, and nothing gave it values" in refused.ending.reason

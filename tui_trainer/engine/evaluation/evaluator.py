@@ -121,6 +121,7 @@ class Evaluator:
             key = feed.options.key
             batch, context = self.task.ready_to_evaluate(draw.batch, key, split, index, model, piece)
             result = detached(forward.read(forward.forward(batch, context, model), draw, context))
+            self.task.wrapper.end_forward()
             if draw.padding:
                 return None
             if model is None:

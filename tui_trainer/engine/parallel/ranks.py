@@ -42,6 +42,9 @@ class Wrapper:
         """In this context the bare module may run without gradients, equally often on all ranks."""
         return _NO_CONTEXT
 
+    def end_forward(self) -> None:
+        """After each of several batches within `gathered`."""
+
     def shard(self, model: nn.Module, reseed: Callable[..., None], say: Callable[[str], None]) -> None:
         """Replaces each parameter by this rank's part of it, if that is the way and is still to be done."""
 

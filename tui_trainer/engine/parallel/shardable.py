@@ -42,18 +42,33 @@ def check_settings(config: Config) -> None:
             raise config.error(key, f"cannot work with {KEY}: {reason}")
 
 
+def name_in_model(path: str) -> str:
+    """From one in the module that holds model, loss and step function."""
+    return path.split(".", 2)[-1]
+
+
 def check_parameters(module: nn.Module, config: Config, *, are_sharded: bool = False) -> None:
     for path, layer in module.named_modules():
         for key, parameter in layer.named_parameters(recurse=False):
-            name = f"{path}.{key}".split(".", 2)[-1]
+            name = name_in_model(f"{path}.{key}")
             if not parameter.ndim:
                 raise config.error(KEY, f"{name} has no dimension to cut along; give it the shape [1]")
             if getattr(layer, "sparse", False) is True:
                 raise config.error(KEY, f"{name} has sparse gradients, which cannot be sharded")
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+                raise config.error(KEY, f"{name} has a max_norm, which would be applied to a copy of it")
             if are_sharded and not is_sharded(parameter):
                 raise config.error(
                     KEY, f"{name} was added too late: a model on the meta device is sharded before `setup`"
                 )
+
+
+def check_state(model: nn.Module, config: Config) -> None:
+    """Saving and loading find a shard's parameter by its name."""
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    for name, value in model.state_dict().items():
+        if name not in names and any(is_sharded(tensor) for _, tensor in named_tensors([value])):
+            raise config.error(KEY, f"the state_dict has weights under {name}, which is no parameter's name")
 
 
 def check_callbacks(callbacks: Mapping[str, Any], config: Config) -> None:

@@ -5,6 +5,7 @@ import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,9 +20,9 @@ from tui_trainer.engine.compute.layers import chosen_layers
 from tui_trainer.engine.compute.meta import is_on_meta, materialise
 from tui_trainer.engine.parallel import shardable
 from tui_trainer.engine.parallel.averaging import broadcast
+from tui_trainer.engine.parallel.lockstep import Lockstep
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.parallel.shardable import KEY
-from tui_trainer.errors import Refusal
 from tui_trainer.run import text
 
 
@@ -47,6 +48,7 @@ class Sharded(Wrapper):
         self._unsharded = {
             name: weakref.ref(one) for name, one in model.named_parameters() if not one.is_meta
         }
+        self._lockstep = lockstep = Lockstep(self.module, self._ranks)
         mesh = DeviceMesh.from_group(dist.group.WORLD, self._device.type)  # type: ignore[arg-type]
         layers = self._layers(model)
         how = f"with {text.plural(len(layers), 'layer')} gathered one by one" if layers else "as one layer"
@@ -56,7 +58,9 @@ class Sharded(Wrapper):
             if layer in layers:
                 layers.remove(layer)
                 layer.register_forward_hook(_without_views)
+                layer.register_forward_hook(lockstep.after_layer)
                 fully_shard(layer, mesh=mesh)
+                layer.register_forward_pre_hook(lockstep.before_layer, prepend=True)
 
         if is_on_meta(model):
             materialise(model, reseed, shard_layer)
@@ -72,6 +76,7 @@ class Sharded(Wrapper):
                 pass
         except AssertionError as error:
             raise self._config.error(KEY, f"FSDP2 cannot take this model: {error}") from None
+        shardable.check_state(model, self._config)
 
     def _layers(self, model: nn.Module) -> set[nn.Module]:
         """A layer that shares a parameter with one outside it is sharded with what lies around both."""
@@ -115,6 +120,8 @@ class Sharded(Wrapper):
 
         def run() -> Any:
             returned.update(self.module.forward(batch, context))
+            self._lockstep.after_layer(self.module)
+            self.end_forward()
             return _without_views(self.module, (), returned.get("loss"))
 
         returned["loss"] = self._root(run)
@@ -123,13 +130,14 @@ class Sharded(Wrapper):
     def share_buffers(self) -> None:
         broadcast(self.module.buffers())
 
-    @contextlib.contextmanager
-    def accumulating(self, is_last: bool) -> Iterator[None]:
-        yield
-        if is_last:  # FSDP2 would add one rank's gradient to that of another parameter
-            used = [parameter.grad is not None for parameter in self.module.parameters()]
-            if any(theirs != used for theirs in self._ranks.gather(used)):
-                raise Refusal(f"with {KEY}, all ranks must use the same parameters in a step, and did not")
+    def end_forward(self) -> None:
+        self._lockstep.meet("the end of the pass")
+
+    def reset(self) -> None:
+        self._lockstep.follow_freezing()
+
+    def accumulating(self, is_last: bool) -> AbstractContextManager[None]:
+        return self._lockstep.training_pass()
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
@@ -138,11 +146,13 @@ class Sharded(Wrapper):
         if self._root is None or self._is_gathered:
             yield
             return
+        self._lockstep.meet("an evaluation")
         with torch.no_grad():
             self._root(lambda: None)
         self._is_gathered = True
         try:
             yield
+            self.end_forward()
         finally:
             self._is_gathered = False
             self._root.reshard()
