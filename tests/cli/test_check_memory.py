@@ -120,6 +120,13 @@ def test_ranks_add_up_on_the_cpu_and_shards_take_less(check):
     report = check(deep_job(4), "devices=8", "distributed.shard.types=Layer", limit=replicas - 1000)
     assert f"for 8 ranks: about {size(shards)} of" in report
     assert "it fits" in report and "distributed.shard" not in report
+    assert f"their whole models take {size(8 * WEIGHTS)} of the host" in report
+
+
+@pytest.mark.parametrize("key", ["callbacks.ema=EMA", "memory.split=auto"])
+def test_what_a_sharded_run_would_refuse_is_refused(command, key):
+    words = ("check", write_config(deep_job(4)), "devices=2", "distributed.shard=true", key)
+    assert "cannot work with distributed.shard" in command(*words, code=2).stderr
 
 
 def test_what_cannot_fit_is_told_before_a_step_could_get_the_process_killed(check):

@@ -22,6 +22,7 @@ from tui_trainer.config.schema import DEFAULTS, SETTINGS_BY_KEY
 from tui_trainer.config.sections import GroupSettings
 from tui_trainer.engine.build import Job, built_job
 from tui_trainer.engine.data.feed import Feed
+from tui_trainer.engine.parallel import shardable
 from tui_trainer.engine.preflight import check_job
 from tui_trainer.engine.task import summarise
 from tui_trainer.errors import Refusal
@@ -78,6 +79,10 @@ def check_command(
                 section("Samples", write_samples(batch, samples.expanduser(), rate))
             section("Model", _model_lines(job, batch))
             check_job(job)
+            if memory.is_sharded:  # this one process is not, so only a run would refuse these
+                shardable.check_settings(config)
+                shardable.check_parameters(job.task.forward, config)
+                shardable.check_callbacks(job.hooks.callbacks, config)
             ending = rehearsal.train(job)
             figures = [(f"step {step}", text.figures(values)) for step, values in rehearsal.steps.items()]
             section("Training", table([figures[0], figures[-1]] if len(figures) > 1 else figures))

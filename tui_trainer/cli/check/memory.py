@@ -38,7 +38,7 @@ class MemoryReport:
     def __init__(self, config: Config, section: Callable[[str, Iterable[str]], None]) -> None:
         self._config, self._section, settings = config, section, config.settings
         self._ranks = len(settings.devices) if isinstance(settings.devices, list) else settings.devices
-        self._is_sharded = settings.distributed.shard is not None and self._ranks > 1
+        self.is_sharded = settings.distributed.shard is not None and self._ranks > 1
         self._known: Footprint | None = None
         self._job: Job | None = None
         self._earlier_peak = own_peak()
@@ -88,7 +88,7 @@ class MemoryReport:
     def _gathered_share(self, model: nn.Module, blocks: list[nn.Module]) -> float:
         """What a sharded rank holds whole: two layers, as the next is fetched ahead, and all outside them."""
         choice = self._config.settings.distributed.shard
-        if self._is_sharded and choice is not None and (choice.match or choice.types):
+        if self.is_sharded and choice is not None and (choice.match or choice.types):
             blocks = list(chosen_layers(model, choice, self._config, "distributed.shard").values())
         blocks = [block for block in blocks if has_forward(block)]
         whole, inside = size_of(model.parameters()), _weights(blocks)
@@ -97,7 +97,7 @@ class MemoryReport:
 
     def _rank(self, known: Footprint) -> int:
         """The peak of one rank's tensors."""
-        if self._is_sharded:
+        if self.is_sharded:
             gathered = self._gathered * (known.weights + known.gradients)
             shards = known.state / self._ranks
             return round(shards + gathered) + (known.activations or 0) + known.callbacks
@@ -135,13 +135,16 @@ class MemoryReport:
         cells = [(name, size(part), "not measured" if part is None else note) for name, part, note in rows]
         yield from table(cells, right=1)
         if self._ranks > 1:
-            kind = "sharded, " if self._is_sharded else "with DDP's copy of the gradients, " * self._has_ddp
+            kind = "sharded, " if self.is_sharded else "with DDP's copy of the gradients, " * self._has_ddp
             yield f"{kind}the tensors of each rank come to about {size(self._rank(known))}"
+        if self.is_sharded:
+            whole = size(self._ranks * known.weights)
+            yield f"before that, their whole models take {whole} of the host, unless built on the meta device"
         for need in needs:
             limit = "; its limit is not known" if need.limit is None else f" of {size(need.limit)} available"
             yield f"{need.place}: {'about' if known.step else 'at least'} {size(need.bytes)}{limit}"
         fails = ran_out or any(need.is_too_much for need in needs)
-        if ran_out and self._is_sharded:
+        if ran_out and self.is_sharded:
             yield "DOES NOT FIT in one process, which is all that check tries. Sharded, it may"
         elif fails:
             yield "DOES NOT FIT" + (": memory ran out during this check" if ran_out else "")
@@ -166,7 +169,7 @@ class MemoryReport:
         if not settings.checkpoint.trainable_only and known.frozen > max(least, self._saving(known) / 4):
             yield "checkpoint.trainable_only=true", f"leaves {size(known.frozen)} out of each checkpoint"
         # On the CPU, further ranks bring no further memory.
-        if not self._is_sharded and state > least_held and (self._ranks > 1 or not self._on_cpu):
+        if not self.is_sharded and state > least_held and (self._ranks > 1 or not self._on_cpu):
             more = "" if self._ranks > 1 else " devices=2"
             yield f"distributed.shard=true{more}", f"spreads {size(state)} over the ranks"
 
