@@ -100,6 +100,11 @@ class Wayward(Tied):
         return self.head(self.first(x))
 
 
+def with_norm(model, batch, context):
+    loss = functional.cross_entropy(model(batch[0]), batch[1])
+    return {"loss": loss, "norm": model.blocks[0].up.weight.norm()}
+
+
 class Holding:
     def setup(self, run):
         self.weights = list(run.model.parameters())

@@ -86,6 +86,11 @@ def test_a_figure_of_one_ranks_part_is_not_logged_as_the_whole(two):
     assert "norm is only this rank's part" in run.ending.reason
 
 
+def test_nor_is_one_that_a_step_returns(two):
+    run = two.train(tied_job(4, step=own("with_norm", _partial_=True), metrics=[]), SHARD, code=None)
+    assert "the step's `norm` is made from this rank's part" in run.ending.reason
+
+
 @pytest.mark.parametrize(
     ("how", "words"),
     [

@@ -120,8 +120,9 @@ class Evaluator:
                 return None
             key = feed.options.key
             batch, context = self.task.ready_to_evaluate(draw.batch, key, split, index, model, piece)
-            result = detached(forward.read(forward.forward(batch, context, model), draw, context))
-            self.task.wrapper.end_forward()
+            returned = forward.forward(batch, context, model)
+            self.task.wrapper.end_forward(returned)
+            result = detached(forward.read(returned, draw, context))
             if draw.padding:
                 return None
             if model is None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,9 +13,14 @@ from tui_trainer.engine.compute.shards import is_sharded, own_part, own_rows
 from tui_trainer.engine.parallel.ranks import Ranks
 from tui_trainer.engine.parallel.shardable import KEY, name_in_model
 from tui_trainer.errors import Refusal
+from tui_trainer.nested import named_tensors
 
 # The passes in which weights are compared, since that waits for the device.
 _FIRST_PASSES, _THEN_EVERY = 10, 100
+_ONLY_INSIDE = (
+    f"with {KEY}, a chosen layer's parameters are whole only while that layer is called. "
+    "Use them in its `forward`, or choose other layers"
+)
 
 
 class Lockstep:
@@ -55,6 +60,14 @@ class Lockstep:
                 if not torch.allclose(own, own_part(shard), rtol=0, atol=0, equal_nan=True):
                     self._changed.append(name)
 
+    def end_forward(self, returned: Mapping[str, Any]) -> None:
+        self.meet("the end of the pass")
+        for key, value in returned.items():
+            if any(is_sharded(tensor) for _, tensor in named_tensors([value])):
+                raise Refusal(
+                    f"the step's `{key}` is made from this rank's part of a parameter: {_ONLY_INSIDE}"
+                )
+
     def follow_freezing(self) -> None:
         """Torch takes a hook only on a parameter that trains."""
         for handle in self._handles:
@@ -72,6 +85,10 @@ class Lockstep:
         self._compares = self._passes <= _FIRST_PASSES or not self._passes % _THEN_EVERY
         try:
             yield
+        except RuntimeError as error:
+            if "DTensor" in str(error):
+                error.add_note(_ONLY_INSIDE)
+            raise
         finally:
             self._compares = False
         own = zlib.crc32(" ".join(self._used).encode()), self._changed[:1]

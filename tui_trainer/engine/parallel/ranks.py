@@ -42,7 +42,7 @@ class Wrapper:
         """In this context the bare module may run without gradients, equally often on all ranks."""
         return _NO_CONTEXT
 
-    def end_forward(self) -> None:
+    def end_forward(self, returned: Mapping[str, Any]) -> None:
         """After each of several batches within `gathered`."""
 
     def shard(self, model: nn.Module, reseed: Callable[..., None], say: Callable[[str], None]) -> None:

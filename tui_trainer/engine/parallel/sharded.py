@@ -121,7 +121,7 @@ class Sharded(Wrapper):
         def run() -> Any:
             returned.update(self.module.forward(batch, context))
             self._lockstep.after_layer(self.module)
-            self.end_forward()
+            self.end_forward(returned)
             return _without_views(self.module, (), returned.get("loss"))
 
         returned["loss"] = self._root(run)
@@ -130,8 +130,8 @@ class Sharded(Wrapper):
     def share_buffers(self) -> None:
         broadcast(self.module.buffers())
 
-    def end_forward(self) -> None:
-        self._lockstep.meet("the end of the pass")
+    def end_forward(self, returned: Mapping[str, Any]) -> None:
+        self._lockstep.end_forward(returned)
 
     def reset(self) -> None:
         self._lockstep.follow_freezing()
@@ -152,7 +152,7 @@ class Sharded(Wrapper):
         self._is_gathered = True
         try:
             yield
-            self.end_forward()
+            self.end_forward({})
         finally:
             self._is_gathered = False
             self._root.reshard()
