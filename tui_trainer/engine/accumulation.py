@@ -23,7 +23,7 @@ class Accumulation:
         self, env: Environment, settings: Settings, metrics: Sequence[Any], scale: LossScale, pieces: int
     ) -> None:
         self._env, self._settings, self._metrics, self._scale = env, settings, metrics, scale
-        self._passes = settings.train.accumulate * pieces
+        self.pieces, self._passes = pieces, settings.train.accumulate * pieces
         self._weighs = self._passes > 1 or env.ranks.size > 1
         self._nominal: Any = None
         self._pending = Pending(metrics)

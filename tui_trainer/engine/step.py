@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,8 @@ from tui_trainer.engine.outcome import Outcome
 from tui_trainer.engine.progress import Progress
 from tui_trainer.engine.splitting import Splitter
 from tui_trainer.engine.task import Task
+
+Forwarded = tuple[Any, Context, BatchResult]  # the batch on its device, and what came of it
 
 
 @dataclass(eq=False)
@@ -124,48 +126,49 @@ class Step:
     def _forward_and_backward(
         self, learner: Learner, window: Window, metrics: Sequence[Any], *, again: bool = False
     ) -> Accumulation:
-        wrapper, rank, pieces = self.task.wrapper, self.env.ranks.rank, self.splitter.pieces()
-        accumulation = Accumulation(self.env, self.settings, metrics, learner.scale, pieces)
-        unseen: list[tuple[Any, BatchResult, Context]] = []  # callbacks must not see an attempt that fails
-        waits = self.splitter.is_auto and self.hooks.sees_batches
+        splitter = self.splitter
+        accumulation = Accumulation(self.env, self.settings, metrics, learner.scale, splitter.pieces())
+        learner.zero_grad()
+        passes = self._passes(learner, window, accumulation)
+        if splitter.is_auto and self.hooks.sees_batches:  # callbacks must not see an attempt that fails
+            self._count_in(splitter.attempt(lambda: list(passes)), accumulation, again)
+        else:
+            splitter.attempt(lambda: self._count_in(passes, accumulation, again))
+        self._enter("backward")  # which ends when the gradients are there, on all ranks
+        self.task.wrapper.average(learner.groups.parameters)
+        return accumulation
 
-        def count_in(batch: Any, result: BatchResult, context: Context) -> None:
+    def _passes(self, learner: Learner, window: Window, accumulation: Accumulation) -> Iterator[Forwarded]:
+        """Forward and backward, for each piece of each batch."""
+        wrapper, rank = self.task.wrapper, self.env.ranks.rank
+        for index, whole, is_last in window:
+            draws = self.splitter.cut(whole, accumulation.pieces)
+            for piece, draw in enumerate(draws):
+                self._enter("forward")
+                place = Pass(index, piece, rank, learner.turn)
+                shared = {} if learner.turn is None else self._shared[index, piece]
+                with wrapper.accumulating(is_last and piece == len(draws) - 1):
+                    batch, context, result = self.forward(draw, place, shared, wrapper)
+                    self._enter("backward")
+                    learner.backward(accumulation.weigh(result.loss, result.count, draw.padding))
+                self._enter("other")
+                if not draw.padding:
+                    yield batch, context, detached(result)
+                del batch, result  # the next piece needs the room
+
+    def _count_in(self, passes: Iterable[Forwarded], accumulation: Accumulation, again: bool) -> None:
+        for batch, context, result in passes:
             if self.hooks.sees_batches and not again:
                 self._undo = None
                 self.hooks.after_batch(batch, result, context)
-            if result.output is None and learner.turn is None:
+            if result.output is None and context.turn is None:
                 self.metrics.do_without_output(self.env.warn)
             accumulation.add(result)
-
-        def run_passes() -> None:
-            for index, whole, is_last in window:
-                draws = self.splitter.cut(whole, pieces)
-                for piece, draw in enumerate(draws):
-                    self._enter("forward")
-                    shared = {} if learner.turn is None else self._shared[index, piece]
-                    with wrapper.accumulating(is_last and piece == len(draws) - 1):
-                        place = Pass(index, piece, rank, learner.turn)
-                        batch, context, result = self.forward(draw, place, shared, wrapper)
-                        self._enter("backward")
-                        learner.backward(accumulation.weigh(result.loss, result.count, draw.padding))
-                    self._enter("other")
-                    if not draw.padding and waits:
-                        unseen.append((batch, detached(result), context))
-                    elif not draw.padding:
-                        count_in(batch, detached(result), context)
-                    del batch, result  # the next piece needs the room
-
-        learner.zero_grad()
-        self.splitter.attempt(run_passes)
-        for finished in unseen:
-            count_in(*finished)
-        self._enter("backward")  # which ends when the gradients are there, on all ranks
-        wrapper.average(learner.groups.parameters)
-        return accumulation
+            del batch, result
 
     def forward(
         self, draw: Draw, place: Pass, shared: dict[str, Any], call: Callable[[Any, Context], dict[str, Any]]
-    ) -> tuple[Any, Context, BatchResult]:
+    ) -> Forwarded:
         """A batch, with the random draws that it has at that place in the step."""
         batch = self.env.hardware.place_batch(draw.batch)
         context = self.task.context("train", self.progress.epoch_batches + place.index)

@@ -17,8 +17,6 @@ _ROWS_KEPT = 50_000
 _MOST_COLUMNS = 12
 _READINGS_KEPT = 240
 _PICTURES_KEPT = 32
-_RECENT_TIMINGS = 10
-_LOADER_BOUND = 0.3
 _ROLES = {"info": "", "warning": "warning", "error": "bad"}
 
 
@@ -104,17 +102,6 @@ class Facts:
     @property
     def newest_checkpoints(self) -> list[events.CheckpointInfo]:
         return sorted(self.checkpoints.values(), key=lambda info: -info.step)
-
-    @property
-    def recent_timings(self) -> list[events.Timing]:
-        return list(self.timings)[-_RECENT_TIMINGS:]
-
-    @property
-    def loader_share(self) -> float | None:
-        """The share of the steps' time spent waiting for data, if that is what holds the run back."""
-        data = sum(timing.data for timing in self.recent_timings)
-        both = data + sum(timing.compute for timing in self.recent_timings)
-        return data / both if data > _LOADER_BOUND * both else None
 
     def apply(self, event: events.Event) -> None:
         self._latest[type(event)] = event
