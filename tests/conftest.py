@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.process import Commands
+from tests.support.service import Service
 
 # Two tests run side by side, and results are bit-identical only at equal thread counts.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -28,6 +29,14 @@ def cli(tmp_path):
     commands = Commands(tmp_path)
     yield commands
     commands.end_all()
+
+
+@pytest.fixture
+def service(monkeypatch):
+    """It takes the messages that go to `${env:HOOK}`."""
+    with Service() as service:
+        monkeypatch.setenv("HOOK", service.url)
+        yield service
 
 
 def pytest_addoption(parser):

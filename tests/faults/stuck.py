@@ -29,6 +29,7 @@ def misbehave(place):
 def step(model, batch, context):
     time.sleep(0.02)
     misbehave(f"{context.split}-{torch.distributed.get_rank() if torch.distributed.is_initialized() else 0}")
+    misbehave(f"{context.split}-step-{context.step}")
     output = model(batch[0])
     return {"loss": context.loss(output, batch[1]), "output": output, "target": batch[1]}
 
@@ -41,6 +42,15 @@ def collate(samples):
 def backend(graph, _):
     misbehave("compiling")
     return graph
+
+
+class Pausing:
+    """Pauses after a step if there is a file `pause`."""
+
+    def step_end(self, run, applied):
+        if Path("pause").exists():
+            Path("pause").unlink()
+            run.send("pause")
 
 
 class Busy:

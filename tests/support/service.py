@@ -11,6 +11,7 @@ class Service(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.messages = []
+        self.before_answering = lambda: None
         self.url = f"json://127.0.0.1:{self.server_port}/{TOKEN}"
 
     def __enter__(self):
@@ -25,6 +26,7 @@ class Service(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.before_answering()
         self.send_response(200)
         self.end_headers()
 

@@ -42,11 +42,18 @@ def ctl_command(run: Path, words: Sequence[str]) -> int:
         _show_profile(link.folder, command)
     if answer is None:
         status = link.status()
-        unanswered = "it waits its turn" if status.live and status.launch == launch else "it was not answered"
-        outcome = "it was not carried out" if was_waiting else unanswered
+        is_on = status.live and status.launch == launch
+        is_stuck = is_on and status.stalled and command.action == "quit"
+        turn = "it will save and quit if it gets going again" if is_stuck else "it waits its turn"
+        outcome = "it was not carried out" if was_waiting else turn if is_on else "it was not answered"
         complain(f"error: {link.folder} is now {status.shown_state}, and {outcome}")
         if status.stalled:
             complain("\n".join(stacks.report(status.stacks)))
+        if is_stuck:
+            complain(
+                "To end it now, and lose the steps since its newest checkpoint, "
+                f"run this on {status.host}: kill -9 {status.pid}"
+            )
     elif answer.ok:
         show(answer.text)
     else:

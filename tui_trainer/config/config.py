@@ -20,6 +20,7 @@ from tui_trainer.config.schema import DEFAULTS
 from tui_trainer.config.sections import EvalSet, Section
 from tui_trainer.config.validation import validate
 from tui_trainer.config.values import REF, KeyPath, as_list, dotted, is_spec, items_of, read_number, walk
+from tui_trainer.redaction import Redactor
 
 NOT_IDENTIFYING = (
     *("device", "data.workers", "tags", "log", "checkpoint", "quit_after_minutes"),
@@ -40,7 +41,7 @@ class Config:
         self._root = root = anchor(_with_identity(root), Resolver(root, DEFAULTS))
         resolver = Resolver(root, DEFAULTS)
         values = resolver.value(root, ())
-        self.redact = _Redactor(resolver.variables)  # no method, so that a log does not keep a live model
+        self.redact = _redactor(resolver.variables)  # no method, so that a log does not keep a live model
         self._lives = {id(value.object) for _, value in walk(values) if isinstance(value, Live)}
         try:
             self.settings = validate(values, root)
@@ -178,21 +179,15 @@ def _without_spent_vars(data: dict[str, Any], referenced: set[KeyPath]) -> dict[
     return {key: value for key, value in flat.items() if not is_under(key, spent)}
 
 
-class _Redactor:
+def _redactor(variables: Mapping[str, str]) -> Redactor:
     """Replaces each of these variables' values in a text by its `${env:NAME}`."""
-
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        self.markers = {
-            spelling: f"${{env:{name}}}"
-            for name, value in variables.items()
-            if len(value) >= (_SHORTEST_SECRET if read_number(value) is None else _SHORTEST_SECRET_NUMBER)
-            for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1])
-        }
-        self._all = self.markers | {marker: marker for marker in self.markers.values()}  # twice is as once
-        self._pattern = re.compile("|".join(map(re.escape, sorted(self._all, key=len, reverse=True))))
-
-    def __call__(self, text: str) -> str:
-        return self._pattern.sub(lambda found: self._all[found[0]], text) if self._all else text
+    markers = {
+        spelling: f"${{env:{name}}}"
+        for name, value in variables.items()
+        if len(value) >= (_SHORTEST_SECRET if read_number(value) is None else _SHORTEST_SECRET_NUMBER)
+        for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1])
+    }
+    return Redactor(markers)
 
 
 def _refuse_written_urls(root: Node) -> None:

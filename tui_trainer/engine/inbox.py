@@ -59,8 +59,14 @@ class Inbox:
         self.pending.extend(_merged(arrived))
         return list(values)
 
+    def end_if_abandoned(self) -> None:
+        """An engine that was given up may come back to life, in a program that has gone on without it."""
+        if self._reporter.is_over:
+            raise Refusal("the launch was abandoned")
+
     def refresh(self) -> None:
         """A process on its own has no one to agree with, and looks at every chance."""
+        self.end_if_abandoned()
         self._reporter.beats += 1  # each chance is progress, for the watchdog
         if self._ranks.size == 1 and (self._deadline is not None or not self._arrivals.empty()):
             self.pending.extend(self._arrived())

@@ -70,6 +70,7 @@ class Loop:
         if profiler.asked_by is not None:
             profiler.before_step()
         outcome = job.step(self._draw, job.layers.watching, self._on_skip, self._on_undone)
+        job.env.inbox.end_if_abandoned()
         if outcome is None:  # a stream has run out
             job.epochs.after_last_step(settings)
             return

@@ -64,6 +64,7 @@ class Step:
             self.hooks.epoch_start()
         self.task.follow_freezing()
         window, outcome = draw(), None
+        self.env.inbox.end_if_abandoned()
         self._enter("forward" if window.draws else "other")
         if window.draws:
             for learner in self.learners:
@@ -105,6 +106,7 @@ class Step:
         totals, grad_norm, correction = accumulation.read(norm)
         self._enter("update")
         self._undo = None
+        self.env.inbox.end_if_abandoned()
         loss = totals.loss
         skipped = learner.judge(loss, grad_norm) if totals.count else None
         if skipped or not totals.count:

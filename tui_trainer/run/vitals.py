@@ -31,6 +31,8 @@ Work = Literal["step", "other", "excused"]
 
 _ANSWER_SECONDS = 15.0
 _ROUND_SECONDS = 0.05
+_FRESH_SECONDS = 3.0  # of a stack whose age is not worth telling
+_WITH_WORKERS = "w"  # begins such a question
 
 
 class Stall(Struct, frozen=True):
@@ -44,6 +46,7 @@ class Note(Struct, kw_only=True):
 
     beat: int = 0  # rises while the rank lives, whether or not its own threads get to run
     stack: Stack | None = None
+    stack_age: float = 0.0  # in seconds; it grows while native code has the GIL
     memory: int | None = None  # of the process
     host_memory: tuple[int, int] | None = None  # in use, and granted
     out_of_memory: bool = False  # whether the system killed a process for it, just as this one went
@@ -107,9 +110,10 @@ class Vitals:
                 if file.name.startswith(f"{PREFIX}{self.launch}-") != of_others:
                     file.unlink(missing_ok=True)
 
-    def ask(self) -> list[Answer]:
+    def ask(self, *, with_workers: bool = True) -> list[Answer]:
         """Where each rank is, in their order. Raises OSError for those who may not steer the run."""
-        question, deadline = uuid.uuid4().hex[:12], time.monotonic() + _ANSWER_SECONDS
+        question = (_WITH_WORKERS if with_workers else "") + uuid.uuid4().hex[:12]
+        deadline = time.monotonic() + _ANSWER_SECONDS
         answers: dict[int, Answer] = {}
         ranks = 1
         (asked := self.file(f"ask-{question}")).touch()
@@ -170,6 +174,10 @@ class Vitals:
         status.stacks = [stack] if stack and stack.frames else []
 
 
+def is_for_workers(question: str) -> bool:
+    return question.startswith(_WITH_WORKERS)
+
+
 def name_of(ranks: int, rank: int, worker: int | None = None) -> str:
     if worker is None:
         return f"rank {rank}" if ranks > 1 or rank else "the trainer"
@@ -179,6 +187,8 @@ def name_of(ranks: int, rank: int, worker: int | None = None) -> str:
 def last_known(stack: Stack | None, note: Note) -> str:
     """To follow the words on a death."""
     words = f"; it was last at {stacks.place_of(stack)}" if stack and stack.frames else ""
+    if words and stack is note.stack and note.stack_age >= _FRESH_SECONDS:
+        words += f", {text.duration(note.stack_age)} before"
     if note.memory is not None:
         words += f"; it held {text.size(note.memory)} of memory"
         if note.host_memory is not None:

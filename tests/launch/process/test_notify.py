@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.process import wait_for
-from tests.support.service import TOKEN, Service, assert_keeps_the_secret
+from tests.support.process import PATIENCE_SECONDS, wait_for
+from tests.support.service import TOKEN, assert_keeps_the_secret
 from tests.support.training import scripted, small_job, train
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.process import notify
@@ -13,13 +13,6 @@ from tui_trainer.run.commands import parse_command
 
 HOOK = {"urls": "${env:HOOK}"}
 URL = f"json://127.0.0.1:1/{TOKEN}"
-
-
-@pytest.fixture
-def service(monkeypatch):
-    with Service() as service:
-        monkeypatch.setenv("HOOK", service.url)
-        yield service
 
 
 @pytest.mark.parametrize(
@@ -55,6 +48,7 @@ def test_the_missing_extra_is_named(monkeypatch):
 
 @pytest.mark.slow
 def test_a_url_that_apprise_cannot_use_is_refused_by_its_variable(monkeypatch, capfd):
+    monkeypatch.setattr(notify, "_PATIENCE_SECONDS", PATIENCE_SECONDS)  # a check that takes longer passes
     monkeypatch.setenv("HOOK", f"nonsense://{TOKEN}")
     reason = train(small_job(notify=HOOK), code=2).ending.reason
     assert "${env:HOOK} is no URL that Apprise can use" in reason

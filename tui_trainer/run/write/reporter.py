@@ -30,6 +30,7 @@ class Reporter:
         self.next_lr: float | None = None
         self.activity = ""
         self.beats = 0  # rises with each step, and each batch of an evaluation
+        self.is_over = False  # the launch has ended, perhaps without its engine
 
     def emit(self, event: Event, step: int | None = None) -> None:
         """`step` is for news of an earlier step than the current one."""

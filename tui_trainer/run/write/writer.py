@@ -59,7 +59,6 @@ class RunWriter(Recorder):
         self._held = b""
         self._writing = threading.Lock()
         self._wake = threading.Event()
-        self._closing = False
         self._heartbeat = 0
         self._thread = threading.Thread(target=self._work, name="writer", daemon=True)
 
@@ -113,7 +112,7 @@ class RunWriter(Recorder):
                 listener(taken)
 
     def sync(self) -> None:
-        if self._closing:  # an engine that was given up must not save steps that the journal lacks
+        if self.is_over:  # an engine that was given up must not save steps that the journal lacks
             raise OSError(errno.EBADF, "the launch is over")
         self._sync()
 
@@ -121,7 +120,7 @@ class RunWriter(Recorder):
         self.emit(StateChanged(**ending._asdict()))
         self.flush()
         self.at_end.close()
-        self._closing = True
+        self.is_over = True
         self._wake.set()
         self._thread.join()
         with contextlib.suppress(OSError):
@@ -150,7 +149,7 @@ class RunWriter(Recorder):
         while True:
             if hurried := self._wake.wait(_MAIL_SECONDS):
                 self._wake.clear()
-            if self._closing:
+            if self.is_over:
                 return
             now = time.monotonic()
             if hurried or now >= next_beat:

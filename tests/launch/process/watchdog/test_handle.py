@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.training import small_job, train
 from tui_trainer.run import linux, traces
@@ -13,7 +14,7 @@ from tui_trainer.run.events import Stack
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.stacks import Dump, in_a_sentence, stack_of
 from tui_trainer.run.status import Status, write_status
-from tui_trainer.run.vitals import Note, Vitals
+from tui_trainer.run.vitals import Note, Vitals, last_known
 
 
 def test_a_launch_leaves_no_process_thread_or_file_and_the_callers_faulthandler_as_it_was():
@@ -69,3 +70,28 @@ linux.trip(copy)
 time.sleep(0.1)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_native_handler_of_segfaults_keeps_them_during_a_launch_and_after_it(when):
+    program = """
+import ctypes, pathlib, signal, sys
+from tui_trainer.run import traces
+library = ctypes.CDLL(None)
+def handle(when):
+    if when == sys.argv[1]:
+        library.signal(signal.SIGSEGV, library.getpid)
+handle("before")
+with traces.tracing(lambda: pathlib.Path("trace")):
+    handle("during")
+    signal.raise_signal(signal.SIGSEGV)
+signal.raise_signal(signal.SIGSEGV)
+"""
+    assert subprocess.run([sys.executable, "-c", program, when]).returncode == 0
+    assert not Path("trace").read_bytes()
+
+
+def test_the_age_of_an_old_stack_is_told():
+    stack = Stack("the trainer", "/a.py:1 in f", ["/a.py:1 in f"])
+    assert last_known(stack, Note(stack=stack, stack_age=0.5)) == "; it was last at a.py:1 in f"
+    assert last_known(stack, Note(stack=stack, stack_age=40)) == "; it was last at a.py:1 in f, 40s before"

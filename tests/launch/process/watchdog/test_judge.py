@@ -45,3 +45,9 @@ def test_the_work_is_told_by_the_frames_of_all_threads():
     assert work_of([STEP], [[STEP], [idle]]) == "step"
     assert work_of([STEP, callback], []) == work_of([], []) == "other"
     assert work_of([STEP], [[STEP], [compiling]]) == "excused"
+
+
+def test_a_save_excuses_only_an_engine_that_waits_for_it():
+    saving = "/site-packages/tui_trainer/engine/checkpoints/checkpointer.py:9 in _write"
+    assert work_of([STEP], [[STEP], [saving]]) == "step"
+    assert work_of([saving], [[saving]]) == "excused"

@@ -12,7 +12,6 @@ _TIMES_WITHOUT_A_PACE = 10
 
 # Only files that have returned by the time the compiled code runs, and in which no thread waits idly.
 _EXCUSED = (
-    "/tui_trainer/engine/checkpoints/",
     "/tui_trainer/engine/profiling.py:",
     "/torch/_dynamo/convert_frame.py:",
     "/torch/_inductor/compile_fx.py:",
@@ -21,15 +20,16 @@ _EXCUSED = (
     "/numba/core/compiler.py:",
     "/bdb.py:",  # a debugger
 )
+_SAVING = "/tui_trainer/engine/checkpoints/"
 _STEP = "/tui_trainer/engine/step.py:"
 _NOW_AND_THEN = ("/tui_trainer/engine/callbacks/", "/tui_trainer/engine/health/diagnosis.py:")
 
 
 def work_of(engine: Frames, threads: Iterable[Frames]) -> Work:
-    """A checkpoint is written, and a backward pass compiled, on other threads than the engine's."""
-    if any(file in frame for frames in threads for frame in frames for file in _EXCUSED):
-        return "excused"
+    """A backward pass is compiled on another thread. A save counts only if the engine waits for it."""
     paths = "\n".join(engine)
+    if _SAVING in paths or any(file in frame for frames in threads for frame in frames for file in _EXCUSED):
+        return "excused"
     return "step" if _STEP in paths and not any(file in paths for file in _NOW_AND_THEN) else "other"
 
 

@@ -18,7 +18,7 @@ from tui_trainer.launch.process.watchdog.rank import Rank
 from tui_trainer.run import linux, stacks, text
 from tui_trainer.run.events import Stack
 from tui_trainer.run.status import Status, read_snapshot
-from tui_trainer.run.vitals import Note, Stall, Work
+from tui_trainer.run.vitals import Answer, Note, Stall, Work, is_for_workers
 
 _ROUND_SECONDS = 0.25
 _LONGEST_ROUND_SECONDS = 1.0  # after a longer one, this process was suspended along with the job
@@ -76,16 +76,16 @@ class Watch:
                     self._note.memory, self._note.host_memory = memory
                 self._write_note()
             questions = self._vitals.questions()
-            if questions - answered:
-                answer = self._rank.answer()
-                for question in self._vitals.questions() & questions - answered:
+            if new := questions - answered:
+                answer = self._rank.answer(with_workers=any(map(is_for_workers, new)))
+                for question in self._vitals.questions() & new:
                     self._vitals.write(f"answer-{question}-{self._orders.rank}", answer)
             answered = questions
 
     def _write_note(self) -> None:
         with self._writing:
             self._noted, self._note.beat = time.monotonic(), self._note.beat + 1
-            self._note.stack = self._rank.last_stack()
+            self._note.stack, self._note.stack_age = self._rank.last_stack()
             self._vitals.write(f"note-{self._orders.rank}", self._note)
 
     def _follow(self) -> None:
@@ -98,45 +98,62 @@ class Watch:
                 self._force_exit()
 
     def _weigh(self, seconds: float) -> None:
-        judge, excuse = self._judge, self._vitals.read("excuse", float) or self._excuse
-        judge.hear(self._rank.pulse, seconds, excused=self._rank.is_excused() or excuse != self._excuse)
-        self._excuse = excuse
-        if not judge.quiet:
-            self._next_look = 0.0
+        if not self._is_quiet(seconds):
             if self._note.stall is not None:
                 self._announce(None)
-        elif self._note.stall is None and judge.quiet >= max(judge.limit("step"), self._next_look):
-            self._look()
+            return
+        is_due = self._judge.quiet >= max(self._judge.limit("step"), self._next_look)
+        if is_due and (self._note.stall is not None or self._is_overdue()):
+            self._raise_alarm()
 
-    def _look(self) -> None:
+    def _is_quiet(self, seconds: float = 0.0, *, excused: bool = False) -> bool:
+        """Tells the judge the news."""
+        excuse = self._vitals.read("excuse", float) or self._excuse
+        excused = excused or self._rank.is_excused() or excuse != self._excuse or not self._rank.lives()
+        self._excuse = excuse
+        self._judge.hear(self._rank.pulse, seconds, excused=excused)
+        if not self._judge.quiet:
+            self._next_look = 0.0
+        return self._judge.quiet > 0
+
+    def _is_overdue(self) -> bool:
         """The last pulse may be from long before, and knows nothing of the other ranks."""
+        judge, works = self._judge, {answer.work for answer in self._ask(with_workers=False)}
+        work: Work = "step" if works == {"step"} else "other"
+        self._next_look = min(judge.quiet + judge.limit("step"), judge.limit(work))
+        return self._is_quiet(excused="excused" in works) and judge.quiet >= judge.limit(work)
+
+    def _ask(self, *, with_workers: bool) -> list[Answer]:
         try:
-            answers = self._vitals.ask()
+            answers = self._vitals.ask(with_workers=with_workers)
         except OSError:  # the disk is full
             answers = []
         if not answers or not answers[0].stacks[0].frames:
-            answers[:1] = [self._rank.answer()]
-        works = {answer.work for answer in answers}
-        work: Work = "step" if works == {"step"} else "other"
-        self._judge.hear(self._rank.pulse, 0.0, excused="excused" in works or not self._rank.lives())
-        self._next_look = min(self._judge.quiet + self._judge.limit("step"), self._judge.limit(work))
-        if self._judge.quiet >= self._judge.limit(work):
-            self._raise_alarm([stack for answer in answers for stack in answer.stacks])
-        elif not self._judge.quiet:
-            self._next_look = 0.0
+            answers[:1] = [self._rank.answer(with_workers=with_workers)]
+        return answers
 
-    def _raise_alarm(self, places: list[Stack]) -> None:
+    def _raise_alarm(self) -> None:
+        """Or brings one up to date, each time that the stall has lasted as long again."""
+        answers = self._ask(with_workers=True)
+        if not self._is_quiet(excused=any(answer.work == "excused" for answer in answers)):
+            return
+        self._next_look = 2 * self._judge.quiet
+        places = [stack for answer in answers for stack in answer.stacks]
         words = f"no progress for {text.duration(self._judge.quiet)}"
         stall = Stall(
             ": ".join(filter(None, [words, stacks.in_a_sentence(places)])), places, self._orders.quits
         )
         if self._rank.is_silent:
             self._log("WARNING", f"stalled: {stall.text}", places)
-        status = read_snapshot(self._vitals.folder) or Status()
-        status.reason = stall.text + (", so it quits" if stall.quits else "")
-        sending = self._notify("stalled", status)
-        if stall.quits and sending is not None:
-            sending.wait()  # a scheduler ends all processes with the trainer
+        if self._note.stall is None:
+            status = read_snapshot(self._vitals.folder) or Status()
+            status.reason = stall.text + (", so it quits unless it recovers at once" if stall.quits else "")
+            sending = self._notify("stalled", status)
+            if stall.quits and sending is not None:
+                sending.wait()  # a scheduler ends all processes with the trainer
+                if not self._is_quiet():
+                    self._log("INFO", "the stall is over, so the run does not quit", [])
+                    return
         self._announce(stall)
         if stall.quits:
             for _ in self._rounds(0 if self._rank.is_silent else _QUITTING_SECONDS):

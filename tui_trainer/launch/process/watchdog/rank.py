@@ -4,8 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -13,6 +12,7 @@ import psutil
 
 from tui_trainer.launch.process.watchdog.judge import work_of
 from tui_trainer.launch.process.watchdog.messages import Orders, Pulse
+from tui_trainer.redaction import Redactor
 from tui_trainer.run import linux, stacks
 from tui_trainer.run.events import Stack
 from tui_trainer.run.folder import RunFolder
@@ -32,6 +32,8 @@ class Rank:
         self.gone = threading.Event()
         self._orders, self.vitals = orders, Vitals(_folder_of(self.pulse), orders.launch)
         self._heard, self._answering = time.monotonic(), threading.Lock()
+        self._seen = self.pulse.frames, self._heard  # the newest stack, by a pulse or a dump, and when
+        self.redact = Redactor(orders.secrets)
         threading.Thread(target=self._listen, args=(pulses,), daemon=True).start()
         time.sleep(_ROUND_SECONDS)  # for the pulses that came while this process started
 
@@ -60,13 +62,19 @@ class Rank:
             return (own, linux.granted_memory(host.total - host.available, host.total)) if own else None
         return None
 
-    def last_stack(self) -> Stack:
-        return self._stack(None, self.pulse.frames)
+    def last_stack(self) -> tuple[Stack, float]:
+        """And its age in seconds."""
+        frames, when = self._seen
+        return self._stack(None, frames), time.monotonic() - when
 
-    def answer(self) -> Answer:
-        with self._answering:
+    def answer(self, *, with_workers: bool) -> Answer:
+        """Workers are asked by a signal, which native code that waits may take for an error."""
+        with self._answering, contextlib.ExitStack() as files:
             frames, work = self._where()
-            asked = [(worker, _Dumping(pid, partial(_read, file))) for worker, pid, file in self._workers()]
+            asked = []
+            for worker, pid, file in self._workers() if with_workers else ():
+                with contextlib.suppress(OSError):
+                    asked.append((worker, _Dumping(pid, files.enter_context(file.open("r+b")).fileno())))
             deadline = time.monotonic() + _DUMP_SECONDS
             workers = [self._stack(worker, dumping.wait(deadline).current) for worker, dumping in asked]
         return Answer(
@@ -75,22 +83,18 @@ class Rank:
             "excused" if self.is_suspended() else work,
         )
 
-    def redact(self, words: str) -> str:
-        for secret in sorted(self._orders.secrets, key=len, reverse=True):
-            words = words.replace(secret, self._orders.secrets[secret])
-        return words
-
     def _where(self) -> tuple[stacks.Frames, Work]:
         """By the next pulse if one comes: `faulthandler` can crash on the frames of threads that run."""
         asked = time.monotonic()
         while self._heard <= asked and self.lives():
             if self.is_silent and time.monotonic() - asked >= _DUMP_SECONDS / 2:
                 if (trace := self._orders.trace) is not None and not self.is_suspended():
-                    dumping = _Dumping(self._orders.pid, lambda: os.pread(trace, os.fstat(trace).st_size, 0))
+                    dumping = _Dumping(self._orders.pid, trace)
                     threads = dumping.wait(time.monotonic() + _DUMP_SECONDS).threads
                     if frames := threads.get(self._orders.engine):
+                        self._seen = frames, time.monotonic()
                         return frames, work_of(frames, threads.values())
-                return self.pulse.frames, "other"
+                return self._seen[0], "other"
             time.sleep(_ROUND_SECONDS)
         return self.pulse.frames, self.pulse.work
 
@@ -113,6 +117,7 @@ class Rank:
             for line in pulses:
                 if (pulse := msgspec.json.decode(line, type=Pulse)).folder != self.pulse.folder:
                     self.vitals.folder = _folder_of(pulse)
+                self._seen = pulse.frames, time.monotonic()
                 self.pulse, self._heard = pulse, time.monotonic()
         while self.lives():  # it is on its way out
             time.sleep(_ROUND_SECONDS / 5)
@@ -122,28 +127,29 @@ class Rank:
 class _Dumping:
     """Asks a process's `faulthandler` for its stack."""
 
-    def __init__(self, pid: int, read: Callable[[], bytes]) -> None:
-        self._read, self._start = read, len(read())
+    def __init__(self, pid: int, trace: int) -> None:
+        self._trace = trace
         with contextlib.suppress(OSError):
-            os.kill(pid, DUMP_SIGNAL)
+            if stacks.Dump.parse(self._read()).signal is None:  # word of a crash must stay
+                os.ftruncate(trace, 0)
+                os.kill(pid, DUMP_SIGNAL)
 
     def wait(self, deadline: float) -> stacks.Dump:
         """It is whole once it has stopped growing."""
-        before, data = b"", self._read()[self._start :]
+        before, data = b"", self._read()
         while not (data and data == before) and (data or time.monotonic() < deadline):
             time.sleep(2 * _ROUND_SECONDS)
-            before, data = data, self._read()[self._start :]
+            before, data = data, self._read()
         return stacks.Dump.parse(data)
+
+    def _read(self) -> bytes:
+        with contextlib.suppress(OSError):
+            return os.pread(self._trace, os.fstat(self._trace).st_size, 0)
+        return b""
 
 
 def _folder_of(pulse: Pulse) -> RunFolder:
     return tracked(RunFolder(Path(os.fsdecode(pulse.folder))))
-
-
-def _read(file: Path) -> bytes:
-    with contextlib.suppress(OSError):
-        return file.read_bytes()
-    return b""
 
 
 def _state_of(pid: int) -> str | None:
