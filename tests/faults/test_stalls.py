@@ -17,6 +17,7 @@ from tests.faults import stuck
 from tests.faults.job import wait_until_gone
 from tests.support.process import PATIENCE_SECONDS, is_watchdog, wait_for
 from tests.support.service import TOKEN, assert_keeps_the_secret
+from tests.support.terminal import Terminal
 from tests.support.training import Trained, small_job, train, write_config
 from tui_trainer.run.commands import Command
 from tui_trainer.run.events import Alert, Stacks
@@ -260,6 +261,24 @@ def test_a_dead_run_tells_the_signal_its_last_stack_and_its_memory(run, cli, ser
     assert run.status.stacks[0].line.endswith(stuck.line(line))
     Removal(run.path).carry_out()
     assert not run.path.exists()
+
+
+@pytest.mark.parametrize(("how", "code"), [("crash", 128 + signal.SIGSEGV), ("freeze", 75)])
+def test_a_death_under_the_dashboard_leaves_the_terminal_as_it_was_and_says_why(run, cli, how, code):
+    terminal = Terminal(cli, columns=250)
+    Path("pause").touch()
+    terminal.press("ulimit -c 0\n")
+    quits = ["stall.after_minutes=0.08", "stall.action=quit"] if how == "freeze" else []
+    terminal.run("job.yaml", "--run-dir", "run", "notify.urls=[]", PAUSING, *quits)
+    try:
+        terminal.wait_for(r"\A paused ")
+        Path(f"{how}-train-0").touch()
+        terminal.press("p")
+        assert terminal.exit_code() == code
+        terminal.assert_restored()
+        assert stuck.line(how) in terminal.text
+    finally:
+        terminal.hang_up()
 
 
 def test_one_of_two_ranks_hangs_and_then_crashes(run, cli):

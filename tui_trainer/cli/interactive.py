@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 from tui_trainer.cli.output import complain, show
 from tui_trainer.dashboard.app import Dashboard
-from tui_trainer.dashboard.terminal.driver import Terminal
+from tui_trainer.dashboard.terminal.driver import RESTORE, Terminal
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.local import LocalRun
 from tui_trainer.launch.process.background import Tether
 from tui_trainer.launch.process.capture import OutputCapture, keep_copy, point_at_nothing
 from tui_trainer.launch.process.signals import SignalHandler
+from tui_trainer.launch.process.terminal import taking
 from tui_trainer.launch.summary import attach_hint, summary
 from tui_trainer.run import garbage
 from tui_trainer.run.folder import RunFolder
@@ -136,8 +137,9 @@ def run_dashboard(
     host.current = subject if isinstance(subject, LocalRun) else None
     ascii_only |= "utf" not in locale.getpreferredencoding(False).lower()
     with capture, _no_debugger():
-        link = subject if isinstance(subject, Link | None) else host.start(subject)
-        choice, crash = _show(_WatchedDashboard(host, terminal, link, others, ascii_only=ascii_only))
+        with taking(terminal.screen, RESTORE):
+            link = subject if isinstance(subject, Link | None) else host.start(subject)
+            choice, crash = _show(_WatchedDashboard(host, terminal, link, others, ascii_only=ascii_only))
         runner = host.current
         if not terminal.close():
             point_at_nothing(capture.out, capture.err)

@@ -18,7 +18,7 @@ from tui_trainer.run.nonblocking import BackgroundWriter, write_unless_stalled
 _BACKLOG_BYTES = 1 << 17
 _LONGEST_MODE_SWITCH = 32  # characters; anything longer is drawing, which a repaint replaces
 # Ends a half-sent sequence, and undoes colours, mouse and focus reports, paste, keyboard and screen modes.
-_RESTORE = (
+RESTORE = (
     b"\x18\x1b[0m\x1b[?2026l\x1b[?1000l\x1b[?1003l\x1b[?1015l\x1b[?1006l\x1b[?1016l\x1b[?1004l\x1b[?2004l"
     b"\x1b[?2048l\x1b[?7h\x1b[<u\x1b[?1049l\x1b[?25h"
 )
@@ -61,7 +61,7 @@ class Terminal:
                 termios.tcflush(self.screen, termios.TCOFLUSH)
                 for action in (termios.TCOOFF, termios.TCOON):  # which wakes a write that is waiting
                     termios.tcflow(self.screen, action)
-            write_unless_stalled(self.screen, _RESTORE)
+            write_unless_stalled(self.screen, RESTORE)
         return caught_up and not self.gone
 
     def driver_class(self) -> type[LinuxDriver]:

@@ -15,6 +15,8 @@ from tui_trainer.run.nonblocking import write_unless_stalled
 
 _FORWARDED = (*signals.TO_THE_RUN, *signals.TO_A_SCRIPT)
 
+tethers: list[int] = []  # the shell comes back once all processes that have this descriptor are gone
+
 # It is given a function to call once training has begun, and returns the exit code.
 Train = Callable[[Callable[[RunFolder], None]], int]
 
@@ -93,6 +95,7 @@ class Tether:
         linux.die_with_parent(True)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._writer = keep_copy(writer)
+        tethers.append(self._writer)
         os.close(reader)
         os.close(writer)
 

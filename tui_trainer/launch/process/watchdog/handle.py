@@ -13,6 +13,7 @@ from collections.abc import Callable
 import msgspec
 
 from tui_trainer.config import Config
+from tui_trainer.launch.process import background, terminal
 from tui_trainer.launch.process.children import start_python
 from tui_trainer.launch.process.watchdog.judge import work_of
 from tui_trainer.launch.process.watchdog.messages import PULSE_SECONDS, Orders, Pulse
@@ -50,6 +51,7 @@ class Watchdog:
             undo.enter_context(self._line)
             with theirs:
                 shared = [descriptor for descriptor in (trace, tripwire) if descriptor is not None]
+                shared += background.tethers  # so that the shell waits until it has its terminal back
                 process = start_python(f"{__package__}.process", theirs.fileno(), shared, _IDLE_SECONDS)
             undo.callback(process.wait)
             undo.callback(process.kill)
@@ -78,6 +80,7 @@ class Watchdog:
         with self._sending, contextlib.suppress(OSError):
             pulse, threads = self._read(), _threads()
             pulse.folder = os.fsencode(self.vitals.folder.last_seen)
+            pulse.terminal = terminal.taken()
             pulse.frames = threads.get(self._engine, [])
             pulse.work = work_of(pulse.frames, threads.values())
             if self._unsent:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from tui_trainer.launch.process.terminal import Taken
 from tui_trainer.run.events import State
 from tui_trainer.run.stacks import Frames
 from tui_trainer.run.vitals import Work
@@ -34,3 +35,4 @@ class Pulse(Struct, kw_only=True):
     beats: int = 0
     work: Work = "other"
     frames: Frames = []  # of the engine's thread
+    terminal: Taken | None = None

@@ -17,6 +17,7 @@ from tui_trainer.launch.process.watchdog.messages import Orders
 from tui_trainer.launch.process.watchdog.rank import Rank
 from tui_trainer.run import linux, stacks, text
 from tui_trainer.run.events import Stack
+from tui_trainer.run.outcome import stalled
 from tui_trainer.run.status import Status, read_snapshot
 from tui_trainer.run.vitals import Answer, Note, Stall, Work, is_for_workers
 
@@ -38,6 +39,7 @@ class Watch:
         self._noted, self._writing = 0.0, threading.Lock()
         self._excuse: float | None = None  # the last that another rank left
         self._next_look = 0.0  # in quiet seconds
+        self._has_given_back = False
 
     def run(self) -> None:
         threading.Thread(target=self._answer_questions, daemon=True).start()
@@ -158,6 +160,7 @@ class Watch:
         if stall.quits:
             for _ in self._rounds(0 if self._rank.is_silent else _QUITTING_SECONDS):
                 pass
+            self._give_terminal_back(f"interrupted: {stalled(stall.text).reason}")
             self._force_exit()
 
     def _announce(self, stall: Stall | None) -> None:
@@ -181,9 +184,15 @@ class Watch:
             status.reason = self._rank.redact(status.reason)
             is_lost = status.state == "lost"
             words = f"{status.state} at step {status.step}: {status.reason}"
+            self._give_terminal_back(words)
             self._log("ERROR" if is_lost else "INFO", words, status.stacks if is_lost else [])
             if is_lost:
                 self._notify("failed", status)
+
+    def _give_terminal_back(self, words: str) -> None:
+        if (terminal := self._rank.pulse.terminal) is not None and not self._has_given_back:
+            self._has_given_back = True
+            terminal.give_back(f"{self._vitals.folder}: {words}")
 
     def _notify(self, event: str, status: Status) -> notify.Sending | None:
         if self._orders.urls and event in self._orders.events:
