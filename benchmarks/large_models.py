@@ -2,10 +2,8 @@
 
 import json
 import os
-import resource
 import shutil
 import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ import yaml
 from torch import nn
 
 from benchmarks.figures import report
+from benchmarks.memory import STATUS, own_peak
 from benchmarks.terminal import COMMAND
 
 _LORA = Path(__file__).resolve().parents[1] / "configs" / "lora.yaml"
@@ -36,16 +35,13 @@ class Peak:
 
     def after_batch(self, run: Any, batch: Any, result: Any, context: Any) -> None:
         if context.split == "test":
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-                1 if sys.platform == "darwin" else 1024
-            )
-            Path(f"peak-{run.rank}.json").write_text(json.dumps(peak), encoding="utf-8")
+            Path(f"peak-{run.rank}.json").write_text(json.dumps(own_peak()), encoding="utf-8")
 
 
 def sharding(rounds: int) -> None:
     """Each of two CPU ranks' peak memory above an idle one's, for 100 million parameters, saving included."""
-    if shutil.disk_usage(".").free < 6e9:
-        return print("  left out: it needs 6 GB of free disk")
+    if shutil.disk_usage(".").free < 6e9 or not STATUS.exists():
+        return print("  left out: it needs Linux's /proc, and 6 GB of free disk")
     idle = _peaks(4, 1, shard=False)  # which has not imported FSDP2, so that counts against sharding
     whole, sharded = (_peaks(_WIDTH, _BLOCKS, shard=shard) for shard in (False, True))
     for rank in range(2):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -17,14 +16,14 @@ from torch.utils.data import TensorDataset
 
 import tui_trainer
 from benchmarks.figures import report
+from benchmarks.memory import STATUS, own_peak
 
 _LAYERS, _WIDTH, _TOKENS, _BATCH_SIZE, _STEPS = 24, 128, 128, 16, 4
-_STATUS = Path("/proc/self/status")
 
 
 def deep_transformer(rounds: int) -> None:
     """Peak resident memory of a 24-layer transformer on the CPU, above that of an idle process."""
-    if not _STATUS.exists():
+    if not STATUS.exists():
         return print("  left out: it reads Linux's /proc")
     idle = _in_a_process("idle")["peak"]
     plain, recomputed = zip(
@@ -70,9 +69,8 @@ def _train(kind: str) -> dict[str, float]:
     }
     with tempfile.TemporaryDirectory() as folder:
         tui_trainer.fit(config, run_dir=Path(folder, "run"), headless=True)
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())
     seconds = statistics.median(later - earlier for earlier, later in itertools.pairwise(clock.stamps))
-    return {"peak": 1024 * int(kilobytes), "seconds": seconds}
+    return {"peak": own_peak(), "seconds": seconds}
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from benchmarks import contenders, jobs
 from benchmarks.figures import report
 
 Contender = Callable[[Any, Any, int], None]
+_START_SECONDS = 3.0  # in which a run's watchdog process loads, once, on a core that training would use
 
 
 def small(rounds: int) -> None:
@@ -33,20 +34,21 @@ def race(
 ) -> None:
     per_epoch = math.ceil(len(dataset) / jobs.BATCH_SIZE)
 
-    def second_epoch(contender: Contender) -> float:
-        """Up to the third's first step, so that whatever happens at an epoch's end counts."""
+    def epoch_after(warm_up: int, contender: Contender) -> float:
+        """Up to the next one's first step, so that whatever happens at an epoch's end counts."""
         del jobs.STAMPS[:]
         gc.collect()
-        contender(net(), dataset, 2 * per_epoch + 1)
-        assert len(jobs.STAMPS) == 2 * per_epoch + 1
-        return jobs.STAMPS[-1] - jobs.STAMPS[per_epoch]
+        contender(net(), dataset, steps := (warm_up + 1) * per_epoch + 1)
+        assert len(jobs.STAMPS) == steps
+        return jobs.STAMPS[-1] - jobs.STAMPS[-1 - per_epoch]
 
     ratios: dict[str, list[float]] = {name: [] for name in field}
-    marks = [second_epoch(yardstick)]
+    marks = [epoch_after(1, yardstick)]
     for _ in range(rounds):
         for name, contender in field.items():
-            seconds = second_epoch(contender)
-            marks.append(second_epoch(yardstick))
+            warm_up = math.ceil(_START_SECONDS / marks[0]) if name.startswith("tui-trainer") else 1
+            seconds = epoch_after(warm_up, contender)
+            marks.append(epoch_after(1, yardstick))
             ratios[name].append((marks[-2] + marks[-1]) / 2 / seconds)
     report("the yardstick's step", [1e6 * seconds / per_epoch for seconds in marks], "µs", 0)
     for name, values in ratios.items():

@@ -58,6 +58,31 @@ async def test_a_key_that_takes_its_time_holds_the_screen_only_briefly(run, outp
 
 
 @piloted
+async def test_a_hold_that_ends_while_a_view_is_mounted_loses_no_frame(run, output):
+    async with dashboard(run) as user:
+        await user.settled()
+        user.app.hold_frames()
+        with user.app.batch_update():
+            output.frames.clear()
+            user.app.notices.tell("still at it")
+            user.app.page.redraw()
+            user.app.show_frame()
+            assert output.frames == []
+        user.app.show_frame()
+        assert "still at it" in output.frames[-1]
+
+
+@piloted
+async def test_nothing_is_drawn_once_the_app_closes(run):
+    async with dashboard(run) as user:
+        await user.settled()
+        page = user.app.page
+    with user.app._context():
+        page.redraw()
+    assert not page.view.children
+
+
+@piloted
 async def test_the_run_goes_on_around_a_dialog_in_its_own_colours(run, output):
     async with dashboard(run) as user:
         await user.settled()

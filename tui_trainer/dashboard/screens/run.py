@@ -189,6 +189,8 @@ class RunScreen(HomeScreen):
 
     def _look(self, reading_seconds: float) -> None:
         """Look at the run, draw what has changed, and set the time for the next look."""
+        if not self.app.is_running:  # the views are being taken apart
+            return
         self.session.poll()
         before, self._state = self._state, self.session.status.shown_state
         if before != self._state and self._state in ("finished", "diverged", "failed", "lost", "stalled"):

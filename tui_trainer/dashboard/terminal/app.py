@@ -48,6 +48,9 @@ class TerminalApp(App[T], inherit_bindings=False):
             return
         self._hold.cancel()
         self._hold = None
+        if self._batch_count:  # Textual would drop the frame, and take its regions for drawn
+            self.hold_frames()
+            return
         for screen in self.screen_stack:  # from the bottom, as each hands its changes to the top
             if screen.is_current and screen.is_running:
                 # Widgets tell their screen what they have changed only once they are idle.
