@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -142,7 +143,8 @@ class Job:
         self.overrides = Overrides(
             env, config, task, learners, splitter, hooks.callbacks, planner, epochs, progress
         )
-        splitter.on_change = self.overrides.publish
+        overrides = weakref.proxy(self.overrides)  # a cycle would keep the model's memory after the run
+        splitter.on_change = lambda: overrides.publish()
         self.state = JobState(
             env, task, data, hooks, learners, guard.health, monitor, epochs, progress, self.overrides
         )

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -39,7 +40,8 @@ def test_headless_through_a_long_pause_and_the_death_of_each_rank(cli, tmp_path)
     (follower,) = followers_of(process.pid)
     for member in (psutil.Process(process.pid), follower):
         assert {one.laddr.ip for one in member.net_connections("inet")} <= LOOPBACK
-    assert not [file for file in follower.open_files() if file.path.startswith(str(run.path))]
+    held = [Path(file.path).name for file in follower.open_files() if file.path.startswith(str(run.path))]
+    assert all(name.startswith(".watchdog-") for name in held)  # the run's own files are the leader's
     newest = wait_for(
         lambda: [e for e in run.events(Ranks) if all(one.samples_per_second for one in e.ranks)]
     )[-1]

@@ -59,7 +59,8 @@ class Hooks:
             if (fault := _fault_of(callback)) is not None:
                 raise config.error(f"callbacks.{name}", fault)
         self._config, self.callbacks, self._task, self._data = config, callbacks, task, data
-        self._logged, run._models = run._logged, self.models
+        self._logged = run._logged
+        self.models = run._models = functools.partial(_models_of, config, callbacks)
         named = [(callback, run._for(name)) for name, callback in callbacks.items()]
         hook = functools.partial(Hook, callbacks=named, seeder=task.env.seeder, timer=task.env.timer)
         self._setup, self._start, self._epoch_start = hook("setup"), hook("start"), hook("epoch_start")
@@ -146,14 +147,15 @@ class Hooks:
             for scalars in self._after_batch.results(batch, result, context, place=place):
                 result.scalars.update({key: one_number(key, value) for key, value in (scalars or {}).items()})
 
-    def models(self) -> dict[str, nn.Module]:
-        models: dict[str, nn.Module] = {}
-        for key, callback in self.callbacks.items():
-            for name, model in callback.models().items() if _defines(callback, "models") else ():
-                if name in models:
-                    raise self._config.error(f"callbacks.{key}", f"another model is already called {name}")
-                models[name] = model
-        return models
+
+def _models_of(config: Config, callbacks: dict[str, Any]) -> dict[str, nn.Module]:
+    models: dict[str, nn.Module] = {}
+    for key, callback in callbacks.items():
+        for name, model in callback.models().items() if _defines(callback, "models") else ():
+            if name in models:
+                raise config.error(f"callbacks.{key}", f"another model is already called {name}")
+            models[name] = model
+    return models
 
 
 def _fault_of(callback: Any) -> str | None:

@@ -96,6 +96,7 @@ class Watchdog:
                 self._line.shutdown(socket.SHUT_RD)  # which wakes the thread, and tells the process nothing
             self._thread.join()
             self._undo.close()
+            self._read, self._on_stall = Pulse, None  # or a closed dashboard would keep the model
 
     def _send(self) -> None:
         self._unsent = self._unsent[self._line.send(self._unsent, socket.MSG_DONTWAIT) :]
