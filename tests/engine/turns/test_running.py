@@ -1,7 +1,6 @@
 """A run with turns is steered, guarded, continued and refused as any other is."""
 
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +11,10 @@ from tests.engine.jobs import replay
 from tests.engine.turns import gans
 from tests.engine.turns.gans import gan_job, own, wgan_job
 from tests.support.training import assert_identical, small_job, train, write_config
-from tui_trainer.cli.predicting import predict_command
+from tui_trainer.cli.main import run_command
 from tui_trainer.engine.health.guard import Health
 from tui_trainer.run.events import Diagnosed, Skipped, Spike
+from tui_trainer.run.text import number
 
 EMA = {"ema": ours("EMA", match="g.*", decay=0.9), "noise": ours("GradientNoise", std=0.01)}
 
@@ -223,10 +223,25 @@ def test_a_gradient_of_a_gradient_through_a_compiled_shared_graph_is_refused():
 def test_predict_takes_the_output_of_the_turn_that_has_one():
     turns = {"domain": {"step": own("domain_step")}, "label": {"step": own("label_step")}}
     run = train(gan_job(turns=turns, model=own("Adapted")))
-    assert predict_command(run.path, Path("out.pt"), [], None, None) == 0
+    assert run_command(["predict", str(run.path), "out.pt"]) == 0
     model = tui_trainer.load(run.path)
     expected = model.head(model.encoder(gans.samples(10).tensors[0]))
     torch.testing.assert_close(torch.load("out.pt")["output"], expected)
+
+
+def test_check_eval_export_and_a_saved_batch(capsys):
+    config = failing([3], callbacks=EMA)
+    run = train(file := write_config(config))
+    assert run_command(["check", str(file), "--steps", "4"]) == 0
+    assert "NOT EXACT" not in capsys.readouterr().out
+    assert run_command(["eval", str(run.path)]) == 0
+    assert number(run.status.metrics["val/g/loss"]) in capsys.readouterr().out
+    assert run_command(["export", str(run.path), "ema.pt", "--weights", "ema"]) == 0
+    assert_equal(dict(torch.load("ema.pt")), dict(run.checkpoint()["models"]["ema"]))
+    batch = str(run.path / run.status.diagnosis.file)
+    assert run_command(["check", "--batch", batch]) == 1
+    assert run_command(["check", "--batch", batch, "turns.g.step.nan_in=[]"]) == 0
+    assert run_command(["find-lr", str(file)]) == 2
 
 
 def test_a_turn_that_cannot_learn_is_told_of():
