@@ -34,7 +34,7 @@ def small(rounds: int) -> None:
 
 
 def transformer(rounds: int) -> None:
-    """The GPT of configs/gpt.py, with 2 layers, on 64 x 32 tokens. Speed as a share of its eager floor's."""
+    """The GPT of configs/gpt.py, with 2 layers and no dropout. Speed as a share of its eager floor's."""
     text = torch.randint(_TOKENS, (12 * BATCH_SIZE, _LENGTH + 1))
     field = {
         "tui-trainer, compiled": _ours,
@@ -42,7 +42,7 @@ def transformer(rounds: int) -> None:
     }
 
     def net() -> nn.Module:
-        return _stamped(gpt.GPT(_TOKENS, _LENGTH, layers=2, heads=4, width=128, dropout=0.1))
+        return _stamped(gpt.GPT(_TOKENS, _LENGTH, layers=2, heads=4, width=128, dropout=0.0))
 
     eager = functools.partial(_by_hand, forward=_write)
     race(eager, field, net, TensorDataset(text[:, :-1], text[:, 1:]), rounds)
