@@ -116,9 +116,9 @@ class LearningRate:
     def configure(self, config: Config, length: Length) -> None:
         settings, turn = config.settings, self._schedule.turn
         self.optimizer_key, optimizer = settings.for_turn(turn, "optimizer")
-        self.scheduler_key, scheduler = settings.for_turn(turn, "scheduler")
+        self.scheduler_key, _ = settings.for_turn(turn, "scheduler")
         if not self.exists:
-            _refuse_rate_settings(config, {self.scheduler_key: scheduler is not None})
+            _refuse_rate_settings(config, turn)
             return
         self.notice()
         self._schedule.configure(config, length)
@@ -220,10 +220,11 @@ def undo(rates: Sequence[LearningRate], chosen: Sequence[LearningRate]) -> None:
             del rate.manual_factors[last]
 
 
-def _refuse_rate_settings(config: Config, scheduler: dict[str, bool]) -> None:
+def _refuse_rate_settings(config: Config, turn: str | None) -> None:
     settings = config.settings
+    scheduler_key, scheduler = settings.for_turn(turn, "scheduler")
     in_use = {
-        **scheduler,
+        scheduler_key: scheduler is not None,
         "train.warmup_steps": settings.train.warmup_steps,
         "nan.rollbacks": settings.nan.rollbacks,
         **{f"groups.{name}.lr_scale": group.lr_scale is not None for name, group in settings.groups.items()},

@@ -194,6 +194,8 @@ class Schedule:
             self.after_step(self._steps)
 
     def _build(self, config: Config, length: int | None) -> SchedulerAdapter:
+        key, spec = config.settings.for_turn(self.turn, "scheduler")
+
         def supply(target: Any, given: Mapping[str, Any]) -> dict[str, Any]:
             takes = arguments_of(target)
             extra: dict[str, Any] = {"optimizer": self._optimizer} if "optimizer" in takes else {}
@@ -206,10 +208,7 @@ class Schedule:
                 extra[name] = length
             return extra
 
-        (key, spec), builder = (
-            config.settings.for_turn(self.turn, "scheduler"),
-            self._builder.injecting(supply),
-        )
+        builder = self._builder.injecting(supply)
         builder.provide("optimizer", self._optimizer)  # with turns, each scheduler finds its own
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of|The epoch parameter")
