@@ -10,6 +10,6 @@ class KillOnce:
 
     def step_end(self, run, applied):
         if run.step == 13 and Path("kill").exists():
-            wait_for(lambda: (run.run_dir / "checkpoints/last.pt").exists(), "the checkpoint")
+            wait_for(lambda: (run.run_dir / "checkpoints/step-00000010.pt").exists(), "the checkpoint")
             Path("kill").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
