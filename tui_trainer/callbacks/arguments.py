@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import Any
 
-from tui_trainer import Refusal, Run
+from tui_trainer import Callback, Refusal, Run
 from tui_trainer.builtin.arguments import as_list, require, whole_number
 
 Texts = str | Sequence[str] | None
@@ -13,18 +13,29 @@ Wholes = int | Sequence[int] | None
 _NAMES_SHOWN = 8
 
 
-class Every:
-    """When a periodic callback acts. If both periods end with one step, it acts once."""
+class Recurring(Callback):
+    """Acts every few steps or epochs. If both periods end with one step, it acts once."""
 
     def __init__(self, steps: int | None, epochs: int | None) -> None:
-        self.steps = None if steps is None else whole_number("every_steps", steps)
-        self.epochs = None if epochs is None else whole_number("every_epochs", epochs)
+        self._steps = None if steps is None else whole_number("every_steps", steps)
+        self._epochs = None if epochs is None else whole_number("every_epochs", epochs)
 
-    def after_step(self, run: Run) -> bool:
-        return self.steps is not None and run.step % self.steps == 0
+    def step_end(self, run: Run, applied: bool) -> None:
+        if self._is_due_by_step(run):
+            self._act(run)
 
-    def after_epoch(self, run: Run) -> bool:
-        return self.epochs is not None and run.epoch % self.epochs == 0 and not self.after_step(run)
+    def epoch_end(self, run: Run) -> None:
+        if self._is_due_by_epoch(run) and not self._is_due_by_step(run):
+            self._act(run)
+
+    def _act(self, run: Run) -> None:
+        raise NotImplementedError
+
+    def _is_due_by_step(self, run: Run) -> bool:
+        return self._steps is not None and run.step % self._steps == 0
+
+    def _is_due_by_epoch(self, run: Run) -> bool:
+        return self._epochs is not None and run.epoch % self._epochs == 0
 
 
 def refusal(run: Run, reason: str) -> Refusal:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from tui_trainer import Callback, Run
+from tui_trainer import Run
 from tui_trainer.builtin.arguments import as_list, require
-from tui_trainer.callbacks.arguments import Every, refusal
+from tui_trainer.callbacks.arguments import Recurring, refusal
 
 
-class Generate(Callback):
+class Generate(Recurring):
     """Logs what the model makes of each prompt, as the samples KEY/1, KEY/2, ...
 
     `tokenizer` has `encode(text)` and `decode(ids)`. Other keywords go to the model's `generate`.
@@ -33,7 +33,8 @@ class Generate(Callback):
             )
         if every_steps is None and every_epochs is None:
             raise ValueError("give every_steps or every_epochs")
-        self._tokenizer, self._every, self._options = tokenizer, Every(every_steps, every_epochs), options
+        super().__init__(every_steps, every_epochs)
+        self._tokenizer, self._options = tokenizer, options
         self._encoded = [self._encode(prompt) for prompt in self._prompts]
         self._faults: set[type] = set()  # those that were warned of
 
@@ -47,15 +48,7 @@ class Generate(Callback):
             except Exception as error:
                 raise refusal(run, _fault(error)) from error
 
-    def step_end(self, run: Run, applied: bool) -> None:
-        if self._every.after_step(run):
-            self._log(run)
-
-    def epoch_end(self, run: Run) -> None:
-        if self._every.after_epoch(run):
-            self._log(run)
-
-    def _log(self, run: Run) -> None:
+    def _act(self, run: Run) -> None:
         for number, (prompt, ids) in enumerate(zip(self._prompts, self._encoded, strict=True), 1):
             try:
                 texts = list(self._texts(run, prompt, ids))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tui_trainer import Callback, Run
+from tui_trainer import Run
 from tui_trainer.builtin.arguments import as_list, finite_number, require, whole_number
-from tui_trainer.callbacks.arguments import Every, refusal, some_of
+from tui_trainer.callbacks.arguments import Recurring, refusal, some_of
 
 
-class NoiseSamples(Callback):
+class NoiseSamples(Recurring):
     """Logs a grid of `count` pictures, under the callback's key.
 
     `generator` names a submodule or a method of the model, or of the further model `weights`, such as an
@@ -39,7 +39,7 @@ class NoiseSamples(Callback):
             "value_range", value_range, len(ends) == 2 and ends[0] < ends[1], "black and white, as [0, 1]"
         )
         self._black, self._white = ends
-        self._every = Every(every_steps, 1 if every_steps is None and every_epochs is None else every_epochs)
+        super().__init__(every_steps, 1 if every_steps is None and every_epochs is None else every_epochs)
         self._has_warned = False
 
     def setup(self, run: Run) -> None:
@@ -56,15 +56,7 @@ class NoiseSamples(Callback):
             except Exception as error:
                 raise refusal(run, self._fault(error)) from error
 
-    def step_end(self, run: Run, applied: bool) -> None:
-        if self._every.after_step(run):
-            self._log(run)
-
-    def epoch_end(self, run: Run) -> None:
-        if self._every.after_epoch(run):
-            self._log(run)
-
-    def _log(self, run: Run) -> None:
+    def _act(self, run: Run) -> None:
         try:
             run.log_image(run.callback_name, self._grid(run))
         except Exception as error:  # a picture is not worth a run

@@ -9,16 +9,16 @@ from typing import Any
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from tui_trainer import BatchResult, Callback, Context, Run
+from tui_trainer import BatchResult, Context, Run
 from tui_trainer.builtin.arguments import whole_number
-from tui_trainer.callbacks.arguments import Every, refusal
+from tui_trainer.callbacks.arguments import Recurring, refusal
 from tui_trainer.callbacks.sharding import is_sharded, whole
 
 _OF_A_BATCH = ("batch", "output", "target")
 _OFFERED = ("run", "model", "dataset", "split", *_OF_A_BATCH)
 
 
-class Periodic(Callback):
+class Periodic(Recurring):
     """Calls `function` with those of run, model, dataset, split, batch, output and target that it names.
 
     Meanwhile the model is in eval mode and gradients are off. Scalars that it returns are logged as
@@ -37,7 +37,7 @@ class Periodic(Callback):
         if every_steps is None and every_epochs is None and evaluation_batches is None:
             raise ValueError("give every_steps, every_epochs or evaluation_batches")
         self._function, self._wanted = function, _wanted_arguments(function)
-        self._every = Every(every_steps, every_epochs)
+        super().__init__(every_steps, every_epochs)
         self._evaluation_batches = math.inf
         if evaluation_batches != "all":
             self._evaluation_batches = whole_number("evaluation_batches", evaluation_batches or 0, minimum=0)
@@ -49,7 +49,7 @@ class Periodic(Callback):
         self._newest: tuple[int, Any, BatchResult] | None = None
 
     def setup(self, run: Run) -> None:
-        if self._every.epochs and self._wants_batch and _is_stream(run.dataset):
+        if self._epochs and self._wants_batch and _is_stream(run.dataset):
             raise refusal(run, "a stream has no batch left when its epoch ends; use every_steps")
 
     def start(self, run: Run) -> None:
@@ -63,18 +63,10 @@ class Periodic(Callback):
         if not context.training:
             is_due = context.split != "quick" and context.batch_index < self._evaluation_batches
             return self._call(run, context.split, batch, result) if is_due else None
-        is_due = self._every.after_step(run) or self._every.after_epoch(run)
+        is_due = self._is_due_by_step(run) or self._is_due_by_epoch(run)
         if is_due and self._wants_batch:
             self._newest = run.step, batch, result
         return None
-
-    def step_end(self, run: Run, applied: bool) -> None:
-        if self._every.after_step(run):
-            self._call_between_steps(run)
-
-    def epoch_end(self, run: Run) -> None:
-        if self._every.after_epoch(run):
-            self._call_between_steps(run)
 
     def state_dict(self) -> Any:
         return self._function.state_dict() if hasattr(self._function, "state_dict") else None
@@ -83,7 +75,7 @@ class Periodic(Callback):
         if hasattr(self._function, "load_state_dict"):
             self._function.load_state_dict(state)
 
-    def _call_between_steps(self, run: Run) -> None:
+    def _act(self, run: Run) -> None:
         (step, batch, result), self._newest = self._newest or (None, None, None), None
         lacks_batch = self._wants_batch and step != run.step  # its share of a short last batch was empty
         if any(run.gather(lacks_batch)) if self._has_shards else lacks_batch:
