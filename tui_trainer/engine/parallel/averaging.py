@@ -4,7 +4,7 @@ DDP averages during that pass. It cannot take turns, or go on after one rank has
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -43,13 +43,17 @@ class Averaging(Wrapper):
             work.wait()
 
 
-def broadcast(tensors: Iterator[Tensor]) -> None:
+def has_values(tensor: Tensor) -> bool:
+    is_made = not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+    return is_made and tensor.layout is torch.strided and tensor.numel() > 0
+
+
+def broadcast(tensors: Iterable[Tensor], group: dist.ProcessGroup | None = None) -> None:
     """From the leader. An expanded constant is the same on all ranks, and cannot be written to."""
-    dense = (one for one in tensors if not nn.parameter.is_lazy(one) and one.layout is torch.strided)
-    pairs = [
-        (one.detach(), one.detach().contiguous()) for one in dense if one.numel() and 0 not in one.stride()
-    ]
-    for work in [dist.broadcast(copy.view(-1).view(torch.uint8), 0, async_op=True) for _, copy in pairs]:
+    writable = (one.detach() for one in tensors if has_values(one) and 0 not in one.stride())
+    pairs = [(one, one.contiguous()) for one in writable]
+    as_bytes = (copy.view(-1).view(torch.uint8) for _, copy in pairs)
+    for work in [dist.broadcast(one, 0, group, async_op=True) for one in as_bytes]:
         work.wait()
     for tensor, copy in pairs:
         if not tensor.is_contiguous():

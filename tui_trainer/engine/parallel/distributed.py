@@ -20,7 +20,7 @@ from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 from tui_trainer.config import Config
 from tui_trainer.engine.compute.allocator import giving_memory_back
 from tui_trainer.engine.compute.devices import choose_device
-from tui_trainer.engine.parallel.averaging import Averaging
+from tui_trainer.engine.parallel.averaging import Averaging, broadcast, has_values
 from tui_trainer.engine.parallel.batchnorm import synchronise
 from tui_trainer.engine.parallel.ranks import Ranks, Wrapper
 from tui_trainer.engine.parallel.replica import Replica
@@ -121,14 +121,12 @@ class DistributedRanks(Ranks):
 
     @torch.no_grad()
     def _copy(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            has_values = not nn.parameter.is_lazy(tensor) and not tensor.is_meta
-            if has_values and tensor.layout is torch.strided and tensor.numel():
-                copy = tensor.clone(memory_format=torch.contiguous_format)
-                group = self._control if copy.device.type == "cpu" else None
-                dist.broadcast(copy.view(-1).view(torch.uint8), 0, group=group)
-                if not torch.equal(copy, tensor):  # an expanded constant could not be written to
-                    tensor.copy_(copy)
+        """Writes only what differs: a tensor may be an expanded constant, or mapped from a file."""
+        for tensor in filter(has_values, tensors):
+            copy = tensor.clone(memory_format=torch.contiguous_format)
+            broadcast([copy], self._control if copy.is_cpu else None)
+            if not torch.equal(copy, tensor):
+                tensor.copy_(copy)
 
     def gpu_memory(self) -> int | None:
         reserved = getattr(torch.get_device_module(self._device), "memory_reserved", None)
