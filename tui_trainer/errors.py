@@ -1,5 +1,8 @@
 """The errors that are told to the user as a message, without a traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Refusal(Exception):
     """A command, a config or a file that cannot be used as it is. The text names the cause."""
@@ -19,6 +22,15 @@ class Exit(Exception):
     def __init__(self, exit_code: int) -> None:
         super().__init__(exit_code)
         self.exit_code = exit_code
+
+
+@contextlib.contextmanager
+def refusing(words: str) -> Iterator[None]:
+    """Turns an OSError into a `Refusal`: these words, and then its cause."""
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(f"{words}: {error.strerror or error}") from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tui_trainer.cli.output import complain, show
 from tui_trainer.cli.status import one_run
-from tui_trainer.errors import Refusal
+from tui_trainer.errors import Refusal, refusing
 from tui_trainer.run import text
 from tui_trainer.run.files import replacing, write_whole
 from tui_trainer.run.folder import MEMBER_KINDS, RunFolder
@@ -26,10 +26,8 @@ def export_command(run: Path, file: Path, weights: str | None = None) -> int:
     if ending == ".csv" and weights is not None:
         raise Refusal("--weights goes with a file that ends in .pt or .safetensors")
     file = destination(file, run)
-    try:
+    with refusing(f"cannot write {file}"):
         written = _export_history(run, file) if ending == ".csv" else _export_weights(run, file, weights)
-    except OSError as error:
-        raise Refusal(f"cannot write {file}: {error.strerror}") from None
     show(f"wrote {written} to {file}")
     return 0
 

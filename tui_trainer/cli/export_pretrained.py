@@ -9,7 +9,7 @@ from typing import Any
 from tui_trainer.cli.output import complain, show
 from tui_trainer.engine.checkpoints.weights import find_weights
 from tui_trainer.engine.compute.frozen import fingerprints
-from tui_trainer.errors import Refusal
+from tui_trainer.errors import Refusal, refusing
 from tui_trainer.launch.pretrained import edits_since
 from tui_trainer.launch.saved_model import saved_model
 from tui_trainer.launch.scratch import trial
@@ -38,10 +38,8 @@ def export_pretrained(source: Path, directory: Path, which: str | None) -> int:
             )
         if lost := _changed_outside_the_adapter(model, as_built):
             complain(f"warning: the run also changed {text.some_of(lost, 3)}, which an adapter may not hold")
-        try:
+        with refusing(f"cannot write {directory}"):
             _save(model, directory)
-        except OSError as error:
-            raise Refusal(f"cannot write {directory}: {error.strerror or error}") from None
     show(f"wrote {weights} to {directory}")
     return 0
 

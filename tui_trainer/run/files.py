@@ -152,6 +152,14 @@ class FileLock:
                 self.supported = False
             return True
 
+    @contextlib.contextmanager
+    def held(self, patience: float) -> Iterator[bool]:
+        """Gives what `acquire` returns."""
+        try:
+            yield self.acquire(patience)
+        finally:
+            self.release()
+
     def is_replaced_by(self, path: Path) -> bool:
         """Whether `path` is another lock than this one, which must be held."""
         assert self._descriptor is not None

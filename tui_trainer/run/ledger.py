@@ -81,11 +81,5 @@ def editing(folder: RunFolder) -> Iterator[Ledger]:
             write_ledger(folder, ledger)
 
 
-@contextlib.contextmanager
-def taking_turns(directory: Path) -> Iterator[None]:
-    lock = FileLock(directory / ".sweep-lock")  # NFS cannot lock a directory
-    lock.acquire(math.inf)
-    try:
-        yield
-    finally:
-        lock.release()
+def taking_turns(directory: Path) -> contextlib.AbstractContextManager[bool]:
+    return FileLock(directory / ".sweep-lock").held(math.inf)  # NFS cannot lock a directory

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tui_trainer.errors import LiveElsewhere, Refusal
+from tui_trainer.errors import LiveElsewhere, Refusal, refusing
 from tui_trainer.run import text
 from tui_trainer.run.events import Checkpoints
 from tui_trainer.run.files import FileLock, is_locked
@@ -87,14 +87,11 @@ class Removal:
     def _holding(self, run: RunFolder) -> Iterator[None]:
         """No launch can begin meanwhile, and none may have begun since the user was asked."""
         self._require_unchanged(run)  # first, since locking makes a file
-        lock = FileLock(run.lock_file)
-        try:
-            if not lock.acquire(_PROBE_SECONDS):
+        with FileLock(run.lock_file).held(_PROBE_SECONDS) as is_ours:
+            if not is_ours:
                 raise LiveElsewhere(f"{run} has been started meanwhile, and is not deleted")
             self._require_unchanged(run)
             yield
-        finally:
-            lock.release()
 
     def _require_unchanged(self, run: RunFolder) -> None:
         if _launch_in(run) != self._launches[run]:
@@ -145,7 +142,7 @@ def notes_on_forks(removals: Sequence[Removal]) -> Iterator[str]:
 def _exactly(path: Path) -> RunFolder:
     """Other commands take `runs/NAME` for its newest run, and follow links. This one guesses nothing."""
     path = path.expanduser()
-    try:
+    with refusing(f"cannot read {path}"):
         if path.is_symlink():
             raise Refusal(f"{path} is a link; to delete what it leads to, name {os.path.realpath(path)}")
         if (folder := RunFolder(path.resolve())).holds_run():
@@ -154,8 +151,6 @@ def _exactly(path: Path) -> RunFolder:
             count = text.plural(len(runs), "run")
             raise Refusal(f"{path} is not a run, but holds {count}: name each, such as {runs[-1]}")
         raise Refusal(f"{path} is not a tui-trainer run" if path.exists() else f"{path} does not exist")
-    except OSError as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}") from None
 
 
 def _groups_around(folder: RunFolder) -> list[RunFolder]:

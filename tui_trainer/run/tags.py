@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tui_trainer.errors import Refusal
+from tui_trainer.errors import Refusal, refusing
 from tui_trainer.run import strict_json
 from tui_trainer.run.files import FileLock, write_whole
 from tui_trainer.run.folder import RunFolder
@@ -43,15 +43,10 @@ def edit_tags(folder: RunFolder, add: Sequence[str] = (), remove: Sequence[str] 
         if not (tag.strip() and tag.isprintable()):
             raise Refusal(f"{tag!r} is no tag: a tag is printable text, on one line")
     turn = FileLock(folder.path)  # so that neither of two edits at one moment is lost
-    try:
-        turn.acquire(_TURN_SECONDS)
+    with refusing(f"cannot write to {folder}"), turn.held(_TURN_SECONDS):
         tags = read_tags(folder)
         if unknown := [tag for tag in remove if tag not in tags]:
             raise Refusal(f"{folder} has no tag {unknown[0]}; it has {', '.join(tags) or 'none'}")
         edits = read_edits(folder) | dict.fromkeys(remove, False) | dict.fromkeys(add, True)
         write_whole(folder.tags, strict_json.encode(edits) + b"\n")
-    except OSError as error:
-        raise Refusal(f"cannot write to {folder}: {error.strerror}") from None
-    finally:
-        turn.release()
     return read_tags(folder)

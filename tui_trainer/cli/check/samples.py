@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tui_trainer.engine.callbacks.images import png_of
-from tui_trainer.errors import Refusal
+from tui_trainer.errors import refusing
 from tui_trainer.nested import named_tensors
 from tui_trainer.run import text
 from tui_trainer.run.files import write_whole
@@ -82,8 +82,6 @@ def _sounds(sounds: Tensor, rate: int) -> tuple[list[bytes], str]:
 
 
 def _write(file: Path, data: bytes) -> None:
-    try:
+    with refusing(f"cannot write {file}"):
         file.parent.mkdir(parents=True, exist_ok=True)
         write_whole(file, data, durable=False)
-    except OSError as error:
-        raise Refusal(f"cannot write {file}: {error.strerror}") from None

@@ -108,9 +108,9 @@ def choose_for(config: Config, run_dir: Path | None, fresh: bool = False) -> Cla
 def _by_name(config: Config, fresh: bool) -> Claim | NothingToTrain:
     directory = (RUNS / config.folder_name).absolute()
     with writing_to(directory):
-        made, turn = make_directories(directory), FileLock(directory)
-        turn.acquire(_QUEUE_SECONDS)  # two equal commands at one moment must not both start a new run
-        try:
+        made = make_directories(directory)
+        # Two equal commands at one moment must not both start a new run.
+        with FileLock(directory).held(_QUEUE_SECONDS):
             runs = {} if fresh else _newest_first(directory)
             if folder := _find_match(runs, config):
                 return continue_run(folder, config, Start())
@@ -118,8 +118,6 @@ def _by_name(config: Config, fresh: bool) -> Claim | NothingToTrain:
                 changes = filter(is_of_environment, diff(runs[folder].config, config.flat))
                 return continue_run(folder, config, Start(tolerated=frozenset(one.key for one in changes)))
             claim = claim_new(config, None)
-        finally:
-            turn.release()
     claim.made += made
     claim.notes += _passed_over(runs, config)
     return claim

@@ -4,13 +4,13 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tui_trainer.config import Config
 from tui_trainer.engine.start import Start
-from tui_trainer.errors import LiveElsewhere, Refusal
+from tui_trainer.errors import LiveElsewhere, Refusal, refusing
 from tui_trainer.launch.summary import attach_hint
 from tui_trainer.run.events import Event, Level
 from tui_trainer.run.files import FileLock, copy_whole, write_whole
@@ -170,12 +170,8 @@ def make_directories(path: Path) -> list[Path]:
     return missing
 
 
-@contextlib.contextmanager
-def writing_to(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Refusal(f"cannot write to {path}: {error.strerror}") from None
+def writing_to(path: Path) -> contextlib.AbstractContextManager[None]:
+    return refusing(f"cannot write to {path}")
 
 
 def slurm_task() -> str | None:
