@@ -30,6 +30,7 @@ from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.outcome import FAILED
 from tui_trainer.run.placement import Placement, launcher_placement
 from tui_trainer.run.read.reader import read_status
+from tui_trainer.run.signals import TO_THE_DASHBOARD
 from tui_trainer.run.status import Status
 
 PathLike = str | os.PathLike[str]
@@ -39,7 +40,6 @@ _training = threading.Lock()
 _engines: list[threading.Thread] = []  # one that was interrupted while it built its job may still be at it
 _ENDING_SECONDS = 2.0
 _HOLDING_THE_JOB = ("engine", "system")  # threads that end a moment after their launch
-_TERMINAL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +142,7 @@ def _train(claim: Claim, signals: SignalHandler, headless: bool) -> Runner | Non
     from tui_trainer.cli.interactive import run_dashboard  # Textual takes a while to load
 
     # The dashboard takes standard input and these signals for good, as suits a command.
-    keyboard, handlers = os.dup(0), {number: signal.getsignal(number) for number in _TERMINAL_SIGNALS}
+    keyboard, handlers = os.dup(0), {number: signal.getsignal(number) for number in TO_THE_DASHBOARD}
     try:
         last = run_dashboard(claim, signals, None)
         return last if isinstance(last, Runner) else None

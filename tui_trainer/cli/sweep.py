@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tui_trainer.cli.arguments import SweepFlags, split_words
 from tui_trainer.cli.output import complain, show
-from tui_trainer.cli.training import attach_detached, on_terminal
+from tui_trainer.cli.training import detach, on_terminal
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.groups.sweep import trial
 from tui_trainer.launch.groups.sweep.finding import claim_sweep, find_sweep
@@ -18,7 +18,6 @@ from tui_trainer.launch.groups.sweep.slots import Slot, open_slots
 from tui_trainer.launch.groups.sweep.space import Space
 from tui_trainer.launch.groups.sweep.worker import Worker
 from tui_trainer.launch.headless import run_headless
-from tui_trainer.launch.process import background
 from tui_trainer.launch.process.background import Tether
 from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.launch.resolve.claim import Claim, writing_to
@@ -49,8 +48,7 @@ def sweep_command(words: Sequence[str], flags: SweepFlags) -> int:
     trainer = trial.Trainer(space, space.to_check(), min(flags.parallel, space.total), began)
     has_screen = not flags.headless and on_terminal()
     if flags.detach:
-        started = background.start(partial(_sweep, trainer, flags, None))
-        return attach_detached(started, has_screen=has_screen, ascii_only=flags.ascii)
+        return detach(partial(_sweep, trainer, flags, None), has_screen=has_screen, ascii_only=flags.ascii)
     return _sweep(trainer, flags, Tether() if has_screen else None)
 
 

@@ -67,7 +67,7 @@ def _train(
         return take_part(place, request, lambda: Shutdown(headless()), restore_signals=False).exit_code
     has_screen = not flags.headless and on_terminal()
     if flags.detach:
-        return attach_detached(background.start(headless), has_screen=has_screen, ascii_only=flags.ascii)
+        return detach(headless, has_screen=has_screen, ascii_only=flags.ascii)
     return _with_dashboard(request, ascii_only=flags.ascii) if has_screen else headless()
 
 
@@ -94,8 +94,8 @@ def _report_untrained(run: NothingToTrain) -> int:
     return code
 
 
-def attach_detached(started: RunFolder | int, *, has_screen: bool, ascii_only: bool) -> int:
-    if not isinstance(started, RunFolder):
+def detach(train: background.Train, *, has_screen: bool, ascii_only: bool) -> int:
+    if not isinstance(started := background.start(train), RunFolder):
         return started
     if not has_screen:
         show(str(started))

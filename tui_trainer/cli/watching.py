@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from tui_trainer.cli.arguments import WatchFlags
-from tui_trainer.cli.training import attach_detached, on_terminal
+from tui_trainer.cli.training import detach, on_terminal
 from tui_trainer.errors import Refusal
-from tui_trainer.launch.process import background
 from tui_trainer.launch.process.background import Tether
 from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.launch.summary import summary
@@ -53,7 +52,7 @@ def run_command(command: Sequence[str], flags: WatchFlags) -> int:
 
     has_screen = not flags.headless and on_terminal()
     if flags.detach:
-        return attach_detached(background.start(headless), has_screen=has_screen, ascii_only=flags.ascii)
+        return detach(headless, has_screen=has_screen, ascii_only=flags.ascii)
     return _with_dashboard(command, flags) if has_screen else headless()
 
 

@@ -164,6 +164,10 @@ class Settings(Section):
         return key, attrgetter(key)(self)
 
     @property
+    def device_count(self) -> int:
+        return len(self.devices) if isinstance(self.devices, list) else self.devices
+
+    @property
     def ends_with_best(self) -> bool:
         return self.final_weights == "best" or (self.final_weights == "auto" and bool(self.stop.patience))
 

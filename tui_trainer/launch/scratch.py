@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,27 +36,15 @@ class _Terminated(BaseException):
 
 
 class Transcript(Reporter):
-    """Keeps each step's figures in memory. `warn` hears of each warning at once."""
+    """`warn` hears of each warning at once."""
 
     def __init__(self, warn: Callable[[str], None] = lambda _: None) -> None:
         super().__init__()
-        self.steps: dict[int, Mapping[str, float]] = {}
         self.warn = warn
 
     def emit(self, event: Event, step: int | None = None) -> None:
         if (told := describe(event)) is not None and told[0] != "info":
             self.warn(told[1])
-
-    def log_step(
-        self,
-        step: int,
-        epoch: int,
-        samples: int,
-        seconds: float,
-        values: Mapping[str, float],
-        tokens: float = 0,
-    ) -> None:
-        self.steps[step] = values
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ class MemoryReport:
 
     def __init__(self, config: Config, section: Callable[[str, Iterable[str]], None]) -> None:
         self._config, self._section, settings = config, section, config.settings
-        self._ranks = len(settings.devices) if isinstance(settings.devices, list) else settings.devices
+        self._ranks = settings.device_count
         self.is_sharded = settings.distributed.shard is not None and self._ranks > 1
         self._known: Footprint | None = None
         self._job: Job | None = None

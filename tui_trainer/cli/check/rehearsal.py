@@ -60,6 +60,7 @@ class Rehearsal(Transcript):
     ) -> None:
         super().__init__(functools.cache(warn))  # once each, over both launches
         self._patient, self._last, self._saved_at = steps is not None, steps or _USUAL_STEPS, saved_at
+        self.steps: dict[int, Mapping[str, float]] = {}
         self._clock: list[float] = []
         self._batches: dict[int, list[str]] = defaultdict(list)  # digests, by step
         self._on_gpu = False
@@ -87,7 +88,7 @@ class Rehearsal(Transcript):
         values: Mapping[str, float],
         tokens: float = 0,
     ) -> None:
-        super().log_step(step, epoch, samples, seconds, values, tokens)
+        self.steps[step] = values
         self._clock.append(seconds)
         is_slow = not self._patient and seconds - self._clock[0] > _PATIENCE_SECONDS / 2
         if not self._saved_at and is_slow and 2 * step >= _FEWEST_STEPS:

@@ -115,7 +115,7 @@ def _estimate(job: Job, stepping: float, evaluating: float | None) -> str:
         words += f" in each of {folds} folds"
     if evaluating is None:
         words += ", without its evaluations"
-    several = len(settings.devices) if isinstance(settings.devices, list) else settings.devices
+    several = settings.device_count
     return f"{words}, if it were one process and not {several}" if several > 1 else words
 
 

@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING
 from tui_trainer.config import Config
 from tui_trainer.launch.distributed.connection import Assignment, Connection, Done, Printed, Ready, Shutdown
 from tui_trainer.launch.failures import Failure, RankGone
+from tui_trainer.launch.process.capture import last_state
 from tui_trainer.launch.resolve.claim import Claim
 from tui_trainer.run import events, signals
 from tui_trainer.run.events import RankReading
@@ -179,15 +180,13 @@ def _print_as(rank: int, stream: IO[bytes], descriptor: int) -> None:
     """As rank 0's own output, so it reaches the log. That includes the last words of a crash in C code."""
     with stream:
         while line := stream.readline(_LONGEST_LINE):
-            final = line.rstrip(b"\r\n").rpartition(b"\r")[2]
             with contextlib.suppress(OSError):
-                os.write(descriptor, b"[rank %d] %s\n" % (rank, final))
+                os.write(descriptor, b"[rank %d] %s\n" % (rank, last_state(line.rstrip(b"\r\n"))))
 
 
 def find_peers(config: Config, reporter: Reporter) -> Peers | None:
     """The launcher's followers, or new ones, or None for a process on its own."""
-    devices = config.settings.devices
-    count = len(devices) if isinstance(devices, list) else devices
+    devices, count = config.settings.devices, config.settings.device_count
     if (peers := Peers.of_launcher) is not None:
         if devices != 1 and peers.place.local_size not in (None, count):
             raise config.error(

@@ -65,7 +65,6 @@ class Folds:
         return {
             name: value
             for event in surviving_events(fold.journal, [Evaluated])
-            if isinstance(event, Evaluated)
             for name, value in event.values.items()
             if (name.startswith("val/") and event.step == step)
             or (name.startswith("test/") and event.step == status.step)

@@ -47,7 +47,7 @@ class Listed:
 
     @property
     def is_sweep(self) -> bool:
-        return self.status.members is not None and self.status.members.kind == "trial"
+        return self.status.of_sweep
 
     @property
     def tags(self) -> list[str]:

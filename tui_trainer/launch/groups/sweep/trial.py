@@ -114,7 +114,7 @@ def with_share(config: Config, slot: int, parallel: int) -> Config:
     import torch
 
     settings, share = config.settings, dict[str, object]()
-    ranks = len(settings.devices) if isinstance(settings.devices, list) else settings.devices
+    ranks = settings.device_count
     if settings.speed.threads is None:
         granted = linux.granted_cores(count := os.cpu_count() or 1)
         cores = min(torch.get_num_threads(), sum(core in granted for core in range(count)))
