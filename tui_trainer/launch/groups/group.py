@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import copy
+import functools
 import queue
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from tui_trainer.config import Config
 from tui_trainer.engine.start import Start
 from tui_trainer.errors import LiveElsewhere, Refusal
 from tui_trainer.launch.failures import Failure
-from tui_trainer.launch.groups.folds import Folds
+from tui_trainer.launch.groups import folds
 from tui_trainer.launch.resolve.choosing import NothingToTrain, continue_run
 from tui_trainer.launch.resolve.claim import Claim, claim_new, writing_to
 from tui_trainer.launch.runner import Runner, TrainingRunner
@@ -69,9 +70,9 @@ def claim_member(
 class FoldsRunner(GroupRunner):
     """One fold after another, in this process. Commands go to that fold, and the status has its figures."""
 
-    def __init__(self, plan: Folds, claim: Claim, listeners: Sequence[Listener], began: float) -> None:
+    def __init__(self, claim: Claim, listeners: Sequence[Listener], began: float) -> None:
         super().__init__(claim, listeners, began)
-        self._plan = plan
+        self._numbers = folds.numbers_of(self.config)
         self._member: Runner | None = None
         self._shown: tuple[int, Callable[[], Status]] | None = None
         self._done: dict[int, RunFolder] = {}
@@ -99,9 +100,8 @@ class FoldsRunner(GroupRunner):
         return self._sum_up(ending) if ending.state == "finished" else ending
 
     def _train_in_turn(self) -> Ending:
-        plan, group = self._plan, self.folder
-        for number in plan.numbers:
-            folder = group.member(plan.kind, number)
+        for number in self._numbers:
+            folder = self.folder.member("fold", number)
             chosen = self._choose(number, folder)
             if isinstance(chosen, NothingToTrain):
                 ending, was_accepted = self._pass_over(number, chosen), True
@@ -116,13 +116,13 @@ class FoldsRunner(GroupRunner):
                 return ending
             if ending.state == "finished":
                 self._done[number] = folder
-                group.keep(folder.identity_file, folder.config, folder.journal, folder.model)
+                self.folder.keep(folder.identity_file, folder.config, folder.journal, folder.model)
             else:
-                return ending._replace(reason=f"{plan.kind} {number}: {ending.reason}")
+                return ending._replace(reason=f"fold {number}: {ending.reason}")
             # A command may have met the member just as it ended by itself.
-            if number != plan.numbers[-1] and asked.keys() & _FULFILLED_BY:
+            if number != self._numbers[-1] and asked.keys() & _FULFILLED_BY:
                 return left_by(asked["quit"]) if "quit" in asked else stopped_by(asked["stop"])
-        return finished("limit", f"trained {len(self._done)} {plan.kind}s")
+        return finished("limit", f"trained {len(self._done)} folds")
 
     def _choose(self, number: int, folder: RunFolder) -> Claim | NothingToTrain:
         # If the group is being continued, the member that ended it goes on, even if stopped by hand.
@@ -130,7 +130,7 @@ class FoldsRunner(GroupRunner):
         was_last = before.members is not None and before.members.current == number
         ended_it = was_last and before.ended_by in ("divergence", "stop")
         return claim_member(
-            self.folder, folder, self._plan.config_of(number), self.claim.start, by_resume=ended_it
+            self.folder, folder, folds.config_of(self.config, number), self.claim.start, by_resume=ended_it
         )
 
     def _pass_over(self, number: int, member: NothingToTrain) -> Ending:
@@ -139,14 +139,14 @@ class FoldsRunner(GroupRunner):
         if status.live:
             raise LiveElsewhere(f"{member.folder} is training in another process")
         for level, words in member.notes:
-            self.writer.say(f"{self._plan.kind} {number} has ended; {words}", level)
+            self.writer.say(f"fold {number} has ended; {words}", level)
         self._shown = number, lambda: status
         self.writer.move_to(status.step)
         return diverged(status.reason) if status.state == "diverged" else finished("limit", status.reason)
 
     def _train(self, number: int, claim: Claim) -> tuple[Ending, bool]:
         """How it ended, and whether it was accepted."""
-        name, numbers, writer = f"{self._plan.kind} {number}", self._plan.numbers, self.writer
+        name, numbers, writer = f"fold {number}", self._numbers, self.writer
         writer.say(f"{name} ({numbers.index(number) + 1} of {len(numbers)})")
         writer.flush()
         claim.on_event = self.claim.on_event
@@ -186,20 +186,20 @@ class FoldsRunner(GroupRunner):
                 self.writer.answer(command, answer.text, ok=answer.ok)
 
     def _sum_up(self, ending: Ending) -> Ending:
-        plan, folder = self._plan, self.folder
-        with writing_to(folder.table(plan.kind)):
-            self._report = plan.report(folder, self._done, lambda words: self.writer.alert("report", words))
+        with writing_to(self.folder.table("fold")):
+            warn = functools.partial(self.writer.alert, "report")
+            self._report = folds.report(self.config, self.folder, self._done, warn)
         if self._report:
             self.writer.emit(Evaluated(epoch=0, seconds=0.0, cause="end", values=self._report))
-        if ending.ended_by == "stop" and len(self._done) < len(plan.numbers):
-            share = f"{len(self._done)} of {len(plan.numbers)} {plan.kind}s"
+        if ending.ended_by == "stop" and len(self._done) < len(self._numbers):
+            share = f"{len(self._done)} of {len(self._numbers)} folds"
             return ending._replace(reason=f"{ending.reason} after {share}")
         return ending
 
     def _with_member(self, group: Status) -> Status:
-        numbers, (number, read) = list(self._plan.numbers), self._shown or (None, lambda: group)
+        numbers, (number, read) = self._numbers, self._shown or (None, lambda: group)
         status = copy.copy(read())
-        status.show_members(Members(self._plan.kind, numbers, number))
+        status.show_members(Members("fold", numbers, number))
         status.metrics, status.alerts = status.metrics | self._report, status.alerts | group.alerts
         status.actions = status.actions if status.live and group.live else group.actions
         for name in _OF_THE_GROUP:
@@ -214,8 +214,8 @@ class FoldsRunner(GroupRunner):
 
 def make_runner(claim: Claim, listeners: Sequence[Listener], began: float) -> Runner:
     """A config may stand for a cross-validation, and so may that of a sweep's trial."""
-    plan = Folds.of(claim.config)
-    return FoldsRunner(plan, claim, listeners, began) if plan else TrainingRunner(claim, listeners, began)
+    kind = FoldsRunner if folds.numbers_of(claim.config) else TrainingRunner
+    return kind(claim, listeners, began)
 
 
 def start_runner(
