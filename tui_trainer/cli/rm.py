@@ -14,9 +14,8 @@ from tui_trainer.run.removal import Removal, notes_on_forks
 def rm_command(runs: Sequence[Path], *, only_checkpoints: bool, yes: bool) -> int:
     if not runs:
         raise Refusal("give a run to delete")
-    checked = [
-        Removal(path, only_checkpoints=only_checkpoints) for path in runs
-    ]  # all, before any is deleted
+    # All are checked before any is deleted.
+    checked = [Removal(path, only_checkpoints=only_checkpoints) for path in runs]
     removals = list({one.folder: one for one in checked}.values())
     for words in notes_on_forks(removals):
         show(words)

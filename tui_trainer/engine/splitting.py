@@ -46,9 +46,8 @@ class Splitter:
             return (draw,)
         self._most = max(1, samples_in(draw) // (self._least if training else 1))
         if not self._has_cut and self._most > 1:
-            self._has_cut = bool(
-                cut(draw, 2, functools.cache(self._warn_of_number))
-            )  # a refusal comes now, and not when memory runs out
+            # A refusal comes now, and not when memory runs out.
+            self._has_cut = bool(cut(draw, 2, functools.cache(self._warn_of_number)))
         draws = cut(draw, min(pieces, self._most)) if min(pieces, self._most) > 1 else [draw]
         if self._warns and training and len(draws) > 1:
             self._warns = False

@@ -38,6 +38,7 @@ class Runner(LocalRun):
         super().__init__(claim.open_writer())
         self.builder = make_builder(claim.config, self.folder.source)
         self.error: BaseException | None = None
+        self._vanished: Sequence[int] = ()  # the ranks that went without a word
         self._closing = threading.Lock()
         self._unattended = Unattended(claim, self.writer, self.abandon)
 
@@ -98,9 +99,6 @@ class Runner(LocalRun):
             if self.ending is None:
                 self._unattended.watch(judges=judges)
 
-    def _vanished_ranks(self) -> Sequence[int]:
-        return ()
-
     def _accept(self) -> None:
         with self._closing, writing_to(self.folder.path):
             if self.ending is not None:
@@ -117,7 +115,7 @@ class Runner(LocalRun):
         with self._closing:
             if self.ending is not None:
                 return
-            ending = self._unattended.explain(ending, self._vanished_ranks())
+            ending = self._unattended.explain(ending, self._vanished)
             self.ending = ending._replace(reason=self.config.redact(ending.reason))
             self._clean_up(ending)
             with contextlib.suppress(OSError):
@@ -176,6 +174,7 @@ class TrainingRunner(Runner):
         if (followers := find_peers(self.config, self.writer)) is None:
             return self._train()
         followers.on_output, self._unattended.ranks = self.writer.write_output, followers.place.size
+        self._vanished = followers.vanished
         self._leader = Leader(followers, self.claim, self.writer, self.abandon)
         try:
             return self._train()
@@ -186,9 +185,6 @@ class TrainingRunner(Runner):
     def abandon(self, ending: Ending) -> None:
         """Torchrun sends SIGTERM when another rank has failed, and that failure is the news."""
         self._close((self._leader and self._leader.blame(None)) or ending)
-
-    def _vanished_ranks(self) -> Sequence[int]:
-        return self._leader.vanished if self._leader else ()
 
     def _clean_up(self, ending: Ending) -> None:
         self._over.set()

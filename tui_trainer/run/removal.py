@@ -176,24 +176,24 @@ def _files_below(directory: Path) -> Iterable[Path]:
         yield from (link for name in folders if (link := Path(parent, name)).is_symlink())
 
 
+def _best_step(run: RunFolder) -> int | None:
+    status = read_snapshot(run)
+    return status.best.step if status and status.best else None
+
+
 def _kept_checkpoints(run: RunFolder) -> set[str]:
     """The best, and the newest: `eval` needs it beside the final weights, and a resume goes on from it."""
-    status = read_snapshot(run)
     stems = sorted(path.stem for path in run.checkpoints.glob("step-*") if path.stem[5:].isdecimal())[-1:]
     stems += [link.resolve().stem for link in (run.best, run.last)]
-    stems += (
-        [run.checkpoint(status.best.step).stem] if status and status.best else []
-    )  # `best.pt` may be a copy
+    if (best := _best_step(run)) is not None:  # `best.pt` may be a copy
+        stems.append(run.checkpoint(best).stem)
     return {f"{run.checkpoints.name}/{stem}" for stem in stems}
 
 
 def _record_removed(run: RunFolder, steps: list[int]) -> None:
     """The dashboard lists the checkpoints that the journal tells of."""
     if steps and (last := last_event(run.journal)) is not None:
-        status = read_snapshot(run)
-        event = Checkpoints(
-            saved=[], removed=steps, best_step=status.best.step if status and status.best else None
-        )
+        event = Checkpoints(saved=[], removed=steps, best_step=_best_step(run))
         event.seq, event.time, event.segment, event.step = last.seq + 1, last.time, last.segment, last.step
         with contextlib.closing(open_journal(run)) as journal:
             journal.append(encode_events([event]))

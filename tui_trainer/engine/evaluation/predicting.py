@@ -54,10 +54,8 @@ class Predictor:
                 output, target = self._run(index, draw) if index else self._run_first(draw)
                 count = _count(draw, output)
                 if not index:
-                    outputs, targets = (
-                        self._kept("output", output, count),
-                        self._kept("target", target, count),
-                    )
+                    outputs = self._kept("output", output, count)
+                    targets = self._kept("target", target, count)
                 columns = _picked("output", output, outputs, count), _picked("target", target, targets, count)
                 yield Rows(indices_of(self.feed, draw, done, count), *columns)
                 done += count
@@ -72,9 +70,7 @@ class Predictor:
             returned = task.forward.forward(batch, context, task.model)
             if BY_TURN in returned:
                 result = read_result(returned, batch, context)
-                returned = {"output": result.output} | (
-                    {} if result.target is None else {"target": result.target}
-                )
+                return scores_of(result.output), target if result.target is None else result.target
             return scores_of(returned.get("output")), returned.get("target", target)
         # A model that gives its own loss may need the labels, as a decoder does for its input.
         hidden = () if task.loss is None else target_keys(batch)

@@ -211,7 +211,6 @@ class Leader:
         """`give_up` is called if a rank has failed and the engine does not notice."""
         self._peers, self._claim, self._reporter, self._give_up = peers, claim, reporter, give_up
         self._over = threading.Event()
-        self.vanished = peers.vanished
         self._completed = False
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
 

@@ -115,10 +115,8 @@ class Script:
     def _pump(self, index: int, reader: int) -> None:
         rest, is_last = b"", False
         while not is_last:
-            has_ended, is_last = (
-                self._ended < float("inf"),
-                time.monotonic() > self._ended + _LAST_WORDS_SECONDS,
-            )
+            has_ended = self._ended < float("inf")
+            is_last = time.monotonic() > self._ended + _LAST_WORDS_SECONDS
             if not select.select([reader], [], [], 0 if has_ended else _ROUND_SECONDS)[0]:
                 is_last = has_ended
             elif data := os.read(reader, _PIPE_BYTES):
