@@ -30,6 +30,7 @@ BENCHMARKS = {
     "small": throughput.small,
     "compiled": compiling.small,
     "gpt": compiling.transformer,
+    "gpt2": compiling.hugging_face,
     "conv": throughput.convolutional,
     "getitem": throughput.item_by_item,
     "dcgan": turns.dcgan,

@@ -7,6 +7,7 @@ import io
 import itertools
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +36,36 @@ def small(rounds: int) -> None:
 
 def transformer(rounds: int) -> None:
     """The GPT of configs/gpt.py, with 2 layers and no dropout. Speed as a share of its eager floor's."""
+    _race_gpt(lambda: gpt.GPT(_TOKENS, _LENGTH, layers=2, heads=4, width=128, dropout=0.0), rounds)
+
+
+def hugging_face(rounds: int) -> None:
+    """The same with Hugging Face's GPT-2 at half that width, which leaves the compiler more to fuse."""
+    _race_gpt(_Gpt2, rounds)
+
+
+class _Gpt2(nn.Module):
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        size = {"vocab_size": _TOKENS, "n_positions": _LENGTH, "n_layer": 2, "n_head": 4, "n_embd": 64}
+        dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+        self.inner = GPT2LMHeadModel(GPT2Config(**size, **dropout, bos_token_id=0, eos_token_id=0))
+
+    def forward(self, tokens: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.inner(tokens, use_cache=False).logits
+        return logits, cross_entropy(logits.flatten(0, 1), following.flatten())
+
+
+def _race_gpt(net: Callable[[], nn.Module], rounds: int) -> None:
     text = torch.randint(_TOKENS, (12 * BATCH_SIZE, _LENGTH + 1))
     field = {
         "tui-trainer, compiled": _ours,
         "compiled by hand": functools.partial(_by_hand, forward=torch.compile(_write)),
     }
-
-    def net() -> nn.Module:
-        return _stamped(gpt.GPT(_TOKENS, _LENGTH, layers=2, heads=4, width=128, dropout=0.0))
-
     eager = functools.partial(_by_hand, forward=_write)
-    race(eager, field, net, TensorDataset(text[:, :-1], text[:, 1:]), rounds)
+    race(eager, field, lambda: _stamped(net()), TensorDataset(text[:, :-1], text[:, 1:]), rounds)
 
 
 def _stamped(model: nn.Module) -> nn.Module:
@@ -79,5 +99,6 @@ def _by_hand(model: nn.Module, dataset: TensorDataset, steps: int, forward: Any 
 def _ours(model: nn.Module, dataset: TensorDataset, steps: int) -> None:
     config = {"data": {"train": dataset, "batch_size": BATCH_SIZE}, "model": model, "train": {"steps": steps}}
     settings = contenders.SETTINGS | {"loss": None, "step": gpt.step, "compile": True}
+    settings["checkpoint"] = {"every_steps": 250, "every_epochs": None}  # these epochs last under a second
     with contextlib.redirect_stdout(io.StringIO()):
         tui_trainer.fit(config | settings, headless=True)
