@@ -118,15 +118,15 @@ class LoggingAPart:
 class Centred(nn.Module):
     """Its buffer follows the rank's batches, and bears on training."""
 
-    def __init__(self):
+    def __init__(self, row_stride=4):
         super().__init__()
         self.linear = nn.Linear(4, 3)
-        self.register_buffer("centre", torch.zeros(4))
+        self.register_buffer("centre", torch.zeros(4).as_strided((1, 4), (row_stride, 1)))
 
     def forward(self, x):
         output = self.linear(x - self.centre)
         if self.training:
-            self.centre.lerp_(x.mean(0), 0.5)
+            self.centre.lerp_(x.mean(0, keepdim=True), 0.5)
         return output
 
 

@@ -77,8 +77,10 @@ def test_bf16_is_close_to_ddp(two):
 
 
 def test_buffers_are_the_leaders_as_under_ddp(two):
-    config = tied_job(4, model=own("Centred"))
-    assert_alike(two.train(config, SHARD, run_dir="sharded"), two.train(config, run_dir="whole"))
+    whole = two.train(tied_job(4, model=own("Centred")), run_dir="whole")
+    for stride in (4, 0):  # NumPy's `a[None]` has the second, though it is not expanded
+        config = tied_job(4, model=own("Centred", row_stride=stride))
+        assert_alike(two.train(config, SHARD, run_dir=f"sharded-{stride}"), whole)
 
 
 def test_a_figure_of_one_ranks_part_is_not_logged_as_the_whole(two):

@@ -48,11 +48,15 @@ def has_values(tensor: Tensor) -> bool:
     return is_made and tensor.layout is torch.strided and tensor.numel() > 0
 
 
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def broadcast(tensors: Iterable[Tensor], group: dist.ProcessGroup | None = None) -> None:
     """From the leader. An expanded constant is the same on all ranks, and cannot be written to."""
-    writable = (one.detach() for one in tensors if has_values(one) and 0 not in one.stride())
+    writable = (one.detach() for one in tensors if has_values(one) and not _is_expanded(one))
     pairs = [(one, one.contiguous()) for one in writable]
-    as_bytes = (copy.view(-1).view(torch.uint8) for _, copy in pairs)
+    as_bytes = (copy.as_strided([copy.numel()], [1]).view(torch.uint8) for _, copy in pairs)
     for work in [dist.broadcast(one, 0, group, async_op=True) for one in as_bytes]:
         work.wait()
     for tensor, copy in pairs:
