@@ -1,9 +1,10 @@
-"""What we use of torch without its promise. Each stands in one file, and a test here fails when it changes.
+"""Private APIs of torch and Python. Each stands in one file, and a test here fails when it changes.
 
 The loader's workers, Textual and Lightning have such tests beside their own.
 `torch._foreach_*` is documented.
 """
 
+import atexit
 import inspect
 import re
 import warnings
@@ -139,6 +140,7 @@ USES = {
         "engine/parallel/sharded.py",
         lambda: torch.ones(2)[:1]._is_view() and not torch.ones(2)._is_view(),
     ),
+    "_run_exitfuncs": ("launch/process/exiting.py", lambda: atexit._run_exitfuncs),
     "_python_dispatch": (
         "engine/parallel/replica.py",
         lambda: torch.utils._python_dispatch.TorchDispatchMode,

@@ -1,6 +1,5 @@
 """The commands and their arguments. Each imports what it needs only when it runs, so that all start fast."""
 
-import atexit
 import contextlib
 import os
 import signal
@@ -27,6 +26,7 @@ from tui_trainer.cli.arguments import (
 )
 from tui_trainer.cli.output import complain
 from tui_trainer.errors import Exit, Refusal
+from tui_trainer.launch.process.exiting import run_exit_handlers
 from tui_trainer.run import garbage
 
 app = App(
@@ -322,7 +322,7 @@ def main() -> NoReturn:
     garbage.collect_rarely()
     code = run_command(sys.argv[1:])
     # Leaving by `sys.exit` would wait for the user's threads, or crash on an engine that is stuck in a step.
-    atexit._run_exitfuncs()
+    run_exit_handlers()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()

@@ -1,6 +1,5 @@
 """A rank other than 0. It trains as it is told, writes nothing, and reports to rank 0."""
 
-import atexit
 import contextlib
 import os
 import signal
@@ -14,6 +13,7 @@ from tui_trainer.config import Config, load_config_text
 from tui_trainer.launch.builders import make_builder
 from tui_trainer.launch.distributed.connection import Assignment, Connection, Done, Ready, Shutdown
 from tui_trainer.launch.failures import Failure, RankGone
+from tui_trainer.launch.process.exiting import run_exit_handlers
 from tui_trainer.launch.process.signals import SignalHandler
 from tui_trainer.launch.process.watchdog.handle import Watchdog
 from tui_trainer.launch.process.watchdog.messages import Pulse
@@ -125,7 +125,7 @@ def main() -> None:
         signals.send = follower.send
         signal.pthread_sigmask(signal.SIG_UNBLOCK, TO_THE_RUN)
         shutdown = follower.serve()
-    atexit._run_exitfuncs()
+    run_exit_handlers()
     os._exit(FAILED if shutdown is None else shutdown.exit_code)  # the engine may be stuck in a collective
 
 

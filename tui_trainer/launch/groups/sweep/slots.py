@@ -3,7 +3,6 @@
 They compute nothing themselves, since a child can use neither its parent's CUDA nor its OpenMP threads.
 """
 
-import atexit
 import contextlib
 import gc
 import importlib
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 from tui_trainer.errors import Refusal
 from tui_trainer.launch.failures import explain
 from tui_trainer.launch.process.capture import point_at_nothing
+from tui_trainer.launch.process.exiting import run_exit_handlers
 from tui_trainer.run import linux, signals
 from tui_trainer.run.commands import Command
 
@@ -89,7 +89,7 @@ def _serve(line: Connection, work: Work) -> None:
         except BaseException as error:
             result = explain(error)[0]
         line.send(result)
-        atexit._run_exitfuncs()  # those of the user's libraries
+        run_exit_handlers()
 
     while True:
         if not isinstance(message := line.recv(), Command):  # which came too late for its trial
