@@ -18,7 +18,8 @@ def line(name):
 def misbehave(place):
     """Obeys the files `hang-PLACE`, `freeze-PLACE` and `crash-PLACE`."""
     hang, freeze = f"hang-{place}".encode(), Path(f"freeze-{place}")
-    while os.access(hang, os.F_OK): time.sleep(0.05)  # fmt: skip  # noqa: E701  # hang
+    if os.access(hang, os.F_OK):  # or a healthy step might be seen at the next line
+        while os.access(hang, os.F_OK): time.sleep(0.05)  # fmt: skip  # noqa: E701  # hang
     if freeze.exists():  # until the file goes, in one call that keeps the GIL
         wait = f"while [ -e {freeze} ] && kill -0 {os.getpid()}; do sleep 0.1; done 2>/dev/null".encode()
         ctypes.PyDLL(None).system(wait)  # freeze

@@ -59,9 +59,9 @@ class Run(Trained):
         Vitals.of(self.folder, status).ask()
         self.assert_goes_on()
 
-    def wait_for_stall_at(self, name):
+    def wait_for_stall_at(self, name, who=""):
         """On a loaded machine a stall may have begun earlier in the step, and is brought up to date."""
-        return self.wait_for(lambda status: stuck.line(name) in status.alerts.get("stall", ""))
+        return self.wait_for(lambda status: who + stuck.line(name) in status.alerts.get("stall", ""))
 
     def start_to_quit(self, how):
         """It hangs in its second step, so that no healthy one has to be quicker than the limit."""
@@ -131,7 +131,7 @@ def test_a_step_and_a_worker_hang_and_go_on_and_then_the_worker_crashes(run, cli
     run.assert_goes_on()
 
     Path("freeze-loading").touch()
-    assert "loader worker 0 is at" in run.wait_for_stall_at("freeze").alerts["stall"]
+    run.wait_for_stall_at("freeze", "loader worker 0 is at ")
     assert stuck.line("freeze") in cli.run("status", "run").stdout.partition("loader worker 0:\n")[2]
     Path("crash-loading").touch()
     Path("freeze-loading").unlink()
@@ -162,7 +162,8 @@ def test_quit_ends_a_stalled_run_with_75_and_it_can_be_continued(run, service, h
     assert not list(run.path.glob(".watchdog*"))
 
 
-def test_a_run_that_recovers_while_a_slow_service_is_told_goes_on(run, service):
+def test_a_run_that_recovers_while_a_slow_service_is_told_goes_on(run, service, monkeypatch):
+    monkeypatch.setenv("HOOK", f"{service.url}?rto=600")  # Apprise would give up after 4 seconds
     recovered = threading.Event()
     service.before_answering = lambda: recovered.wait(PATIENCE_SECONDS)
     process, children = run.start_to_quit("hang")
@@ -285,7 +286,7 @@ def test_one_of_two_ranks_hangs_and_then_crashes(run, cli):
     process = run.start(SOON, "devices=2")
     run.wait_until_watched()
     Path("freeze-train-1").touch()
-    assert f"rank 1 is at {stuck.line('freeze')}" in run.wait_for_stall_at("freeze").alerts["stall"]
+    run.wait_for_stall_at("freeze", "rank 1 is at ")
     first, _, second = cli.run("ctl", "run", "stack").stdout.partition("rank 1:\n")
     assert "rank 0:\n" in first and stuck.line("freeze") not in first and stuck.line("freeze") in second
 
@@ -303,6 +304,7 @@ def test_a_sweep_shows_its_stalled_trial_and_sends_one_message_at_its_end(run, c
     process = cli.start("sweep", *words)
     status = run.wait_for(lambda status: stuck.line("hang") in str(status.alerts))
     assert status.stalled and stuck.line("hang") in cli.run("ctl", "run", "stack").stdout
+    assert "send this to a trial" in cli.run("ctl", "run", "profile", code=1).stderr
     Path("hang-train-step-9").unlink()
     assert process.wait(PATIENCE_SECONDS) == 0
     wait_for(lambda: {"small: stalled", "small: finished"} <= {one["title"] for one in service.messages})
