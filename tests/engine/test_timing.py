@@ -65,6 +65,39 @@ def test_a_run_that_computes_gets_no_advice_and_nor_does_one_long_evaluation():
     assert bottleneck([]) is None
 
 
+def report(segment=0, **extra):
+    """Two seconds of healthy steps, and what else it took."""
+    callbacks = {"mine": extra.pop("mine", 0.0)}
+    times = {"data": 0.0, "evaluation": 0.0, "saving": 0.0} | extra
+    compute = 2 + callbacks["mine"]
+    return Timing(segment=segment, compute=compute, steps=9, forward=2.0, callbacks=callbacks, **times)
+
+
+@pytest.mark.parametrize("part", ["mine", "data", "evaluation", "saving"])
+def test_a_cause_is_named_with_its_true_share_for_as_long_as_it_keeps_coming(part):
+    epoch = [report()] * 29 + [report(**{part: 180.0})]
+    assert not any(bottleneck(epoch + [report()] * since) for since in range(30)), "one hiccup"
+    assert bottleneck(epoch * 3).share == 0.75
+    assert all(0.65 < bottleneck(epoch * 3 + [report()] * since).share <= 0.75 for since in range(30))
+    assert bottleneck(epoch * 3 + [report()] * 60) is None, "the user has taken the advice"
+    assert bottleneck([*epoch * 3, report(segment=1)]) is None, "and so in the next launch"
+
+    lately = [report()] * 200 + [report(**{part: 6.0})] * 10
+    assert bottleneck(lately).share == 0.75
+    assert bottleneck(lately + [report()] * 5).share == 0.6, "as in the table"
+    assert bottleneck(lately + [report()] * 10) is None
+
+
+def test_the_slower_rank_is_the_one_that_was_waited_for_longest():
+    def waiting(seconds, **late):
+        return Timing(
+            data=0, compute=2 + seconds, evaluation=0, saving=0, steps=9, forward=2, ranks=seconds, **late
+        )
+
+    timings = ([waiting(0.01)] * 4 + [waiting(30, late_rank=3, late_in="data")]) * 2
+    assert bottleneck(timings).advice.endswith("Rank 3 is slower, in data.")
+
+
 class Changing:
     def step_end(self, run, applied):
         run.data_changed()
