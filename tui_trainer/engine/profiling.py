@@ -1,5 +1,8 @@
 """`profile`: torch's profiler on the live run's next steps. Whatever goes wrong with it, the run goes on.
 
+Torch keeps every operation in memory, and a step may have any number. So the first step is a trial, which
+tells how many steps there is room for. It is the profile if no other follows.
+
 With several ranks the leader alone is profiled, so nothing here may call a collective.
 """
 
@@ -26,6 +29,7 @@ from tui_trainer.run.events import Operation, Profiled
 from tui_trainer.run.files import copy_whole
 
 _MOST_OPERATIONS = 20
+_MOST_EVENTS = 200_000  # about 1 GB, and 15 seconds to add them up
 _LONGEST_NAME = 200  # a kernel's can fill a page
 _ONLY_ONE = "your own code uses torch's profiler, and only one can run"
 
@@ -40,17 +44,20 @@ class Profiler:
     def __post_init__(self) -> None:
         self.asked_by: Command | None = None  # until it is answered
         self._recording: _Recording | None = None
-        self._wanted = self._steps = 0
+        self._wanted = self._allowed = self._steps = 0
+        self._is_trial = False
 
     def ask(self, command: Command) -> None:
         if self.asked_by is not None:
             raise Refusal(f"a profile is under way, at {self._steps} of {text.plural(self._wanted, 'step')}")
         if self.env.ranks.leads:
-            self.asked_by, self._steps = command, 0
+            self.asked_by, self._steps, self._is_trial = command, 0, True
             self._wanted = int(command.arguments[0]) if command.arguments else PROFILED_STEPS
 
     def before_step(self) -> None:
         self.env.reporter.activity = "profiling"
+        if self._is_trial and self._steps:
+            self._recording, self._steps, self._is_trial = None, 0, False
         try:
             self._recording = self._recording or _Recording(self.env.hardware.device)
             self._recording.collect(True)
@@ -63,8 +70,17 @@ class Profiler:
             return
         self._steps += 1
         self.env.timer.restart()  # a profiled step is slower than the others
+        if self._is_trial:
+            try:
+                self._recording.stop()
+                self._allowed = max(1, _MOST_EVENTS // max(1, len(self._recording.profile.events() or ())))
+            except Exception as error:
+                self.abandon(str(error))
+                return
         if self._steps == self._wanted:
             self.finish("")
+        elif self._steps == self._allowed:
+            self.finish("more would take too much memory")
 
     def look_away(self) -> None:
         """Until the next step. An evaluation would drown the steps, and might fill the memory."""
@@ -159,7 +175,7 @@ class _Recording:
     def collect(self, on: bool) -> bool:
         """Returns whether it did so until now."""
         before = self._collects
-        if on != before and not self.gave_way:
+        if on != before and _recordings.get(threading.get_ident()) is self:
             self._wait_for_device()
             self.profile.toggle_collection_dynamic(on, self._activities)
             self._collects = on

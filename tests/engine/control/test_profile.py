@@ -32,7 +32,7 @@ def all_operations(monkeypatch):
 
 
 def test_it_sees_those_steps_alone_and_changes_no_number():
-    run = train(small_job(), at={3: "profile 5", 4: "profile", 5: "eval", 15: "profile"}, run_dir="profiled")
+    run = train(small_job(), at={3: "profile 5", 4: "profile", 5: "eval", 14: "profile"}, run_dir="profiled")
     assert_identical(run, train(small_job(), at={5: "eval"}, run_dir="plain"))
     assert answers(run) == [
         (False, "a profile is under way, at 1 of 5 steps"),
@@ -40,7 +40,7 @@ def test_it_sees_those_steps_alone_and_changes_no_number():
         (True, "profiled 3 steps of 10, as the launch has ended"),
     ]
     first, last = run.events(Profiled)
-    assert (first.step, first.file) == (8, "profiles/step-00000008.json")
+    assert (first.step, first.file) == (9, "profiles/step-00000009.json")
     loss = "aten::cross_entropy_loss"  # which the evaluations between them also call
     assert (calls(first, loss), calls(last, loss)) == (5, 3)
     assert first.seconds == pytest.approx(sum(one.seconds for one in first.operations))
@@ -50,7 +50,7 @@ def test_it_sees_those_steps_alone_and_changes_no_number():
 
 
 def test_a_pause_or_a_quit_cuts_it_short_and_a_rewind_overwrites_no_trace():
-    at = {6: "profile", 8: ["pause", "profile", "continue", "save", "profile 1"]}
+    at = {5: "profile", 8: ["pause", "profile", "continue", "save", "profile 1"]}
     run = train(small_job(), at=at | {9: ["rewind 8", "profile 1"], 10: ["profile", "quit"]}, code=75)
     assert answers(run) == [
         (True, "profiled 2 steps of 10, as the run was paused"),
@@ -61,6 +61,24 @@ def test_a_pause_or_a_quit_cuts_it_short_and_a_rewind_overwrites_no_trace():
     ]
     names = {path.name for path in (run.path / "profiles").iterdir()}
     assert names == {"step-00000008.json", "step-00000009.json", "step-00000009-2.json"}
+    assert [calls(one, "aten::cross_entropy_loss") for one in run.events(Profiled)] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(("room", "steps"), [(0.5, 1), (3.5, 3)])
+def test_it_takes_no_more_steps_than_there_is_room_for(monkeypatch, room, steps):
+    job = small_job(train={"steps": 12, "steps_per_epoch": 12})
+    [one] = train(job, at={1: "profile 1"}, run_dir="one").events(Profiled)
+    monkeypatch.setattr(profiling, "_MOST_EVENTS", int(room * sum(each.calls for each in one.operations)))
+    run = train(job, at={1: "profile 200"})
+    [(_, ok, words)], [profile] = run.answers(), run.events(Profiled)
+    assert ok and "of 200, as more would take too much memory" in words
+    assert profile.steps == calls(profile, "aten::cross_entropy_loss") == steps
+
+
+def test_the_trial_step_is_the_profile_if_the_run_ends_with_it():
+    run = train(small_job(), at={17: "profile"})
+    assert answers(run) == [(True, "profiled 1 step of 10, as the launch has ended")]
+    assert calls(run.events(Profiled)[0], "aten::cross_entropy_loss") == 1
 
 
 @pytest.mark.parametrize("steps", ["0", "-1", "201", "1.5", "many", "²", "9" * 5000, "1 2"], ids=len)
@@ -139,7 +157,7 @@ def test_workers_that_start_meanwhile_do_not_record(monkeypatch):
     monkeypatch.setattr(profiling.profile, "toggle_collection_dynamic", note)
     monkeypatch.setattr(os, "fork", lambda: collects.append("fork") or fork())
     job = small_job(callbacks={"restarting": Restarting()})
-    run = train(job, "data.workers=1", "train.epochs=2", at={6: "profile 2"})
+    run = train(job, "data.workers=1", "train.epochs=2", at={5: "profile 2"})
     assert collects[collects.index(False) - 1 :][:3] == ["fork", False, True]
     assert calls(run.events(Profiled)[0], "aten::cross_entropy_loss") == 2
 
