@@ -18,6 +18,7 @@ from terminal_svg import terminal_svg
 from textual.pilot import Pilot
 
 from tui_trainer.dashboard.app import Dashboard
+from tui_trainer.dashboard.theme import style_of
 from tui_trainer.launch.groups.group import start_runner
 from tui_trainer.launch.resolve.choosing import DEMO, Request, choose
 from tui_trainer.launch.runner import Runner
@@ -77,7 +78,9 @@ class Camera:
             view.changed()  # live charts take turns, and a still picture should show them at one moment
             await self.until(lambda: not view.drawing)
         await self.pilot.pause()
-        svg = terminal_svg(self.app.rows(), self.app.current_theme.background)
+        paper = style_of("", self.app.theme_name).bgcolor
+        assert paper is not None
+        svg = terminal_svg(self.app.rows(), paper.get_truecolor().hex)
         (SCREENSHOTS / f"{name}.svg").write_text(svg, encoding="utf-8")
         print(f"screenshots/{name}.svg")
 

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 PATIENCE_SECONDS = 5.0  # after which a further Ctrl+C leaves without waiting for the save
 _POLL_SECONDS = 0.05  # between looks at a run that is saving before it leaves
-_NO_COLOUR = NoColor()  # in place of Textual's own filter, which draws in greys
 
 
 class Host(Protocol):
@@ -50,6 +49,7 @@ class Dashboard(KeyboardApp):
     """Returns `quit` or `detach`."""
 
     TITLE = "tui-trainer"
+    ALLOW_SELECT = False
     CSS_PATH = Path(__file__).with_name("dashboard.tcss")
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (76, "-medium"), (110, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-low"), (22, "-regular"), (32, "-tall")]  # noqa: RUF012
@@ -72,14 +72,14 @@ class Dashboard(KeyboardApp):
         self._is_opening = False
         self._leaving_since: float | None = None
         self.set_class(ascii_only, "-ascii", update=False)
-        self._own_filters = [theme.AsciiFilter()] if ascii_only else []
-        for name in theme.THEME_NAMES:
-            self.register_theme(theme.textual_theme(name))
-        few_colours = self.no_color or self.console.color_system == "standard"
-        self.theme = theme.TERMINAL if few_colours else theme.DARK
+        self._own_filters: list[LineFilter] = [NoColor()] if self.no_color else []
+        self._own_filters += [theme.AsciiFilter()] if ascii_only else []
+        if self.no_color or self.console.color_system == "standard":
+            self.theme_name = theme.TERMINAL
 
     def get_line_filters(self) -> Sequence[LineFilter]:
-        return [*([_NO_COLOUR] if self.no_color else super().get_line_filters()), *self._own_filters]
+        """Textual's own would draw NO_COLOR in greys, and send our colours in RGB, at twice the bytes."""
+        return self._own_filters
 
     def on_mount(self) -> None:
         self.push_screen(self._new_home())

@@ -2,20 +2,22 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Generic, TypeVar
 
-from textual import events
+from textual import events, getters
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Container
 from textual.dom import DOMNode
+from textual.geometry import Region
+from textual.strip import Strip
 from textual.widget import Widget
 from textual.widgets import Input
 
 from tui_trainer.dashboard.keyboard import Page
-from tui_trainer.dashboard.lines import Line, Span, gap, joined, line_of, wrapped
+from tui_trainer.dashboard.lines import Line, Span, box, gap, joined, line_of, width_of, wrapped
 from tui_trainer.dashboard.shortcuts import key_name
-from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
+from tui_trainer.dashboard.widgets import Column, PaintedApp, Panel, Row, Rows, Table
 from tui_trainer.errors import Refusal
 
 T = TypeVar("T")
@@ -38,10 +40,44 @@ class Paragraph(Panel):
         return len(self.draw(width, 0))
 
 
+class Frame(Widget, inherit_css=False):
+    """Around the parts of a dialog."""
+
+    app = getters.app(PaintedApp)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        width, height = self.outer_size
+        top, side, bottom = (self.app.paint(line, width) for line in box("", [], width, 3, role="accent"))
+        rows = [top, *[side] * (height - 2), bottom]
+        return [row.crop(crop.x, crop.right) for row in rows[crop.y : crop.bottom]]
+
+
+class Field(Input, inherit_css=False):
+    """Textual edits and scrolls the text, and we draw it."""
+
+    app = getters.app(PaintedApp)
+    can_focus = False  # its dialog hands it the keys
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        text, (start, end) = f"{self.value or self.placeholder} ", sorted(self.selection)
+        cursor, width, left = self.cursor_position, self.size.width, self.scroll_offset.x
+
+        def role(at: int) -> str:
+            marked = "reverse" if at == cursor else "accent reverse" if start <= at < end else ""
+            return f"{marked or ('' if self.value else 'muted')} on surface"
+
+        cuts = pairwise(sorted({0, start, end, cursor + 1, len(text)}))
+        line = [*(Span(text[at:until], role(at)) for at, until in cuts), Span(" " * width, "on surface")]
+        margin = self.app.paint([Span(" ", "on surface")], 1)
+        shown = self.app.paint(line, width_of(line)).crop(left, left + width)
+        return [Strip.join([margin, shown, margin]).crop(crop.x, crop.right)]
+
+
 class Dialog(Page, Generic[T]):
     """Each key of `answers` closes it with its answer. Escape, or a click beside it, answers None."""
 
     CLICK_BESIDE = "escape"
+    HORIZONTAL_BREAKPOINTS = VERTICAL_BREAKPOINTS = []  # noqa: RUF012
 
     def __init__(self, *parts: Widget, answers: Mapping[str, T] = {}, classes: str | None = None) -> None:
         super().__init__(classes=classes)
@@ -49,7 +85,10 @@ class Dialog(Page, Generic[T]):
         self._given: tuple[T | None, ...] = ()  # has the answer once it is closed
 
     def compose(self) -> ComposeResult:
-        yield Container(*self.parts)
+        yield Frame(*self.parts)
+
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
+        event.refresh_styles = False  # its parts have just been styled
 
     def scopes(self) -> dict[str, DOMNode]:
         last = self.parts[-1]
@@ -95,8 +134,7 @@ class _Typing(Dialog[T]):
 
     def __init__(self, value: str = "", hint: str = "") -> None:
         super().__init__()
-        self._field = Input(value, hint, compact=True, select_on_focus=False)
-        self._field.cursor_blink = False  # it would keep the link busy
+        self._field = Field(value, hint)
 
     def on_mount(self) -> None:
         self._field.select_all()

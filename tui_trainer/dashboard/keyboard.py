@@ -9,21 +9,27 @@ from typing import Any, cast
 
 from textual import events, getters
 from textual.dom import DOMNode
+from textual.geometry import Region
+from textual.strip import Strip
 
 from tui_trainer.dashboard.shortcuts import Shortcut, shortcuts_in
-from tui_trainer.dashboard.terminal.app import TerminalApp
 from tui_trainer.dashboard.terminal.screen import TerminalScreen
-from tui_trainer.dashboard.widgets import Panel
+from tui_trainer.dashboard.widgets import PaintedApp, Panel
 
 _LAYOUT_ROUNDS = 5  # drawing at a new size may show or hide parts, which takes another layout
 
 
-class KeyboardApp(TerminalApp[str]):
+class KeyboardApp(PaintedApp):
     """Keys wait until `take_key` is called, which is once the key before has had all its effect."""
+
+    AUTO_FOCUS = None
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._keys: asyncio.Queue[events.Key] = asyncio.Queue()
+
+    def get_default_screen(self) -> "Page":
+        return Page()
 
     @property
     def page(self) -> "Page":
@@ -81,6 +87,9 @@ class Page(TerminalScreen, inherit_bindings=False):
     def redraw(self) -> None:
         for panel in self.query(Panel):
             panel.redraw()
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        return self.lines_below(crop) or [self.app.paint([], crop.width)] * crop.height
 
     def on_panel_stale(self) -> None:
         if not self.app.holds_frames:  # or else `take_key` is about to

@@ -4,15 +4,12 @@ The colours come from the 256 of every terminal, whose escape codes are half as 
 """
 
 import re
-from dataclasses import replace
 from functools import lru_cache
 
 from rich.cells import cell_len
-from rich.color import Color
 from rich.segment import Segment
 from rich.style import Style
 from textual.filter import LineFilter
-from textual.theme import BUILTIN_THEMES, Theme
 
 DARK, LIGHT, TERMINAL = THEME_NAMES = ("dark", "light", "terminal")
 
@@ -65,17 +62,6 @@ _STAND_INS |= str.maketrans("▂▃▅▆▇±", ".:=*#~")
 def overlay_role(index: int) -> str:
     """The first two colours are our own run's."""
     return f"curve{2 + index % (CURVE_COLOURS - 2)}"
-
-
-def textual_theme(name: str) -> Theme:
-    """For Textual's own widgets."""
-    if name == TERMINAL:
-        return replace(BUILTIN_THEMES["ansi-dark"], name=name)
-    accent, text, paper, surface = (
-        Color.from_ansi(int(_COLOURS[role][THEME_NAMES.index(name)])).get_truecolor().hex
-        for role in ("accent", "text", "background", "surface")
-    )
-    return Theme(name, accent, foreground=text, background=paper, surface=surface, dark=name == DARK)
 
 
 @lru_cache(maxsize=4096)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from rich.segment import Segment
 from textual import events, getters
 from textual.color import TRANSPARENT
-from textual.filter import ANSIToTruecolor
 from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
@@ -28,18 +27,33 @@ from tui_trainer.dashboard.lines import (
     width_of,
 )
 from tui_trainer.dashboard.terminal.app import TerminalApp
-from tui_trainer.dashboard.theme import style_of
+from tui_trainer.dashboard.theme import DARK, style_of
 
 Row = Sequence[Part]
 
 _GAP = 2  # between columns
 
 
-class Panel(Widget):
+class PaintedApp(TerminalApp[str]):
+    """All colours come from here and none from CSS, which Textual would parse and apply anew for a theme."""
+
+    theme_name = DARK
+
+    def paint(self, line: Line, width: int) -> Strip:
+        runs = groupby(fit(line, width), lambda span: span.role)
+        segments = [
+            Segment("".join(span.text for span in run), style_of(role, self.theme_name)) for role, run in runs
+        ]
+        for entry in self.get_line_filters():
+            segments = entry.apply(segments, TRANSPARENT)
+        return Strip(segments, width)
+
+
+class Panel(Widget, inherit_css=False):
     """Shows what `draw(width, height)` returns. Only the rows that changed are rendered again."""
 
     ALLOW_SELECT = False
-    app = getters.app(TerminalApp)
+    app = getters.app(PaintedApp)
 
     class Stale(Message):
         """Asks the page to redraw, after a click or a resize. After a key it does so anyway."""
@@ -71,21 +85,16 @@ class Panel(Widget):
 
     def render_lines(self, crop: Region) -> list[Strip]:
         """Past Textual's styling, which we do not use and which costs as much as all our drawing."""
-        width, theme = self.size.width, self.app.theme
+        width, theme = self.size.width, self.app.theme_name
         if self._strips_for != (width, theme):
             self._strips, self._strips_for = {}, (width, theme)
         for row in crop.line_range:
             if row not in self._strips:
-                self._strips[row] = self._strip(row, width, theme)
+                self._strips[row] = self._strip(row, width)
         return [self._strips[row].crop(crop.x, crop.right) for row in crop.line_range]
 
-    def _strip(self, row: int, width: int, theme: str) -> Strip:
-        runs = groupby(fit(self._lines.get(row, []), width), lambda span: span.role)
-        segments = [Segment("".join(span.text for span in run), style_of(role, theme)) for role, run in runs]
-        for entry in self.app.get_line_filters():
-            if not isinstance(entry, ANSIToTruecolor):  # in RGB our colours would take twice the bytes
-                segments = entry.apply(segments, TRANSPARENT)
-        return Strip(segments, width)
+    def _strip(self, row: int, width: int) -> Strip:
+        return self.app.paint(self._lines.get(row, []), width)
 
     def on_click(self, event: events.Click) -> None:
         keys = [span.key for span in self._lines.get(event.y, []) for _ in range(span.width)]

@@ -100,7 +100,7 @@ async def test_a_mouse_leaves_an_enlarged_chart_and_reaches_actions_that_have_no
         await user.click("pick one")
         await user.sees("Halve the learning rate")
         await user.until(lambda: user.app.screen.table.action_move(1) or "Switch the theme" in user.text)
-        while user.app.theme == "dark" and "Switch the theme" in await user.settled():
+        while user.app.theme_name == "dark" and "Switch the theme" in await user.settled():
             await user.click("Switch the theme")  # the first click may only select it
         await user.sees("theme: light")
 

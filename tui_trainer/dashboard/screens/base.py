@@ -6,7 +6,7 @@ from tui_trainer.dashboard.lines import Span
 from tui_trainer.dashboard.session import Notices
 from tui_trainer.dashboard.shortcuts import Shortcut, key_name, neighbour, shortcuts_in
 from tui_trainer.dashboard.theme import THEME_NAMES
-from tui_trainer.dashboard.widgets import Column, Panel, Row, Rows, Table
+from tui_trainer.dashboard.widgets import Column, Row, Rows, Table
 
 _COLUMNS = (Column(right=True), Column(least=10))
 
@@ -42,9 +42,9 @@ class HomeScreen(Page):
 
     def action_next_theme(self) -> None:
         if not self.app.no_color:
-            self.app.theme = neighbour(THEME_NAMES, self.app.theme)
-            self.query(Panel).refresh()
-        self.notices.tell("NO_COLOR is set" if self.app.no_color else f"theme: {self.app.theme}")
+            self.app.theme_name = neighbour(THEME_NAMES, self.app.theme_name)
+            self.refresh()
+        self.notices.tell("NO_COLOR is set" if self.app.no_color else f"theme: {self.app.theme_name}")
 
 
 def _cells(shortcut: Shortcut) -> Row:

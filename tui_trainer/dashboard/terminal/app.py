@@ -33,6 +33,7 @@ class TerminalApp(App[T], inherit_bindings=False):
         self._diff = CellDiff()
         self._hold: asyncio.TimerHandle | None = None
         super().__init__(**options)
+        self._disable_tooltips = self._disable_notifications = True  # or each screen mounts a widget for both
 
     @property
     def holds_frames(self) -> bool:

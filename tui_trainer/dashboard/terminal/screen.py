@@ -8,7 +8,7 @@ from textual.strip import Strip
 from tui_trainer.dashboard.terminal.app import TerminalApp
 
 
-class TerminalScreen(Screen[None], inherit_bindings=False):
+class TerminalScreen(Screen[None], inherit_bindings=False, inherit_css=False):
     app = getters.app(TerminalApp)
 
     def on_idle(self) -> None:
@@ -25,11 +25,11 @@ class TerminalScreen(Screen[None], inherit_bindings=False):
         else:
             super()._compositor_refresh()
 
-    def render_lines(self, crop: Region) -> list[Strip]:
+    def lines_below(self, crop: Region) -> list[Strip]:
         """Textual would take the whole screen below through Rich, and send all its colours anew in RGB."""
         stack = self.app.screen_stack
         if self.styles.background.a or self not in stack[1:]:
-            return super().render_lines(crop._replace(height=1)) * crop.height  # it is blank
+            return []  # nothing shows through
         below = stack[stack.index(self) - 1]._compositor
         chops = below._render_chops(below.size.region, lambda _: True)
         return [Strip.join(row.values()).crop(crop.x, crop.right) for row in chops[crop.y : crop.bottom]]

@@ -51,7 +51,7 @@ class ChartPanel(Panel):
         self.post_message(Panel.Stale())
 
 
-class View(Widget):
+class View(Widget, inherit_css=False):
     """`views/NAME.py` has the class `NameView`. Its `action_` methods are those of the scope NAME."""
 
     SHARED_SCOPES: tuple[str, ...] = ()
