@@ -86,7 +86,8 @@ class Trials:
                         histories[run] = histories.get(run) or History(FolderReader(run))
                         if histories[run].read(deadline):
                             return True
-                self._read_for[number] = trial
+                if not any(history.in_doubt for history in histories.values()):
+                    self._read_for[number] = trial
         return False
 
     def curves(self, selected: Trial | None) -> Chart:

@@ -2,6 +2,7 @@ import math
 import random
 import shutil
 from collections import deque
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,6 +17,7 @@ from tui_trainer.dashboard.data.facts import Facts
 from tui_trainer.dashboard.data.history import History
 from tui_trainer.dashboard.data.series import TOTAL, Series
 from tui_trainer.dashboard.data.summary import read_summary, write_summary
+from tui_trainer.dashboard.shortcuts import VIEWS
 from tui_trainer.run import events
 from tui_trainer.run.folder import RunFolder
 from tui_trainer.run.journal import Lineage
@@ -101,6 +103,18 @@ def test_going_on_from_any_summary_gives_what_the_whole_journal_does(tmp_path, m
             assert assert_shows_the_journal(run.folder).summary_holds.result()
 
 
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_released_formats_journal_may_be_summed_up_wherever_a_kill_cut_it(tmp_path, name):
+    whole = (Path(__file__).parents[2] / "fixtures" / name / "events.jsonl").read_bytes()
+    (folder := RunFolder(tmp_path / "run")).path.mkdir()
+    for size in range(0, len(whole), len(whole) // 25):
+        folder.summary.unlink(missing_ok=True)
+        folder.journal.write_bytes(whole[:size])
+        summarize(folder)
+        folder.journal.write_bytes(whole)
+        assert assert_shows_the_journal(folder).summary_holds.result()
+
+
 def test_what_a_summary_covers_is_not_parsed_again(run, monkeypatch):
     summarize(run.folder)
     run.log({"train/loss": [0.25]})
@@ -163,13 +177,18 @@ def test_a_summary_of_another_shape_is_ignored(run):
     assert read_summary(run.folder) is None
 
 
+@pytest.mark.slow
 @piloted
-async def test_the_screen_is_the_same_and_a_reader_writes_nothing(tmp_path):
+async def test_every_view_is_the_same_and_a_reader_writes_nothing(tmp_path):
     run, screens = eventful_run(tmp_path / "run").turn("finished"), []
     for _ in range(2):
         files = {file: file.stat().st_mtime_ns for file in run.folder.path.rglob("*")}
         async with dashboard(run) as user:
-            screens.append((await user.settled(), user.app.session.history.summary_holds is not None))
+            shown = []
+            for _ in VIEWS:
+                shown.append(await user.settled())
+                await user.press("tab")
+            screens.append((shown, user.app.session.history.summary_holds is not None))
         assert files == {file: file.stat().st_mtime_ns for file in run.folder.path.rglob("*")}
         summarize(run.folder)
     assert screens == [(screens[0][0], False), (screens[0][0], True)]

@@ -1,8 +1,10 @@
 import re
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 
+from tests.dashboard.data.test_summary import summarize
 from tests.dashboard.fakes import FakeHost, FakeRun, dashboard, piloted
 from tests.support.terminal import Terminal
 from tests.support.training import small_job, write_config
@@ -54,6 +56,24 @@ async def test_at_80x24_it_has_the_ranking_the_curves_and_the_score_against_each
         assert "5/7 trials" in user.text and "[b]x" in user.text and "optimizer.lr: score log" in user.text
         await user.press("right", "g", "end")
         assert "seed: score ─" in user.text and "trial 6  out of [b]memory" in user.text
+
+
+def test_an_ended_trials_curve_is_put_right_when_its_summary_proves_wrong(sweep, monkeypatch):
+    def curves(trials):
+        while trials.read(None, 60):
+            pass
+        return [curve.buckets.tolist() for curve in trials.curves(None).curves]
+
+    plain, misled, verdict = Trials(sweep.folder), Trials(sweep.folder), Future()
+    plain.poll()
+    misled.poll()
+    right = curves(plain)
+    summarize((other := FakeRun(Path("other")).start().train(1)).folder)
+    other.folder.summary.rename(sweep.trials[0].folder.summary)
+    monkeypatch.setattr("tui_trainer.dashboard.data.history.compare_with_journal", lambda *_: verdict)
+    assert curves(misled) != right
+    verdict.set_result(False)
+    assert curves(misled) == right
 
 
 @pytest.mark.parametrize(("size", "ascii_only"), [((60, 16), True), ((160, 45), False)])

@@ -117,6 +117,11 @@ class History:
             if self.caught_up or time.monotonic() > deadline:
                 return not self.caught_up
 
+    @property
+    def in_doubt(self) -> bool:
+        """While its summary may yet prove wrong. Only a further `read` would put that right."""
+        return (holds := self.summary_holds) is not None and not (holds.done() and holds.result())
+
     def buckets(self, name: str) -> Floats:
         return self.series[name].buckets if name in self.series else NO_BUCKETS
 
