@@ -22,6 +22,9 @@ _KEYS = {
     "a steering key": (("s", "save"), ("l", "lr 0.5x")),
     "another view": VIEW_KEYS,
     "opening or closing help": (("?", "Pause or continue"), ("?", "samples/s")),
+    "opening the palette, or Esc": (("\x10", "Save a checkpoint"), ("\x1b", "││")),
+    "opening a prompt, or Esc": (("L", "Set the learning rate"), ("\x1b", "││")),
+    "another theme": tuple(("t", f"theme: {name}") for name in ("light", "terminal", "dark")),
 }
 
 

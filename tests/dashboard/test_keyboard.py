@@ -4,7 +4,9 @@ import pytest
 from textual.actions import parse
 
 from tests.dashboard.fakes import dashboard, piloted
+from tui_trainer.dashboard.dialogs import Field
 from tui_trainer.dashboard.shortcuts import SHORTCUTS, VIEWS, shortcuts_in
+from tui_trainer.dashboard.theme import LIGHT, style_of
 from tui_trainer.run import events
 from tui_trainer.run.ledger import Ledger, write_ledger
 
@@ -63,6 +65,33 @@ async def test_a_correction_that_arrives_in_one_burst_is_made_where_it_was_typed
         user.burst(*"13", "backspace", *"4x", "home", "delete", "2", "enter")
         await user.until(lambda: run.asked)
     assert run.asked == ["lr 24x"]
+
+
+@piloted
+async def test_a_field_shows_its_cursor_and_selection_and_scrolls_to_them(run):
+    def marked():
+        row = user.strips[user.app.page.query_one(Field).region.y]
+        return "".join(text for text, style, _ in row if style and style.reverse)
+
+    async with dashboard(run) as user:
+        await user.press("L")
+        await user.paste("start" + "-" * 70 + "日本 end")
+        await user.sees("-日本 end")
+        await user.until(lambda: marked() == " ")
+        await user.press("left", "shift+left", "shift+left")
+        await user.until(lambda: marked() == "en")
+        await user.press("home")
+        await user.sees("start-")
+        await user.until(lambda: marked() == "s")
+
+
+@piloted
+async def test_the_palette_has_its_list_at_once_and_the_colours_of_the_theme(run, monkeypatch):
+    monkeypatch.delattr("asyncio.to_thread")
+    async with dashboard(run, typed_ahead=["t", "ctrl+p"]) as user:
+        await user.sees("Save a checkpoint")
+        papers = {style.bgcolor for row in user.strips for text, style, _ in row if text}
+        assert papers == {style_of(role, LIGHT).bgcolor for role in ("", "selected")}
 
 
 @piloted

@@ -142,6 +142,7 @@ class _Typing(Dialog[T]):
     async def press(self, key: events.Key) -> None:
         if key.is_printable:
             self._field.replace(key.character or "", *self._field.selection)
+            self._field.mutate_reactive(Input.selection)  # or it would not scroll to the end of a first paste
         elif key.key == "enter":
             self.submit(self._field.value)
         elif key.key in _EDITING and not self.shortcut_of(key):
@@ -193,15 +194,17 @@ class Filter(_Typing[str]):
 
 
 class Picker(_Typing[T]):
-    """Typing narrows the list. `find` gives the choices, each with its cells, and may take its time."""
+    """Typing narrows the list. `choices` has the cells of each, or is a function that takes its time."""
 
     DEFAULT_CLASSES = "list"
     HINT = "type to filter"
 
-    def __init__(self, title: str, columns: Sequence[Column], find: Callable[[], dict[T, Row]]) -> None:
+    def __init__(
+        self, title: str, columns: Sequence[Column], choices: dict[T, Row] | Callable[[], dict[T, Row]]
+    ) -> None:
         super().__init__(hint=self.HINT)
-        self._columns, self._find = columns, find
-        self._found: dict[T, Row] | None = None
+        self._columns, self._choices = columns, choices
+        self._found = None if callable(choices) else choices
         self._shown: dict[T, Row] = {}
         self._shown_for: str | None = None
         self.table = Table(self._rows, selects=True, framed=False)
@@ -211,8 +214,9 @@ class Picker(_Typing[T]):
         self._search = self.run_worker(self._look())
 
     async def _look(self) -> None:
-        self._found, self._shown_for = await asyncio.to_thread(self._find), None
-        self.redraw()
+        if callable(self._choices):
+            self._found, self._shown_for = await asyncio.to_thread(self._choices), None
+            self.redraw()
 
     async def press(self, key: events.Key) -> None:
         """Typing and leaving need not wait for the list, which a large folder may take seconds to give."""

@@ -177,7 +177,6 @@ def test_a_summary_of_another_shape_is_ignored(run):
     assert read_summary(run.folder) is None
 
 
-@pytest.mark.slow
 @piloted
 async def test_every_view_is_the_same_and_a_reader_writes_nothing(tmp_path):
     run, screens = eventful_run(tmp_path / "run").turn("finished"), []

@@ -97,6 +97,13 @@ def test_the_cause_of_a_crash_is_kept(caller):
     assert repr(app.crash) == "KeyError('ours')"
 
 
+def test_a_screen_mounts_nothing_of_textuals_own():
+    async def children(pilot):
+        pilot.app.exit(list(pilot.app.screen.walk_children()))
+
+    assert TerminalApp().run(headless=True, auto_pilot=children) == []
+
+
 def test_no_other_file_uses_or_overwrites_a_private_name_of_textual():
     private = {name for name in dir(App()) + dir(Screen()) if name[0] == "_" and name[-1] != "_"}
     package = Path(dashboard.__file__).parent

@@ -37,7 +37,7 @@ class HomeScreen(Page):
     async def action_palette(self) -> None:
         offered = (row for shortcuts in self.sections().values() for row in shortcuts)
         choices = {row: _cells(row) for row in offered if row.scope != "list" and row.call != "palette"}
-        if shortcut := await Picker("Commands", _COLUMNS, lambda: choices).ask():
+        if shortcut := await Picker("Commands", _COLUMNS, choices).ask():
             await self.carry_out(shortcut)
 
     def action_next_theme(self) -> None:

@@ -116,7 +116,7 @@ class RunScreen(HomeScreen):
         status, saved = self.session.status, self.session.history.facts.newest_checkpoints
         rows = {info.step: catalog.checkpoint_cells(info, status) for info in saved}
         columns = [*catalog.checkpoint_columns(status), Column()]
-        if (step := await Picker("Rewind to a checkpoint", columns, lambda: rows).ask()) is not None:
+        if (step := await Picker("Rewind to a checkpoint", columns, rows).ask()) is not None:
             self.session.send("rewind", str(step))
 
     async def action_compare(self) -> None:

@@ -22,6 +22,9 @@ RESTORE = (
     b"\x18\x1b[0m\x1b[?2026l\x1b[?1000l\x1b[?1003l\x1b[?1015l\x1b[?1006l\x1b[?1016l\x1b[?1004l\x1b[?2004l"
     b"\x1b[?2048l\x1b[?7h\x1b[<u\x1b[?1049l\x1b[?25h"
 )
+# A terminal sends a sequence in one piece, so a lone escape is the key. Textual would wait 100 ms for more.
+_ESCAPE_SECONDS = 0.01  # as in tmux
+_ESCAPE, _ESCAPE_KEY = b"\x1b", b"\x1b[27u"  # the key as kitty spells it, which begins no other sequence
 _DRIVER_SIGNALS = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
@@ -103,6 +106,8 @@ class _Driver(LinuxDriver):
                 if not data:
                     self.terminal.gone = True
                     return
+                if data == _ESCAPE and not select.select([self.fileno], [], [], _ESCAPE_SECONDS)[0]:
+                    data = _ESCAPE_KEY
                 for message in parser.feed(text) if (text := decoder.decode(data)) else ():
                     self.process_message(message)
             for message in parser.tick():

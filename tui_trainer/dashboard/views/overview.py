@@ -121,7 +121,7 @@ class OverviewView(ChartView):
         status = self.session.status
         names = by_importance(status.metrics, status.monitor)
         rows: dict[str, Row] = {name: [name, spell(name, status.metrics[name])] for name in names}
-        if name := await Picker("Latest values", [Column(least=10), Column(right=True)], lambda: rows).ask():
+        if name := await Picker("Latest values", [Column(least=10), Column(right=True)], rows).ask():
             await self.screen.run_action(f"enlarge({name!r})")
 
     def _table(self, width: int) -> Rows:
