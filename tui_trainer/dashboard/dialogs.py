@@ -96,7 +96,6 @@ class Dialog(Page, Generic[T]):
 
     async def ask(self) -> T | None:
         """For actions only: it takes the keys that follow, in place of the loop that called the action."""
-        self.app.page.redraw()
         await self.app.push_screen(self)
         while not self._given:
             await self.app.take_key()
@@ -126,7 +125,9 @@ async def confirm(title: str, text: str, yes: str = "") -> bool:
         return [*wrapped(title, width, "bold")[:2], *rows, [], keys]
 
     body = Paragraph(lines)
-    return bool(await Dialog(body, answers={"y": True, "n": False} if yes else {"enter": False}).ask())
+    dialog = Dialog(body, answers={"y": True, "n": False} if yes else {"enter": False})
+    dialog.app.page.redraw()  # with what the action has done so far
+    return bool(await dialog.ask())
 
 
 class _Typing(Dialog[T]):

@@ -89,6 +89,7 @@ async def _offer_changes(session: Session, path: Path) -> bool:
         return Rows(f"{path.name} differs from this run", columns, entries, caption=keys)
 
     dialog = Dialog(Table(rows, framed=False), answers={key: key for key in choices}, classes="list")
+    dialog.app.page.redraw()  # without the notice
     if (answer := entries and await dialog.ask()) == "a":
         session.send("set", *assignments)
     return answer == "n"

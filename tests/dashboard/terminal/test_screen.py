@@ -1,5 +1,8 @@
+import inspect
+
 import pyte
 import pytest
+from textual.screen import Screen
 
 from tests.dashboard.fakes import dashboard, eventful_run, piloted
 from tui_trainer.dashboard.terminal import app as terminal
@@ -93,3 +96,17 @@ async def test_the_run_goes_on_around_a_dialog_in_its_own_colours(run, output):
         run.train(1)
         await user.until(lambda: " 400/2,000" in output.frames[-1].splitlines()[0])
         assert "Stop the run early?" in output.frames[-1]
+
+
+def test_what_we_override_is_still_called():
+    assert "self._screen_resized(" in inspect.getsource(Screen)
+
+
+@piloted
+async def test_a_resize_under_a_dialog_leaves_the_screen_of_that_size(run):
+    async with dashboard(run, size=(120, 40), typed_ahead=["x"]) as user:
+        await user.until(lambda: "Stop the run" in user.text and "━ val" in user.text)
+        await user.pilot.resize_terminal(60, 16)
+        await user.until(lambda: "? help" in user.text.splitlines()[-1] and len(user.strips) == 16)
+        await user.press("escape")
+        await user.until(lambda: user.app.page.has_class("-narrow", "-low") and "Stop the" not in user.text)

@@ -191,10 +191,24 @@ def _strips(update: ChopsUpdate | LayoutUpdate) -> Iterator[tuple[int, int, Stri
 def _cells(strip: Strip, colours: ColorSystem) -> list[_Cell]:
     cells: list[_Cell] = []
     for text, style, _ in strip:
-        pen = _pen_of(style, colours)
-        blank: _Cell = (" ", pen if pen.shows_on_blanks else pen.paper)
-        cells += [blank if symbol == " " else (symbol, pen) for symbol in text]
+        cells += map(_cells_of(style, colours).__getitem__, text)
     return cells
+
+
+class _Cells(dict[str, _Cell]):
+    """Of one pen, by symbol. Making each anew would keep the garbage collector busy."""
+
+    def __init__(self, pen: _Pen) -> None:
+        super().__init__({" ": (" ", pen if pen.shows_on_blanks else pen.paper)})
+        self._pen = pen
+
+    def __missing__(self, symbol: str) -> _Cell:
+        return self.setdefault(symbol, (symbol, self._pen))
+
+
+@lru_cache(maxsize=4096)
+def _cells_of(style: Style | None, colours: ColorSystem) -> _Cells:
+    return _Cells(_pen_of(style, colours))
 
 
 @lru_cache(maxsize=4096)

@@ -1,7 +1,7 @@
 """The base of our screens: it draws once for each key, and shows what lies under a dialog as it is."""
 
 from textual import getters
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.screen import Screen
 from textual.strip import Strip
 
@@ -18,6 +18,11 @@ class TerminalScreen(Screen[None], inherit_bindings=False, inherit_css=False):
 
     def _is_out_of_date(self) -> bool:
         return self._layout_required or self._repaint_required or bool(self._dirty_widgets)
+
+    def _screen_resized(self, size: Size) -> None:
+        """Textual would lay out a new dialog a second time, and the screen under it too."""
+        if size != self._compositor.size:
+            super()._screen_resized(size)
 
     def _compositor_refresh(self) -> None:
         if self.app.holds_frames:
