@@ -25,6 +25,7 @@ sys.path.append(str(Path(__file__).parents[1] / "configs"))  # its files import 
 gpt = importlib.import_module("gpt")
 
 _TOKENS, _LENGTH = 96, 32
+_LAP = 24  # steps within a long epoch, as language models have, so no save is among them
 
 
 def small(rounds: int) -> None:
@@ -59,13 +60,13 @@ class _Gpt2(nn.Module):
 
 
 def _race_gpt(net: Callable[[], nn.Module], rounds: int) -> None:
-    text = torch.randint(_TOKENS, (12 * BATCH_SIZE, _LENGTH + 1))
+    text = torch.randint(_TOKENS, (1000 * BATCH_SIZE, _LENGTH + 1))
     field = {
         "tui-trainer, compiled": _ours,
         "compiled by hand": functools.partial(_by_hand, forward=torch.compile(_write)),
     }
-    eager = functools.partial(_by_hand, forward=_write)
-    race(eager, field, lambda: _stamped(net()), TensorDataset(text[:, :-1], text[:, 1:]), rounds)
+    eager, dataset = functools.partial(_by_hand, forward=_write), TensorDataset(text[:, :-1], text[:, 1:])
+    race(eager, field, lambda: _stamped(net()), dataset, rounds, lap=_LAP)
 
 
 def _stamped(model: nn.Module) -> nn.Module:
@@ -99,6 +100,5 @@ def _by_hand(model: nn.Module, dataset: TensorDataset, steps: int, forward: Any 
 def _ours(model: nn.Module, dataset: TensorDataset, steps: int) -> None:
     config = {"data": {"train": dataset, "batch_size": BATCH_SIZE}, "model": model, "train": {"steps": steps}}
     settings = contenders.SETTINGS | {"loss": None, "step": gpt.step, "compile": True}
-    settings["checkpoint"] = {"every_steps": 250, "every_epochs": None}  # these epochs last under a second
     with contextlib.redirect_stdout(io.StringIO()):
         tui_trainer.fit(config | settings, headless=True)

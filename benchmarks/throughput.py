@@ -9,7 +9,8 @@ from benchmarks import contenders, jobs
 from benchmarks.figures import report
 
 Contender = Callable[[Any, Any, int], None]
-_START_SECONDS = 3.0  # in which a run's watchdog process loads, once, on a core that training would use
+# Of the yardstick's. In a run's first three, its watchdog process loads on a core that training would use.
+_START_SECONDS = 4.0
 
 
 def small(rounds: int) -> None:
@@ -30,26 +31,32 @@ def item_by_item(rounds: int) -> None:
 
 
 def race(
-    yardstick: Contender, field: Mapping[str, Contender], net: Callable[[], Any], dataset: Any, rounds: int
+    yardstick: Contender,
+    field: Mapping[str, Contender],
+    net: Callable[[], Any],
+    dataset: Any,
+    rounds: int,
+    lap: int = 0,
 ) -> None:
-    per_epoch = math.ceil(len(dataset) / jobs.BATCH_SIZE)
+    """Times a `lap` of steps, by default an epoch."""
+    lap = lap or math.ceil(len(dataset) / jobs.BATCH_SIZE)
 
-    def epoch_after(warm_up: int, contender: Contender) -> float:
+    def lap_after(warm_up: int, contender: Contender) -> float:
         """Up to the next one's first step, so that whatever happens at an epoch's end counts."""
         del jobs.STAMPS[:]
         gc.collect()
-        contender(net(), dataset, steps := (warm_up + 1) * per_epoch + 1)
+        contender(net(), dataset, steps := (warm_up + 1) * lap + 1)
         assert len(jobs.STAMPS) == steps
-        return jobs.STAMPS[-1] - jobs.STAMPS[-1 - per_epoch]
+        return jobs.STAMPS[-1] - jobs.STAMPS[-1 - lap]
 
     ratios: dict[str, list[float]] = {name: [] for name in field}
-    marks = [epoch_after(1, yardstick)]
+    marks = [lap_after(1, yardstick)]
     for _ in range(rounds):
         for name, contender in field.items():
             warm_up = math.ceil(_START_SECONDS / marks[0]) if name.startswith("tui-trainer") else 1
-            seconds = epoch_after(warm_up, contender)
-            marks.append(epoch_after(1, yardstick))
+            seconds = lap_after(warm_up, contender)
+            marks.append(lap_after(1, yardstick))
             ratios[name].append((marks[-2] + marks[-1]) / 2 / seconds)
-    report("the yardstick's step", [1e6 * seconds / per_epoch for seconds in marks], "µs", 0)
+    report("the yardstick's step", [1e6 * seconds / lap for seconds in marks], "µs", 0)
     for name, values in ratios.items():
         report(name, values)
