@@ -66,6 +66,7 @@ class RunScreen(HomeScreen):
         } | super().sections()
 
     async def carry_out(self, shortcut: Shortcut) -> None:
+        self.session.poll()  # a key acts on the run as it is, and not as the last frame showed it
         if not shortcut.command or self.session.allows(shortcut.command):
             await super().carry_out(shortcut)
             owner = self.view.scopes().get(shortcut.scope)
