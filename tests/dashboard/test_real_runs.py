@@ -128,6 +128,20 @@ async def test_o_applies_an_edit_live_or_saves_and_starts_a_new_run(host):
 
 
 @piloted
+async def test_o_compares_with_the_run_as_it_is_though_the_screen_has_not_looked_yet(host, monkeypatch):
+    monkeypatch.setattr("tui_trainer.dashboard.screens.run.RunScreen._look", lambda *_: None)
+    async with training(host) as (user, launch, _):
+        write_config(ENDLESS | {"optimizer": {"_target_": "AdamW", "lr": 0.02}, "seed": 5})
+        await user.press("o", *"job", "enter")
+        await user.sees("differs from this run")
+        assert "apply 1 live" in user.text
+        await answered(user, launch, "a")
+        await user.press("o", *"job", "enter")
+        await user.sees("differs from this run")
+        assert "seed" in user.text and "optimizer.lr" not in user.text
+
+
+@piloted
 async def test_an_attached_dashboard_steers_through_the_folder(host):
     launch = host.launch(write_config(ENDLESS))
     async with dashboard(FolderLink(launch.folder)) as user:

@@ -20,6 +20,7 @@ from tui_trainer.run.text import plural
 
 _RUNS_WITH_CHECKPOINTS = 50
 _CHECKPOINTS_A_RUN = 20
+_READING_SECONDS = 0.05
 
 
 class PathPicker(Picker[Path]):
@@ -78,6 +79,8 @@ async def should_launch(path: Path, session: Session | None) -> bool:
 async def _offer_changes(session: Session, path: Path) -> bool:
     """Lists how a config differs from the live run's, and may apply what can change. True for a new run."""
     session.notices.tell(f"reading {catalog.shown(path)} …")
+    while session.read(_READING_SECONDS):  # the run's config is in its journal
+        await asyncio.sleep(0)
     entries, assignments = await asyncio.to_thread(_differences, session.config, path)
     session.notices.tell("" if entries else f"{catalog.shown(path)} does not differ from this run")
     choices = {"a": f"apply {len(assignments)} live"} if assignments and not session.refusal("set") else {}
